@@ -1,0 +1,17 @@
+"""Checks that a stack computes FP8 and FP4 training correctly, bit for bit."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from bitproof.quant import LayerNormLinear, Linear, Quantized, cast, convert, quantize
+
+__version__ = "0.1.0"
+__all__ = ["LayerNormLinear", "Linear", "Quantized", "cast", "convert", "quantize"]
+
+
+def __getattr__(name: str) -> object:
+    # Lazy, so that the oracle and `bitproof --help` never load torch.
+    if name in __all__:
+        return getattr(import_module("bitproof.quant"), name)
+    raise AttributeError(f"module 'bitproof' has no attribute {name!r}")

@@ -1,0 +1,33 @@
+"""Errors that reach the user as one message and an exit code, with no traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class BitproofError(Exception):
+    exit_code: int
+
+
+class BadInput(BitproofError, ValueError):
+    """Wrong use, or a file that cannot be read."""
+
+    exit_code = 2
+
+
+class CannotRun(BitproofError):
+    """Something that the run requires is missing on this machine."""
+
+    exit_code = 3
+
+
+def unknown(kind: str, name: object, known: Iterable[str]) -> BadInput:
+    choices = list(known)
+    close = get_close_matches(str(name).lower(), choices, n=1)
+    hint = f" Did you mean {close[0]!r}?" if close else ""
+    return BadInput(f"unknown {kind} {name!r}.{hint} Choose from: {', '.join(choices)}")
+
+
+def brief(error: BaseException) -> str:
+    """The type and first line of someone else's exception."""
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__

@@ -1,0 +1,95 @@
+"""How far a correct stack may be from the exact result, derived from the operands.
+
+docs/numerics.md gives the derivations.
+"""
+
+import math
+from dataclasses import dataclass
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import DTypeLike
+
+from bitproof.oracle.elements import Array
+from bitproof.oracle.norm import Norm, row_mean
+from bitproof.oracle.tensor import Quantized
+
+FLOAT32_BITS = 24
+# The narrowest accumulator accepted of FP8 tensor cores. Hopper's are reported to keep about 14.
+TENSOR_CORE_BITS = 13
+UNIT = 2.0**-FLOAT32_BITS  # relative error of one float32 rounding
+# Float32 roundings around a sum: up to three to form and apply each operand's scale, one for the
+# product and one for the bias.
+SCALING_ROUNDINGS = 8
+# The chance that one statistical comparison fails a correct stack.
+FALSE_ALARM = 1e-9
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """An exact float64 value, and how far from it each element may be."""
+
+    value: Array
+    slack: Array
+
+    def rounded(self, dtype: DTypeLike) -> "Estimate":
+        """After one more rounding to nearest: half a unit in the last place."""
+        info = ml_dtypes.finfo(dtype)
+        size = np.maximum(np.abs(self.value) + self.slack, float(info.smallest_normal))
+        return Estimate(self.value, self.slack + np.ldexp(1.0, np.frexp(size)[1] - info.nmant - 2))
+
+    def plus(self, bias: Array) -> "Estimate":
+        return Estimate(self.value + bias.astype(np.float64), self.slack).rounded(np.float32)
+
+
+def summation_error(terms: int, accumulator_bits: int) -> float:
+    """Of a scaled sum in any order, relative to the sum of the terms' magnitudes.
+
+    Each addition may lose a whole unit in the last place, since tensor cores truncate.
+    """
+    return terms * 2.0 ** (1 - accumulator_bits) + SCALING_ROUNDINGS * UNIT
+
+
+def product(left: Quantized, right: Quantized, relative_error: float) -> Estimate:
+    a, b = left.exact(), right.exact()
+    return Estimate(a @ b.T, relative_error * (np.abs(a) @ np.abs(b).T))
+
+
+def column_sum(x: Array) -> Estimate:
+    x = x.astype(np.float64)
+    return Estimate(x.sum(axis=0), summation_error(len(x), FLOAT32_BITS) * np.abs(x).sum(axis=0))
+
+
+def hoeffding(squared_ranges: Array | float, comparisons: int) -> Array:
+    """How far a sum of independent bounded terms may be from its mean, at FALSE_ALARM overall."""
+    return np.sqrt(np.asarray(squared_ranges) * math.log(2 * comparisons / FALSE_ALARM) / 2)
+
+
+def _norm_terms(norm: Norm, x: Array) -> tuple[Array, Array, Array]:
+    """rstd; a bound on |standardized x| that holds before centering too; its relative error."""
+    x = x.astype(np.float64)
+    rstd = norm.standardize(x)[1]
+    size = (np.abs(x) + row_mean(np.abs(x))) * rstd
+    # The second term admits a variance computed as E[x^2] - E[x]^2.
+    error = summation_error(x.shape[1], FLOAT32_BITS) * (1 + row_mean(x**2) * rstd**2)
+    return rstd, size, error
+
+
+def norm_output(norm: Norm, x: Array) -> Estimate:
+    _, size, error = _norm_terms(norm, x)
+    slack = error * size * np.abs(norm.gamma.astype(np.float64))
+    return Estimate(norm.forward(x), slack).rounded(np.float32)
+
+
+def norm_gradients(norm: Norm, x: Array, grad: Estimate) -> dict[str, Estimate]:
+    """The backward pass is linear in `grad`, so its slack goes through in absolute values."""
+    rstd, size, error = _norm_terms(norm, x)
+    # At most four inexact factors meet in one term: rstd, a row mean, and standardized x twice.
+    loose = grad.slack + (4 * error + summation_error(len(x), FLOAT32_BITS)) * np.abs(grad.value)
+    inner = loose * np.abs(norm.gamma.astype(np.float64))
+    slack = {
+        "dgrad": rstd * (inner + row_mean(inner) + size * row_mean(inner * size)),
+        "gamma_grad": (loose * size).sum(axis=0),
+        "beta_grad": loose.sum(axis=0),
+    }
+    return {name: Estimate(v, slack[name]) for name, v in norm.backward(x, grad.value).items()}

@@ -1,0 +1,71 @@
+"""Single elements: rounding to a format, and back."""
+
+from functools import cache
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from bitproof.formats import E2M1, E4M3, E5M2, E8M0, Format
+
+Array = NDArray[Any]
+
+BF16 = np.dtype(ml_dtypes.bfloat16)
+FLOAT32_MAX = np.finfo(np.float32).max
+_DTYPES = {
+    E4M3: ml_dtypes.float8_e4m3fn,
+    E5M2: ml_dtypes.float8_e5m2,
+    E2M1: ml_dtypes.float4_e2m1fn,
+    E8M0: ml_dtypes.float8_e8m0fnu,
+}
+
+
+@np.errstate(all="ignore")
+def cast(x: Array, fmt: Format) -> Array:
+    """Codes of the nearest values, ties to even.
+
+    Overflow and infinity saturate, and a zero keeps its sign. E2M1 has no NaN, and gives +6.
+    """
+    clamped = np.clip(x.astype(np.float32, copy=False), -fmt.max, fmt.max)
+    if fmt.nan_code is None:
+        clamped = np.fmin(clamped, fmt.max)
+    codes: Array = clamped.astype(_DTYPES[fmt]).view(np.uint8)
+    return codes
+
+
+@cache
+def _values(fmt: Format) -> Array:
+    return np.arange(2**fmt.bits, dtype=np.uint8).view(_DTYPES[fmt]).astype(np.float32)
+
+
+def decode(codes: Array, fmt: Format) -> Array:
+    """The float32 value of each code."""
+    values: Array = _values(fmt)[codes]
+    return values
+
+
+def neighbours(x: Array, fmt: Format) -> tuple[Array, Array]:
+    """Codes of the values next to x, toward and away from zero: what stochastic rounding picks."""
+    size = np.fmin(np.abs(x.astype(np.float32)), fmt.max)
+    nearest = cast(size, fmt)
+    value = decode(nearest, fmt)
+    sign = np.signbit(x).astype(np.uint8) << (fmt.bits - 1)
+    return (nearest - (value > size)) | sign, (nearest + (value < size)) | sign
+
+
+def pack(codes: Array, fmt: Format) -> Array:
+    """4-bit codes go two to a byte, the even column in the low nibble. Others are unchanged."""
+    if fmt.bits == 8:
+        return codes
+    packed = codes[:, 0::2].copy()
+    packed[:, : codes.shape[1] // 2] |= codes[:, 1::2] << 4
+    return packed
+
+
+def unpack(packed: Array, fmt: Format, columns: int) -> Array:
+    if fmt.bits == 8:
+        return packed
+    codes = np.repeat(packed, 2, axis=1)
+    codes[:, 1::2] >>= 4
+    return codes[:, :columns] & 0xF

@@ -1,0 +1,21 @@
+"""The orders in which GEMM kernels read scales."""
+
+import numpy as np
+
+from bitproof.oracle.elements import Array
+
+
+def swizzle(scales: Array) -> Array:
+    """MXFP8 and NVFP4 scale bytes, zero-padded to 128x4 tiles and flattened for the GEMM."""
+    rows, columns = scales.shape
+    tiles_down, tiles_across = -(-rows // 128), -(-columns // 4)
+    r, c = np.indices(scales.shape)
+    tile = (r // 128) * tiles_across + c // 4
+    flat = np.zeros(tiles_down * tiles_across * 512, scales.dtype)
+    flat[tile * 512 + (r % 32) * 16 + (r % 128 // 32) * 4 + c % 4] = scales
+    return flat
+
+
+def transpose_scales(scales: Array) -> Array:
+    """1x128 scales [M, blocks] as [blocks, M], with M zero-padded to a multiple of 4."""
+    return np.pad(scales.T, ((0, 0), (0, -len(scales) % 4)))

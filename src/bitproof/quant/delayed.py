@@ -1,0 +1,60 @@
+"""The state of delayed scaling.
+
+A step ends with its backward pass. Until then no scale moves, so a forward pass that is replayed
+for activation checkpointing gives the same bits and leaves no second entry in the history.
+"""
+
+from collections.abc import Callable
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from bitproof.quant.elements import FLOAT32_MAX
+from bitproof.quant.quantizers import divide
+from bitproof.quant.tiles import as_matrix, tile_amax
+from bitproof.recipes import DelayedScaling
+
+
+def amax_of(x: Tensor) -> Tensor:
+    """The float32 amax that delayed scaling records. It skips NaN."""
+    return tile_amax(as_matrix(x.detach()), (None, None), skip_nan=True).float().reshape(())
+
+
+class DelayedState(nn.Module):
+    """The scale of one tensor, and its amax history: the current step, then oldest to newest."""
+
+    scale: Tensor
+    amax_history: Tensor
+
+    def __init__(self, spec: DelayedScaling, device: torch.device | str | None = None) -> None:
+        super().__init__()
+        self.spec = spec
+        self.register_buffer("scale", torch.ones((), dtype=torch.float32, device=device))
+        self.register_buffer("amax_history", self.scale.new_zeros(spec.history_len))
+
+    def reset_parameters(self) -> None:
+        self.scale.fill_(1)
+        self.amax_history.zero_()
+
+    def record(self, amax: Tensor) -> None:
+        self.amax_history[:1].clamp_(min=amax)
+
+    def update(self) -> None:
+        """End the step. If it recorded nothing above zero, the state stays as it was."""
+        history, spec = self.amax_history, self.spec
+        active = history[0] > 0
+        amax = history.max() if spec.algo == "max" else history[0]
+        scale = divide(spec.format.max * 2.0**-spec.margin, amax, like=amax).clamp(max=FLOAT32_MAX)
+        self.scale.copy_(torch.where(active & amax.isfinite(), scale, self.scale))
+        rotated = torch.cat((history.new_zeros(1), history.roll(-1)[1:]))
+        history.copy_(torch.where(active, rotated, history))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        # `model.bfloat16()` may move the state but must not round it.
+        def keep_float32(buffer: Tensor) -> Tensor:
+            moved = fn(buffer)
+            return moved if moved.dtype == buffer.dtype else buffer.to(moved.device)
+
+        super()._apply(keep_float32, recurse)
+        return self

@@ -1,0 +1,146 @@
+"""Linear layers whose three GEMMs are quantized."""
+
+from typing import Literal, get_args
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from bitproof.errors import BadInput, unknown
+from bitproof.quant.delayed import DelayedState, amax_of
+from bitproof.quant.elements import check_input
+from bitproof.quant.function import QuantizedLinear, States
+from bitproof.quant.tiles import as_matrix
+from bitproof.recipes import DelayedScaling, Recipe, as_recipe
+
+Normalization = Literal["LayerNorm", "RMSNorm"]
+_ROLES = ("input", "weight", "grad_output")
+
+
+class Linear(nn.Linear):
+    """`torch.nn.Linear` under a recipe. Weights are quantized anew on every call."""
+
+    recipe: Recipe
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        recipe: Recipe | str = "current",
+    ) -> None:
+        super().__init__(in_features, out_features, bias, device, dtype)
+        self._adopt(as_recipe(recipe))
+
+    def _adopt(self, recipe: Recipe) -> None:
+        self.recipe = recipe
+        for role, spec in zip(_ROLES, recipe.specs, strict=True):
+            if isinstance(spec, DelayedScaling):
+                self.add_module(f"{role}_scaling", DelayedState(spec, self.weight.device))
+
+    def forward(self, input: Tensor) -> Tensor:
+        dtype = self._activation_dtype(input)
+        return self._linear(input.to(dtype), dtype)
+
+    def _activation_dtype(self, x: Tensor) -> torch.dtype:
+        check_input(x)
+        if x.shape[-1:] != self.weight.shape[1:]:
+            raise BadInput(f"expected {self.in_features} features, not shape {tuple(x.shape)}")
+        device = x.device.type
+        return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
+
+    def _linear(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        states: States = ()
+        if isinstance(self.recipe.input, DelayedScaling):
+            states = tuple(getattr(self, f"{role}_scaling") for role in _ROLES)
+        needs_dgrad, needs_wgrad, needs_bgrad = (
+            torch.is_grad_enabled() and tensor is not None and tensor.requires_grad
+            for tensor in (x, self.weight, self.bias)
+        )
+        frozen = not (needs_dgrad or needs_wgrad or needs_bgrad)
+        if states and frozen and self.training and torch.is_grad_enabled():
+            _step_without_backward(states, x, self.weight)
+        y: Tensor = QuantizedLinear.apply(
+            as_matrix(x),
+            self.weight,
+            self.bias,
+            self.recipe,
+            states,
+            dtype,
+            needs_dgrad,
+            needs_wgrad,
+        )
+        return y.reshape(*x.shape[:-1], y.shape[1])
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, recipe={self.recipe.name}"
+
+
+def _step_without_backward(states: States, x: Tensor, weight: Tensor) -> None:
+    """No backward pass reaches a frozen first layer, so its next call ends the step."""
+    replayed = not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1
+    if not replayed:
+        for state, tensor in zip(states, (x, weight), strict=False):
+            state.update()
+            state.record(amax_of(tensor))
+
+
+class LayerNormLinear(Linear):
+    """LayerNorm or RMSNorm in float32, then `Linear`. Parameters have Transformer Engine's names."""
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        recipe: Recipe | str = "current",
+        normalization: Normalization = "LayerNorm",
+        eps: float = 1e-5,
+        zero_centered_gamma: bool = False,
+        return_layernorm_output: bool = False,
+    ) -> None:
+        if normalization not in get_args(Normalization):
+            raise unknown("normalization", normalization, get_args(Normalization))
+        super().__init__(in_features, out_features, bias, device, dtype, recipe=recipe)
+        self.normalization = normalization
+        self.eps = eps
+        self.zero_centered_gamma = zero_centered_gamma
+        self.return_layernorm_output = return_layernorm_output
+        self.layer_norm_weight = nn.Parameter(self.weight.new_empty(in_features))
+        beta = nn.Parameter(self.weight.new_empty(in_features))
+        self.layer_norm_bias = beta if normalization == "LayerNorm" else None
+        self._reset_norm()
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        if hasattr(self, "layer_norm_weight"):  # nn.Linear calls this before the norm exists
+            self._reset_norm()
+
+    def _reset_norm(self) -> None:
+        nn.init.constant_(self.layer_norm_weight, 0 if self.zero_centered_gamma else 1)
+        if self.layer_norm_bias is not None:
+            nn.init.zeros_(self.layer_norm_bias)
+
+    def forward(self, input: Tensor) -> Tensor | tuple[Tensor, Tensor]:  # type: ignore[override]
+        dtype = self._activation_dtype(input)
+        x, gamma = input.float(), self.layer_norm_weight.float()
+        if self.zero_centered_gamma:
+            gamma = gamma + 1
+        with torch.autocast(x.device.type, enabled=False):
+            if self.layer_norm_bias is None:
+                ln = F.rms_norm(x, gamma.shape, gamma, self.eps)
+            else:
+                ln = F.layer_norm(x, gamma.shape, gamma, self.layer_norm_bias.float(), self.eps)
+        if self.return_layernorm_output or not self.recipe.fused_norm:
+            ln = ln.to(dtype)
+        y = self._linear(ln, dtype)
+        return (y, ln) if self.return_layernorm_output else y
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, normalization={self.normalization}"

@@ -1,0 +1,124 @@
+"""`quantize` and `gemm`.
+
+To torch.compile each is one opaque operator. The compiler can then neither fuse away a rounding
+nor reorder a sum, so compiled and eager code give the same bits.
+"""
+
+import torch
+from torch import Tensor
+
+from bitproof.errors import BadInput
+from bitproof.quant.elements import check_input
+from bitproof.quant.matmul import emulate
+from bitproof.quant.quantizers import quantize_matrix
+from bitproof.quant.tensor import Quantized, stored_tile
+from bitproof.quant.tiles import as_matrix, grid
+from bitproof.recipes import DelayedScaling, Recipe, Spec, as_spec, rotates, spec_from_key
+
+
+def quantize(
+    x: Tensor,
+    spec: Spec | Recipe | str,
+    *,
+    columnwise: bool = False,
+    scale: Tensor | float | None = None,
+) -> Quantized:
+    """Quantize x, with blocks along its last dimension.
+
+    The columnwise copy is the same procedure on the transpose of x seen as [M, K], and has shape
+    [K, M]; under the Hadamard transform M is padded to a multiple of 16. `scale` is the multiplier
+    in force under delayed scaling, 1 by default. No gradient flows through the result.
+    """
+    check_input(x)
+    spec = as_spec(spec)
+    if scale is not None:
+        if not isinstance(spec, DelayedScaling):
+            raise BadInput("only delayed scaling takes a scale: other specs compute their own")
+        scale = torch.as_tensor(scale, dtype=torch.float32, device=x.device)
+    matrix = as_matrix(x.detach())
+    codes, *scales = _quantize(matrix, spec.key, columnwise, scale)
+    shape = _stored_shape(matrix, spec, columnwise) if columnwise else tuple(x.shape)
+    codes = codes.reshape((*shape[:-1], codes.shape[1]) if shape else ())
+    return Quantized(codes, dict(zip(spec.scale_names, scales, strict=True)), spec, shape)
+
+
+def gemm(
+    left: Quantized,
+    right: Quantized,
+    bias: Tensor | None = None,
+    dtype: torch.dtype = torch.float32,
+) -> Tensor:
+    """left @ right^T + bias as [M, N], accumulated in float32 and rounded once to `dtype`."""
+    depth = left.matrix_shape[1]
+    if depth != right.matrix_shape[1]:
+        raise BadInput(f"cannot multiply {left.shape} by the transpose of {right.shape}")
+    if type(left.spec) is not type(right.spec) or left.spec.tile[1] != right.spec.tile[1]:
+        raise BadInput(f"the operands' blocks do not line up: {left.spec} and {right.spec}")
+    product: Tensor = _gemm(
+        flatten(left), left.spec.key, flatten(right), right.spec.key, depth, bias, dtype
+    )
+    return product
+
+
+def flatten(q: Quantized) -> list[Tensor]:
+    """The tensors of q, for the places that take nothing else: operators and autograd."""
+    return [as_matrix(q.codes), *(q.scales[name] for name in q.spec.scale_names)]
+
+
+def unflatten(tensors: list[Tensor], spec: Spec, columns: int) -> Quantized:
+    codes, *scales = tensors
+    named = dict(zip(spec.scale_names, scales, strict=True))
+    return Quantized(codes, named, spec, (codes.shape[0], columns))
+
+
+def _stored_shape(matrix: Tensor, spec: Spec, columnwise: bool) -> tuple[int, int]:
+    rows, columns = matrix.shape
+    if not columnwise:
+        return rows, columns
+    return columns, (rows + 15) // 16 * 16 if rotates(spec) else rows
+
+
+@torch.library.custom_op("bitproof::quantize", mutates_args=())
+def _quantize(x: Tensor, key: str, columnwise: bool, scale: Tensor | None) -> list[Tensor]:
+    return quantize_matrix(x, spec_from_key(key), columnwise, scale)
+
+
+@_quantize.register_fake
+def _(x: Tensor, key: str, columnwise: bool, scale: Tensor | None) -> list[Tensor]:
+    spec = spec_from_key(key)
+    rows, columns = _stored_shape(x, spec, columnwise)
+    block, *per_tensor = spec.scale_names
+    block_dtype = torch.uint8 if block in ("scale_e8m0", "scale_e4m3") else torch.float32
+    return [
+        x.new_empty(rows, (columns * spec.format.bits + 7) // 8, dtype=torch.uint8),
+        x.new_empty(grid((rows, columns), stored_tile(spec)), dtype=block_dtype),
+        *(x.new_empty(1, 1, dtype=torch.float32) for _ in per_tensor),
+    ]
+
+
+@torch.library.custom_op("bitproof::gemm", mutates_args=())
+def _gemm(
+    left: list[Tensor],
+    left_key: str,
+    right: list[Tensor],
+    right_key: str,
+    depth: int,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+) -> Tensor:
+    a = unflatten(left, spec_from_key(left_key), depth)
+    b = unflatten(right, spec_from_key(right_key), depth)
+    return emulate(a, b, bias, dtype)
+
+
+@_gemm.register_fake
+def _(
+    left: list[Tensor],
+    left_key: str,
+    right: list[Tensor],
+    right_key: str,
+    depth: int,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+) -> Tensor:
+    return left[0].new_empty(left[0].shape[0], right[0].shape[0], dtype=dtype)

@@ -1,0 +1,226 @@
+"""Quantization specs and recipes, as plain data.
+
+A spec holds every choice that changes a bit of one quantized tensor. A recipe gives a spec to each
+operand of a linear layer. docs/recipes.md states the arithmetic.
+"""
+
+import json
+import math
+from dataclasses import dataclass, field, fields
+from functools import cache
+from typing import Any, ClassVar, Literal, get_args, get_origin
+
+from bitproof.errors import BadInput, unknown
+from bitproof.formats import E2M1, E4M3, E5M2, Format, element_format
+
+# Rows and columns that share one scale. None spans the whole dimension.
+Tile = tuple[int | None, int | None]
+# Whose order of operations and whose edge cases apply: Transformer Engine's kernels, or torchao's.
+Convention = Literal["te", "torchao"]
+MXRule = Literal["rceil", "floor", "ceil", "even"]
+
+# The fixed "random" signs of NVFP4's 16-point Hadamard transform.
+HADAMARD_SIGNS = (1, 1, 1, -1, 1, -1, -1, -1, -1, -1, -1, 1, -1, 1, -1, -1)
+# Random bits per element in stochastic rounding, as in Transformer Engine.
+RANDOM_BITS = 8
+
+
+def _require(holds: bool, message: str) -> None:
+    if not holds:
+        raise BadInput(message)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Spec:
+    kind: ClassVar[str]
+    # The spec as JSON. It is stored, not derived, so that torch.compile sees a constant.
+    key: str = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        values: dict[str, Any] = {"kind": self.kind}
+        for item in (item for item in fields(self) if item.init):
+            value = getattr(self, item.name)
+            if get_origin(item.type) is Literal and value not in get_args(item.type):
+                raise unknown(item.name, value, get_args(item.type))
+            if item.type is bool:
+                _require(isinstance(value, bool), f"{item.name} must be a bool, not {value!r}")
+            if item.type is Format:
+                value = element_format(value)
+                _require(value.bits == 8, f"{type(self).__name__} needs E4M3 or E5M2, not {value}")
+            if item.name == "tile":
+                _require(
+                    isinstance(value, tuple | list)
+                    and len(value) == 2
+                    and all(size is None or (type(size) is int and size > 0) for size in value),
+                    f"tile must be two positive integers or None, not {value!r}",
+                )
+                value = tuple(value)
+            object.__setattr__(self, item.name, value)
+            values[item.name] = value.name if isinstance(value, Format) else value
+        object.__setattr__(self, "key", json.dumps(values))
+
+
+@dataclass(frozen=True, kw_only=True)
+class FloatScaling(_Spec):
+    """FP8 with one float32 scale per tile, from the tile's own amax."""
+
+    kind: ClassVar[str] = "float"
+    format: Format = E4M3
+    tile: Tile = (None, None)
+    pow2: bool = False  # round the scale down to a power of two
+    epsilon: float = 0.0  # floor on the amax
+    max_scale: Literal["float32", "input"] = "float32"  # whose maximum replaces an infinite scale
+    convention: Convention = "te"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _require(0 <= self.epsilon < math.inf, f"epsilon must be finite and >= 0: {self.epsilon}")
+
+    @property
+    def scale_names(self) -> tuple[str, ...]:
+        return ("scale_inv",) if self.convention == "te" else ("scale",)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DelayedScaling(_Spec):
+    """FP8 with one float32 scale per tensor, from the amax of earlier steps."""
+
+    kind: ClassVar[str] = "delayed"
+    tile: ClassVar[Tile] = (None, None)
+    scale_names: ClassVar[tuple[str, ...]] = ("scale_inv",)
+    format: Format = E4M3
+    margin: int = 0  # bits of headroom
+    history_len: int = 1024
+    algo: Literal["max", "most_recent"] = "max"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _require(1 <= self.history_len <= 2**20, f"history_len {self.history_len} not in 1..2^20")
+        _require(abs(self.margin) <= 100, f"margin {self.margin} not in -100..100")
+
+
+@dataclass(frozen=True, kw_only=True)
+class MXScaling(_Spec):
+    """MXFP8: one E8M0 scale per 32 elements of a row."""
+
+    kind: ClassVar[str] = "mx"
+    tile: ClassVar[Tile] = (1, 32)
+    scale_names: ClassVar[tuple[str, ...]] = ("scale_e8m0",)
+    format: Format = E4M3
+    rule: MXRule = "rceil"
+    # An infinite amax makes the block NaN, or gets a finite scale under which it saturates.
+    on_inf: Literal["nan", "saturate"] = "nan"
+
+
+@dataclass(frozen=True, kw_only=True)
+class NVFP4Scaling(_Spec):
+    """NVFP4: E2M1 elements, one E4M3 scale per tile, and one float32 value per tensor."""
+
+    kind: ClassVar[str] = "nvfp4"
+    format: ClassVar[Format] = E2M1
+    tile: Tile = (1, 16)
+    hadamard: bool = False  # applies to the columnwise copy only
+    stochastic: bool = False
+    convention: Convention = "te"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _require(self.tile in ((1, 16), (16, 16)), f"NVFP4 tiles are 1x16 or 16x16: {self.tile}")
+
+    @property
+    def scale_names(self) -> tuple[str, ...]:
+        return ("scale_e4m3", "amax" if self.convention == "te" else "tensor_scale")
+
+
+Spec = FloatScaling | DelayedScaling | MXScaling | NVFP4Scaling
+
+
+@cache
+def spec_from_key(key: str) -> Spec:
+    """The inverse of `spec.key`."""
+    values = json.loads(key)
+    kinds = {cls.kind: cls for cls in get_args(Spec)}
+    kind = values.pop("kind", None)
+    if kind not in kinds:
+        raise unknown("kind of spec", kind, kinds)
+    spec: Spec = kinds[kind](**values)
+    return spec
+
+
+def rotates(spec: Spec) -> bool:
+    """Whether the columnwise copy is Hadamard-transformed."""
+    return isinstance(spec, NVFP4Scaling) and spec.hadamard
+
+
+def is_stochastic(spec: Spec) -> bool:
+    return isinstance(spec, NVFP4Scaling) and spec.stochastic
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The specs of a linear layer. Each operand enters two GEMMs: rowwise, then columnwise.
+
+    fprop = input @ weight, dgrad = grad_output @ weight, wgrad = grad_output @ input.
+    """
+
+    name: str
+    input: Spec
+    weight: Spec
+    grad_output: Spec
+    # LayerNormLinear quantizes the float32 norm unrounded, unless it has to return it.
+    fused_norm: bool = False
+
+    def __post_init__(self) -> None:
+        _require(
+            len({(type(spec), spec.tile[1]) for spec in self.specs}) == 1,
+            "the operands of a recipe must share one kind of spec and one tile width",
+        )
+        _require(
+            rotates(self.input) == rotates(self.grad_output) and not rotates(self.weight),
+            "the Hadamard transform cancels only if input and grad_output have it and weight not",
+        )
+
+    @property
+    def specs(self) -> tuple[Spec, Spec, Spec]:
+        return self.input, self.weight, self.grad_output
+
+
+_ROW = FloatScaling(tile=(1, None), pow2=True, epsilon=1e-12, convention="torchao")
+_STRIP = FloatScaling(tile=(1, 128), pow2=True, max_scale="input")
+_SQUARE = FloatScaling(tile=(128, 128), pow2=True, max_scale="input")
+
+RECIPES = {
+    recipe.name: recipe
+    for recipe in (
+        Recipe(
+            "delayed",
+            DelayedScaling(),
+            DelayedScaling(),
+            DelayedScaling(format=E5M2),
+            fused_norm=True,
+        ),
+        Recipe("current", FloatScaling(), FloatScaling(), FloatScaling(format=E5M2)),
+        Recipe("rowwise", _ROW, _ROW, _ROW),
+        Recipe("block", _STRIP, _SQUARE, _STRIP),
+        Recipe("mxfp8", MXScaling(), MXScaling(), MXScaling()),
+        Recipe(
+            "nvfp4",
+            NVFP4Scaling(hadamard=True),
+            NVFP4Scaling(tile=(16, 16)),
+            NVFP4Scaling(hadamard=True, stochastic=True),
+        ),
+    )
+}
+
+
+def as_recipe(recipe: Recipe | str) -> Recipe:
+    if isinstance(recipe, Recipe):
+        return recipe
+    if recipe not in RECIPES:
+        raise unknown("recipe", recipe, RECIPES)
+    return RECIPES[recipe]
+
+
+def as_spec(spec: Spec | Recipe | str) -> Spec:
+    """A recipe, or its name, stands for the spec of its forward input."""
+    return spec if isinstance(spec, _Spec) else as_recipe(spec).input
