@@ -1,14 +1,15 @@
 """What the right bits are, in NumPy. Shares only `formats` and `recipes` with the runtime."""
 
 from bitproof.oracle.delayed import DelayedState
-from bitproof.oracle.elements import cast, decode, neighbours, pack, unpack
+from bitproof.oracle.elements import BF16, Array, cast, decode, neighbours, pack, unpack
 from bitproof.oracle.gemm import gemm
 from bitproof.oracle.layers import LayerNormLinear, Linear
 from bitproof.oracle.layouts import swizzle, transpose_scales
 from bitproof.oracle.quantizers import hadamard, quantize
-from bitproof.oracle.tensor import Array, Quantized
+from bitproof.oracle.tensor import Quantized
 
 __all__ = [
+    "BF16",
     "Array",
     "DelayedState",
     "LayerNormLinear",

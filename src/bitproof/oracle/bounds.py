@@ -4,6 +4,7 @@ docs/numerics.md gives the derivations.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import ml_dtypes
@@ -75,13 +76,13 @@ def _norm_terms(norm: Norm, x: Array) -> tuple[Array, Array, Array]:
     return rstd, size, error
 
 
-def norm_output(norm: Norm, x: Array) -> Estimate:
+def _norm_output(norm: Norm, x: Array) -> Estimate:
     _, size, error = _norm_terms(norm, x)
     slack = error * size * np.abs(norm.gamma.astype(np.float64))
     return Estimate(norm.forward(x), slack).rounded(np.float32)
 
 
-def norm_gradients(norm: Norm, x: Array, grad: Estimate) -> dict[str, Estimate]:
+def _norm_gradients(norm: Norm, x: Array, grad: Estimate) -> dict[str, Estimate]:
     """The backward pass is linear in `grad`, so its slack goes through in absolute values."""
     rstd, size, error = _norm_terms(norm, x)
     # At most four inexact factors meet in one term: rstd, a row mean, and standardized x twice.
@@ -93,3 +94,25 @@ def norm_gradients(norm: Norm, x: Array, grad: Estimate) -> dict[str, Estimate]:
         "beta_grad": loose.sum(axis=0),
     }
     return {name: Estimate(v, slack[name]) for name, v in norm.backward(x, grad.value).items()}
+
+
+def layer_step(
+    operands: dict[str, tuple[Quantized, Quantized]],
+    bias: Array | None,
+    dy: Array,
+    relative_error: Callable[[int], float],
+    *,
+    rounds_before_bias: bool = False,
+) -> dict[str, Estimate]:
+    """y, dgrad, wgrad and bgrad of a linear layer. `relative_error` takes the length of a sum."""
+    step = {name: product(a, b, relative_error(a.shape[1])) for name, (a, b) in operands.items()}
+    if bias is not None:
+        step["y"] = (step["y"].rounded(dy.dtype) if rounds_before_bias else step["y"]).plus(bias)
+        step["bgrad"] = column_sum(dy)
+    return {name: estimate.rounded(dy.dtype) for name, estimate in step.items()}
+
+
+def through_norm(step: dict[str, Estimate], norm: Norm, x: Array) -> dict[str, Estimate]:
+    """The step of a linear layer, extended to the norm that fed it."""
+    around = {"ln_out": _norm_output(norm, x), **_norm_gradients(norm, x, step["dgrad"])}
+    return step | {name: estimate.rounded(x.dtype) for name, estimate in around.items()}

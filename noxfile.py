@@ -1,0 +1,22 @@
+"""One session for each suite. Options follow `--`: nox -s numerics -- --recipe mxfp8"""
+
+import nox
+
+from bitproof.cli import main
+
+nox.options.default_venv_backend = "none"  # the image's environment; nothing is installed
+
+
+def check(session: nox.Session) -> None:
+    # In this process, so that the signal of `docker stop` reaches the code that writes reports.
+    code = main(["check", session.name, *session.posargs])
+    if code == 130:
+        raise KeyboardInterrupt
+    if code:
+        session.error(f"exit code {code}")
+
+
+@nox.session
+def numerics(session: nox.Session) -> None:
+    """Casts, quantizers, GEMMs and layers, against the oracle."""
+    check(session)

@@ -1,0 +1,50 @@
+# shellcheck shell=bash
+# Shared by the scripts, which source it from the root of the checkout.
+
+# PyPI has no CPU-only torch. PIP_FIND_LINKS names another page or folder that holds the wheel.
+torch_wheels=${PIP_FIND_LINKS:-https://download.pytorch.org/whl/cpu/torch/}
+
+say() { printf '%s: %s\n' "${0##*/}" "$*" >&2; }
+
+# Makes .venv hold the given lock files and this checkout, and puts it first on PATH.
+use_venv() {
+  if [[ $(uname -sm) != "Linux x86_64" ]]; then
+    say "the locked environment is for Linux on x86_64. Elsewhere: pip install '.[torchao]'"
+    exit 3
+  fi
+  if ! .venv/bin/python -m pip --version >/dev/null 2>&1; then
+    local python candidate
+    for candidate in python3.11 python3 "$(uv python find 3.11 2>/dev/null || true)"; do
+      if "$candidate" -c 'import ensurepip, sys; sys.exit(sys.version_info[:2] != (3, 11))' 2>/dev/null; then
+        python=$candidate
+        break
+      fi
+    done
+    if [[ -z ${python:-} ]]; then
+      say "needs Python 3.11 with venv: apt install python3.11-venv, or uv python install 3.11"
+      exit 3
+    fi
+    "$python" -m venv --clear .venv
+  fi
+  local lock stamp
+  for lock in "$@"; do
+    stamp=.venv/${lock//\//-}
+    if ! cmp -s "$lock" "$stamp"; then
+      say "installing $lock into .venv"
+      .venv/bin/python -m pip install --quiet --require-hashes --find-links "$torch_wheels" -r "$lock"
+      cp "$lock" "$stamp"
+    fi
+  done
+  if [[ $(cat .venv/checkout 2>/dev/null) != "$PWD $(cksum <pyproject.toml)" ]]; then
+    .venv/bin/python -m pip install --quiet --no-deps --no-build-isolation --editable .
+    echo "$PWD $(cksum <pyproject.toml)" >.venv/checkout
+  fi
+  export PATH=$PWD/.venv/bin:$PATH
+}
+
+# A base image for machines that reach Debian's packages but no image registry.
+local_base=bitproof-base:bookworm
+bootstrap_base() {
+  mmdebstrap --quiet --variant=minbase --include=ca-certificates bookworm - |
+    docker import - "$local_base"
+}

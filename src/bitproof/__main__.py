@@ -1,0 +1,5 @@
+import sys
+
+from bitproof.cli import main
+
+sys.exit(main())

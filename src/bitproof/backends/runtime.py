@@ -1,0 +1,86 @@
+"""bitproof's own runtime as a backend, and the reference for the optional methods."""
+
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor, nn
+
+from bitproof import quant
+from bitproof.formats import Format
+from bitproof.quant import Quantized, layouts, quantizers
+from bitproof.quant.delayed import DelayedState, amax_of
+from bitproof.recipes import DelayedScaling, Recipe, Spec
+
+
+class Runtime:
+    # True for a stack that rounds the GEMM's result to the activation dtype before it adds bias.
+    rounds_before_bias = False
+
+    def define(self, spec: Spec) -> Spec:
+        """The spec as this backend documents it. The oracle then follows that definition."""
+        return spec
+
+    def is_native(self, recipe: Recipe, device: torch.device) -> bool:
+        """Whether the recipe's GEMMs run on low-precision hardware."""
+        return False
+
+    def quantize(self, x: Tensor, spec: Spec, columnwise: bool) -> Quantized:
+        """As `bitproof.quantize`. Under delayed scaling this is a first step, with scale 1."""
+        return quant.quantize(x, spec, columnwise=columnwise)
+
+    def dequantize(self, q: Quantized) -> Tensor:
+        """To float32."""
+        return q.dequantize()
+
+    def cast(self, x: Tensor, fmt: Format, stochastic: bool) -> Tensor:
+        """A saturating cast with no scale: one code per element."""
+        return quant.cast(x, fmt, stochastic=stochastic)
+
+    def hadamard(self, x: Tensor) -> Tensor:
+        """NVFP4's transform along the rows of a matrix, as bf16."""
+        return quantizers.hadamard(x)
+
+    def swizzle(self, scales: Tensor) -> Tensor:
+        """Scale bytes in padded 128x4 tiles, flat."""
+        return layouts.swizzle(scales)
+
+    def transpose_scales(self, scales: Tensor) -> Tensor:
+        """1x128 scales as [blocks, M padded to 4]."""
+        return layouts.transpose_scales(scales)
+
+    def delayed(
+        self, steps: Iterable[Tensor], spec: DelayedScaling
+    ) -> Iterator[tuple[Quantized, Tensor, Tensor]]:
+        """For each step: the quantized tensor, then the scale and the history after the update."""
+        state = DelayedState(spec)
+        for x in steps:
+            q = quant.quantize(x, spec, scale=state.to(x.device).scale)
+            state.record(amax_of(x))
+            state.update()
+            yield q, state.scale, state.amax_history
+
+    def gemm(self, left: Quantized, right: Quantized, dtype: torch.dtype) -> Tensor:
+        """left @ right^T."""
+        return quant.gemm(left, right, dtype=dtype)
+
+    def linear(self, linear: nn.Linear, recipe: Recipe) -> nn.Module:
+        """A quantized layer that holds the same Parameter objects."""
+        quant.convert(linear, recipe)
+        return linear
+
+    def layernorm_linear(
+        self, norm: nn.LayerNorm | nn.RMSNorm, linear: nn.Linear, recipe: Recipe
+    ) -> nn.Module:
+        """A layer that holds the same Parameter objects, and returns (y, ln_out)."""
+        layer = quant.LayerNormLinear(
+            linear.in_features,
+            linear.out_features,
+            device=linear.weight.device,
+            recipe=recipe,
+            normalization="LayerNorm" if isinstance(norm, nn.LayerNorm) else "RMSNorm",
+            eps=norm.eps or 0.0,
+            return_layernorm_output=True,
+        )
+        layer.weight, layer.bias = linear.weight, linear.bias
+        layer.layer_norm_weight, layer.layer_norm_bias = norm.weight, getattr(norm, "bias", None)
+        return layer

@@ -1,0 +1,61 @@
+"""The `bitproof` command. Subcommands import what they need, so that `--help` loads no torch."""
+
+import argparse
+import sys
+from pathlib import Path
+
+import bitproof
+from bitproof.errors import BitproofError
+from bitproof.harness.options import SUITES, add_stack_arguments
+from bitproof.harness.report.model import clean
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="bitproof",
+        description=bitproof.__doc__,
+        epilog="Exit codes: 0 passed, 1 a check failed, 2 wrong use or bad input, "
+        "3 something required could not run.",
+    )
+    parser.add_argument("--version", action="version", version=f"bitproof {bitproof.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    check = commands.add_parser("check", help="run a suite and write its reports", add_help=False)
+    check.add_argument("suite", metavar="SUITE", help=", ".join(SUITES))
+    check.add_argument("arguments", nargs=argparse.REMAINDER)
+
+    doctor = commands.add_parser("doctor", help="show versions, and what each backend offers")
+    doctor.add_argument("--json", action="store_true", help="print JSON")
+    add_stack_arguments(doctor)
+
+    verify = commands.add_parser("verify", help="compare the oracle and backends with golden files")
+    verify.add_argument("folder", metavar="DIR", type=Path, help="vectors, or tensor dumps")
+    add_stack_arguments(verify)
+    return parser
+
+
+def main(argv: list[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    if argv in (["check", "-h"], ["check", "--help"]):
+        argv = ["check", next(iter(SUITES)), "--help"]
+    try:
+        return _dispatch(_parser().parse_args(argv))
+    except BitproofError as error:
+        print(f"bitproof: {clean(str(error))}", file=sys.stderr)
+        return error.exit_code
+    except KeyboardInterrupt:
+        return 130
+
+
+def _dispatch(args: argparse.Namespace) -> int:
+    if args.command == "check":
+        from bitproof.harness.supervisor import run_suite
+
+        return run_suite(args.suite, args.arguments)
+    if args.command == "doctor":
+        from bitproof.harness.doctor import doctor
+
+        return doctor(args.backend, args.device, args.json)
+    from bitproof.harness.golden.verify import verify
+
+    return verify(args.folder, args.backend, args.device)

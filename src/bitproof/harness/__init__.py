@@ -1,0 +1,1 @@
+"""Runs the suites and reports on them. Not a public interface."""

@@ -1,0 +1,117 @@
+"""The comparisons of one case, and the record of them that goes into the report."""
+
+import hashlib
+from collections.abc import Callable
+
+import numpy as np
+
+from bitproof.formats import Format
+from bitproof.harness.report.model import Measure
+from bitproof.oracle import Array, decode
+from bitproof.oracle.bounds import Estimate
+
+
+class Mismatch(AssertionError):
+    """The backend ran, and gave a wrong result."""
+
+    # Saves the failing input as a golden vector in the given folder. Set where there is one.
+    save: Callable[..., None] | None = None
+
+
+def differing(got: Array, want: Array, fmt: Format | None = None) -> Array:
+    """Where the bits differ. Any NaN matches any other; `fmt` says that the arrays hold codes."""
+    bits = f"u{want.itemsize}"
+    wrong: Array = got.view(bits) != want.view(bits)
+    if wrong.any():
+        a, b = got[wrong], want[wrong]
+        if fmt is not None and fmt.nan_code is not None:
+            a, b = decode(a, fmt), decode(b, fmt)
+        wrong[wrong] = ~(np.isnan(a) & np.isnan(b))
+    return wrong
+
+
+def first(wrong: Array) -> tuple[int, ...]:
+    return tuple(int(i) for i in np.unravel_index(np.argmax(wrong), wrong.shape))
+
+
+def show(value: np.generic, fmt: Format | None = None) -> str:
+    """A number with its bits, or a code with its value."""
+    bits = int(value.view(f"u{value.itemsize}"))
+    if fmt is not None and bits < 2**fmt.bits:
+        return f"0x{bits:02X} ({float(decode(np.array(bits), fmt)):g})"
+    if value.dtype == np.uint8:
+        return f"0x{bits:02X}"
+    return f"{value.astype(np.float64):.9g} (0x{bits:0{2 * value.itemsize}X})"
+
+
+class Check:
+    def __init__(self) -> None:
+        self.measures: dict[str, Measure] = {}
+        self.notes: dict[str, str] = {}  # facts worth reporting, such as an accumulator's width
+        self.findings: set[str] = set()  # ids of the known findings that this case ran into
+        self._digest = hashlib.sha256()
+
+    @property
+    def digest(self) -> str | None:
+        return self._digest.hexdigest()[:16] if self.measures else None
+
+    def output(self, name: str, got: Array, like: Array, *, same_dtype: bool = True) -> None:
+        """Take an output into the digest, and see that it has the form of `like`."""
+        self._digest.update(np.ascontiguousarray(got).reshape(-1).view(np.uint8).data)
+        if got.shape != like.shape:
+            raise Mismatch(f"{name} has shape {got.shape}, expected {like.shape}")
+        if same_dtype and got.dtype != like.dtype:
+            raise Mismatch(f"{name} has dtype {got.dtype}, expected {like.dtype}")
+
+    def measure(self, name: str, error: float, bound: float, floor: float | None = None) -> None:
+        """Record a result. Of several under one name, the one nearest its bound is kept."""
+        new = Measure.of(name, error, bound, floor)
+        self.measures[name] = max(self.measures.get(name, new), new, key=Measure.closeness)
+
+    def at_most(self, name: str, error: float, bound: float, meaning: str = "") -> None:
+        self.measure(name, error, bound)
+        if not error <= bound:
+            raise Mismatch(f"{name}: {error:.6g} is over the bound {bound:.6g}. {meaning}".strip())
+
+    def same_bits(
+        self,
+        name: str,
+        got: Array,
+        want: Array,
+        fmt: Format | None = None,
+        *,
+        source: Array | None = None,
+    ) -> None:
+        """The error is the number of elements that differ. `source` is the input of each."""
+        self.output(name, got, want)
+        got, want = np.atleast_1d(got, want)
+        wrong = differing(got, want, fmt)
+        self.measure(name, np.count_nonzero(wrong), 0)
+        if wrong.any():
+            at = first(wrong)
+            raise Mismatch(
+                f"{name}: {wrong.sum()} of {wrong.size} differ. First at {list(at)}: "
+                + ("" if source is None else f"input {show(source[at])}, ")
+                + f"expected {show(want[at], fmt)}, got {show(got[at], fmt)}"
+            )
+
+    @np.errstate(all="ignore")
+    def within(self, name: str, got: Array, want: Estimate) -> None:
+        """Every element is within its slack. A NaN or an infinity must be met by its like."""
+        self.output(name, got, want.value, same_dtype=False)
+        got, value, slack = np.atleast_1d(got.astype(np.float64), want.value, want.slack)
+        slack = np.where(np.isfinite(value), slack, 0)
+        alike = (got == value) | (np.isnan(got) & np.isnan(value))
+        error = np.where(alike, 0, np.nan_to_num(np.abs(got - value), nan=np.inf, posinf=np.inf))
+        ratio = np.where(error == 0, 0, error / slack)
+        wrong = ~(error <= slack)
+        if got.size == 0:
+            self.measure(name, 0, 0)
+            return
+        self.measure(name, error.flat[ratio.argmax()], slack.flat[ratio.argmax()])
+        if wrong.any():
+            at = first(wrong)
+            raise Mismatch(
+                f"{name}: {wrong.sum()} of {wrong.size} are out of bounds. First at {list(at)}: "
+                f"expected {value[at]:.9g} +- {slack[at]:.3g}, got {got[at]:.9g}"
+            )

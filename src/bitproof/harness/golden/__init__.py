@@ -1,0 +1,1 @@
+"""Golden files: our vector format, and Transformer Engine's tensor dumps."""

@@ -1,0 +1,139 @@
+"""The options of a suite. Whatever is not one of them goes to pytest."""
+
+import argparse
+import os
+import shlex
+from pathlib import Path
+from typing import Literal, NoReturn
+
+from pydantic import BaseModel
+
+import bitproof
+from bitproof.errors import BadInput, CannotRun, unknown
+from bitproof.recipes import RECIPES
+
+# Session name -> folder under suites/.
+SUITES = {"numerics": "numerics"}
+
+
+class Options(BaseModel):
+    suite: str
+    backend: list[str] = []
+    recipe: list[str] = []
+    device: str = "cpu"
+    level: Literal["quick", "full"] = "quick"
+    seed: int = 0
+    require: list[str] = []
+    results: Path = Path("results")
+    timeout: float = 600
+    case: list[str] = []
+    tensors: Path | None = None
+    golden: Path | None = None
+
+    @property
+    def folder(self) -> Path:
+        return self.results / self.suite
+
+    @property
+    def full(self) -> bool:
+        return self.level == "full"
+
+    def repeat(self, case: str, backend: str | None) -> str:
+        """The command that runs one case again."""
+        words = ["bitproof", "check", self.suite, "--seed", str(self.seed)]
+        if backend and backend != "oracle":
+            words += ["--backend", backend]
+        for name, value in self.model_dump(exclude_defaults=True).items():
+            if name in ("device", "level", "tensors", "golden"):
+                words += [f"--{name}", str(value)]
+        return shlex.join([*words, "--case", case])
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise BadInput(message)
+
+
+def names(text: str) -> list[str]:
+    """A comma-separated list."""
+    found = [name.strip() for name in text.split(",") if name.strip()]
+    if not found:
+        raise argparse.ArgumentTypeError("expected one or more names")
+    return found
+
+
+def add_stack_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--backend",
+        type=names,
+        action="extend",
+        default=[],
+        metavar="NAME",
+        help="bitproof, torchao or pkg.module:Class; repeatable (default: all that are installed)",
+    )
+    parser.add_argument("--device", default="cpu", help="cpu, cuda or cuda:N (default: cpu)")
+
+
+def results_folder(arguments: list[str]) -> Path:
+    """Read apart from the rest, so that even wrong use replaces an earlier run's report."""
+    parser = _Parser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--results", default=os.environ.get("BITPROOF_RESULTS") or "results")
+    return Path(parser.parse_known_args(arguments)[0].results).expanduser()
+
+
+def parser() -> argparse.ArgumentParser:
+    made = _Parser(
+        prog="bitproof check SUITE",
+        description=f"Run a suite ({', '.join(SUITES)}). Other options go to pytest.",
+        allow_abbrev=False,
+    )
+    add_stack_arguments(made)
+    add = made.add_argument
+    add("--recipe", type=names, action="extend", metavar="NAME", help=", ".join(RECIPES))
+    add("--level", choices=["quick", "full"], help="default: quick")
+    add("--seed", type=int, help="default: 0")
+    add(
+        "--require",
+        type=names,
+        action="extend",
+        nargs="?",
+        const=["all"],
+        metavar="NAME",
+        help="fail if this backend or recipe is unavailable, or with 'native' if a GEMM is "
+        "emulated; alone, it requires every selected recipe of every selected backend",
+    )
+    add("--results", metavar="DIR", help="reports go to DIR/SUITE (default: results)")
+    add("--timeout", type=float, metavar="S", help="a case that takes longer hangs (default: 600)")
+    add("--case", action="append", metavar="GLOB", help="only the cases with this id")
+    add("--tensors", metavar="PATH", help="numerics: also quantize this safetensors file or folder")
+    add("--golden", metavar="DIR", help="numerics: also compare with these golden files")
+    return made
+
+
+def parse(suite: str, arguments: list[str]) -> tuple[Options, list[str]]:
+    """The options, and the arguments that are left for pytest."""
+    parsed, rest = parser().parse_known_args(arguments)
+    given = {name: value for name, value in vars(parsed).items() if value is not None}
+    for name in {"tensors", "golden"} & given.keys():
+        if not given[name]:
+            raise BadInput(f"--{name} is empty")
+        given[name] = Path(given[name]).expanduser()
+    options = Options(suite=suite, **given | {"results": results_folder(arguments)})
+    options.backend = list(dict.fromkeys(options.backend))
+    for name in options.recipe:
+        if name not in RECIPES:
+            raise unknown("recipe", name, RECIPES)
+    if not 0 <= options.seed < 2**63:
+        raise BadInput(f"--seed {options.seed} is not in 0..2^63")
+    if not options.timeout > 0:
+        raise BadInput(f"--timeout {options.timeout} is not above 0")
+    return options, rest
+
+
+def suites_folder() -> Path:
+    """Inside the package when installed from a wheel; at the root of a checkout otherwise."""
+    package = Path(bitproof.__file__).parent
+    for folder in (package / "suites", package.parents[1] / "suites"):
+        if (folder / "pytest.ini").is_file():
+            return folder
+    raise CannotRun(f"the suites are missing from {package}: reinstall bitproof")

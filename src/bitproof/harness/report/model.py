@@ -1,0 +1,84 @@
+"""The contents of report.json. results/report.schema.json is generated from these classes."""
+
+import math
+import re
+from collections import Counter
+from typing import Literal, Self
+
+from pydantic import BaseModel
+
+Verdict = Literal["passed", "failed", "error", "skipped", "known", "not_run"]
+Arithmetic = Literal["native", "emulated", "undeclared"]
+
+MAX_MESSAGE = 8000
+# Control characters but tab and newline, and what else XML 1.0 forbids.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
+
+
+def clean(text: str, limit: int = MAX_MESSAGE) -> str:
+    """Text that is safe in XML and on a terminal, with the middle cut out past `limit`."""
+    if len(text) > limit:
+        keep = max(limit - 40, 2) // 2
+        text = f"{text[:keep]} [{len(text) - 2 * keep} characters cut] {text[-keep:]}"
+    return _UNPRINTABLE.sub("\ufffd", text)
+
+
+class Measure(BaseModel):
+    """One compared quantity. For an exact comparison, error counts what differs and bound is 0."""
+
+    name: str
+    error: float | None  # null if not finite
+    bound: float | None
+    floor: float | None = None  # an error below this fails too
+
+    @classmethod
+    def of(cls, name: str, error: float, bound: float, floor: float | None) -> Self:
+        finite = [float(value) if math.isfinite(value) else None for value in (error, bound)]
+        return cls(name=name, error=finite[0], bound=finite[1], floor=floor)
+
+    def closeness(self) -> float:
+        if self.error is None or (self.error and not self.bound):
+            return math.inf
+        return self.error / self.bound if self.bound else 0.0
+
+
+class Case(BaseModel):
+    """One check of one backend. `error` and `bound` are those of its tightest measure."""
+
+    id: str
+    backend: str | None = None
+    recipe: str | None = None
+    arithmetic: Arithmetic | None = None
+    verdict: Verdict = "not_run"
+    message: str = ""
+    seconds: float = 0.0
+    error: float | None = None
+    bound: float | None = None
+    measures: list[Measure] = []
+    digest: str | None = None  # of the output bits
+    notes: dict[str, str] = {}
+    findings: list[str] = []
+    repeat: str | None = None  # the command that repeats a failure
+    vector: str | None = None  # folder of the smallest failing input, relative to the report
+
+
+class Report(BaseModel):
+    """One run of one suite."""
+
+    schema_version: Literal[1] = 1
+    session: str
+    # "incomplete" is what a report says while the run is on, and so after a SIGKILL.
+    status: Literal["passed", "failed", "bad_input", "cannot_run", "incomplete"] = "incomplete"
+    exit_code: int = 1
+    cause: str = ""  # why the run as a whole failed, where no case says so
+    running: str | None = None  # the case in progress when the run was cut short
+    started: str
+    seconds: float = 0.0
+    arguments: list[str] = []
+    seed: int = 0
+    level: str = "quick"
+    stack: dict[str, str] = {}
+    cases: list[Case] = []
+
+    def counts(self) -> Counter[Verdict]:
+        return Counter(case.verdict for case in self.cases)

@@ -1,0 +1,162 @@
+"""A backend on a device, driven from NumPy."""
+
+import importlib.metadata
+import logging
+import math
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from bitproof import backends, oracle, quant
+from bitproof.backends import Backend, Unsupported
+from bitproof.errors import BadInput, CannotRun, brief
+from bitproof.formats import Format
+from bitproof.harness.arrays import to_numpy, to_torch, torch_dtype
+from bitproof.harness.check import Mismatch
+from bitproof.harness.findings import findings_for
+from bitproof.harness.report.model import Arithmetic
+from bitproof.oracle import Array, Quantized
+from bitproof.recipes import DelayedScaling, Recipe, Spec
+
+
+class Subject:
+    def __init__(self, name: str, backend: Backend, device: torch.device) -> None:
+        self.name, self.backend, self.device = name, backend, device
+        self.rounds_before_bias: bool = getattr(backend, "rounds_before_bias", False)
+        try:
+            self.findings = findings_for(name, importlib.metadata.version(name), device.type)
+        except importlib.metadata.PackageNotFoundError:
+            self.findings = []
+
+    def method(self, name: str) -> Callable[..., Any]:
+        if not hasattr(self.backend, name):
+            raise Unsupported(f"{self.name} has no {name} method")
+        method: Callable[..., Any] = getattr(self.backend, name)
+        return method
+
+    def define(self, spec: Spec) -> Spec:
+        defined: Spec = getattr(self.backend, "define", lambda same: same)(spec)
+        return defined
+
+    def recipe(self, recipe: Recipe) -> Recipe:
+        """The recipe in this backend's definition."""
+        x, w, dy = (self.define(spec) for spec in recipe.specs)
+        return replace(recipe, input=x, weight=w, grad_output=dy)
+
+    def why_not(self, spec: Spec) -> str | None:
+        """Why the backend does not offer a spec. A crash is no reason: the cases will show it."""
+        try:
+            self.backend.quantize(self.tensor(np.ones((128, 128), oracle.BF16)), spec, False)
+        except Unsupported as reason:
+            return str(reason)
+        except Exception:
+            return None
+        return None
+
+    def unavailable(self, recipe: Recipe) -> str | None:
+        try:
+            return self.why_not(self.recipe(recipe).input)
+        except Unsupported as reason:
+            return str(reason)
+
+    def arithmetic(self, recipe: Recipe | None) -> Arithmetic:
+        is_native = getattr(self.backend, "is_native", None)
+        if is_native is None:
+            return "emulated" if self.device.type == "cpu" else "undeclared"
+        return "native" if recipe and is_native(recipe, self.device) else "emulated"
+
+    def tensor(self, x: Array) -> torch.Tensor:
+        return to_torch(x, self.device)
+
+    def cast(self, x: Array, fmt: Format, stochastic: bool = False) -> Array:
+        return to_numpy(self.method("cast")(self.tensor(x), fmt, stochastic))
+
+    def quantize(self, x: Array, spec: Spec, columnwise: bool = False) -> Quantized:
+        tensor = self.tensor(x)
+        q = from_backend(self.backend.quantize(tensor, spec, columnwise), spec)
+        if to_numpy(tensor).tobytes() != x.tobytes():
+            raise Mismatch("quantize changed its input")
+        return q
+
+    def dequantize(self, q: Quantized) -> Array:
+        return to_numpy(self.method("dequantize")(self._to_backend(q)))
+
+    def transform(self, name: str, x: Array) -> Array:
+        """One of `hadamard`, `swizzle` and `transpose_scales`."""
+        return to_numpy(self.method(name)(self.tensor(x)))
+
+    def delayed(
+        self, steps: Iterable[Array], spec: DelayedScaling
+    ) -> Iterator[tuple[Quantized, Array, Array]]:
+        for q, scale, history in self.method("delayed")(map(self.tensor, steps), spec):
+            yield from_backend(q, spec), to_numpy(scale).reshape(()), to_numpy(history)
+
+    def gemm(self, left: Quantized, right: Quantized, dtype: np.dtype) -> Array:
+        a, b = self._to_backend(left), self._to_backend(right)
+        return to_numpy(self.method("gemm")(a, b, torch_dtype(dtype)))
+
+    def _to_backend(self, q: Quantized) -> quant.Quantized:
+        scales = {name: self.tensor(np.ascontiguousarray(s)) for name, s in q.scales.items()}
+        return quant.Quantized(self.tensor(q.codes), scales, q.spec, q.shape)
+
+
+def from_backend(q: quant.Quantized, spec: Spec) -> Quantized:
+    if not isinstance(q, quant.Quantized):
+        raise Mismatch(f"quantize returned {type(q).__name__}, expected bitproof.Quantized")
+    if set(q.scales) != set(spec.scale_names):
+        raise Mismatch(f"the scales are named {list(q.scales)}, expected {list(spec.scale_names)}")
+    codes = np.atleast_1d(to_numpy(q.codes))
+    codes = codes.reshape(math.prod(codes.shape[:-1]), codes.shape[-1])
+    scales = {name: np.atleast_2d(to_numpy(q.scales[name])) for name in spec.scale_names}
+    return Quantized(codes, scales, spec, q.matrix_shape)
+
+
+def open_device(name: str) -> torch.device:
+    """The device, or the reason why it cannot be used. There is no fallback."""
+    try:
+        device = torch.device(name)
+    except RuntimeError as error:
+        raise BadInput(f"unknown device {name!r}: use cpu, cuda or cuda:N") from error
+    if device.type == "cuda" and not torch.cuda.is_available():
+        why = (
+            "no GPU is visible. Check the driver, and give docker run --gpus all"
+            if torch.backends.cuda.is_built()
+            else f"torch {torch.__version__} is built without CUDA, so it sees no GPU"
+        )
+        raise CannotRun(f"--device {name}: {why}")
+    try:
+        torch.ones(1, device=device).item()
+    except Exception as error:
+        raise CannotRun(f"--device {name} does not work: {brief(error)}") from error
+    return device
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    # On import, torchao logs a warning for each GPU library that it cannot load.
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+def open_subjects(
+    names: Iterable[str], device: torch.device
+) -> tuple[list[Subject], dict[str, str]]:
+    """The backends asked for, or else every built-in one that loads and why the others do not."""
+    asked = list(names)
+    subjects, absent = [], {}
+    for name in asked or backends.BUILT_IN:
+        try:
+            with _quiet():
+                subjects.append(Subject(name, backends.load(name), device))
+        except CannotRun as error:
+            if asked:
+                raise
+            absent[name] = str(error)
+    return subjects, absent

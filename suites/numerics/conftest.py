@@ -1,0 +1,92 @@
+"""Gives each check its cases, by the arguments that it takes.
+
+`subject` is a backend. With `fmt`, `spec` or `recipe` beside it, the check runs for each one that
+the backend offers, in the backend's own definition.
+"""
+
+from functools import partial
+
+import accumulator
+import numpy as np
+import pytest
+import torch
+from variants import label, variants
+
+from bitproof.harness.golden.manifest import Damage
+from bitproof.harness.golden.reference import ORACLE
+from bitproof.harness.plan import param
+from bitproof.harness.plugin import PLAN
+from bitproof.oracle.bounds import summation_error
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_generate_tests(metafunc):
+    plan, takes = metafunc.config.stash[PLAN], metafunc.fixturenames
+    only = metafunc.definition.get_closest_marker("only")
+    wanted = only.args[0] if only else lambda _: True
+    full_only = metafunc.definition.get_closest_marker("full")
+    left_out = (full_only and not plan.options.full) or ("stored" in takes and not plan.tensors)
+    for name, cases in CASES.items():
+        if name in takes:
+            rows = [row for row in cases(plan) if wanted(row.values[1])]
+            metafunc.parametrize(["subject", name], [] if left_out else rows)
+    if "stored" in takes:
+        metafunc.parametrize("stored", plan.tensors, ids=lambda stored: stored.label)
+
+
+def formats(plan):
+    pairs = {(s, spec.format): None for s, recipe in plan.offered for spec in recipe.specs}
+    return [param(s, fmt, backend=s.name, recipe=None, label=fmt.name) for s, fmt in pairs]
+
+
+def specs(plan):
+    return [
+        param(s, spec, backend=s.name, recipe=recipe.name, label=label(recipe.name, spec))
+        for s, recipe in plan.offered
+        for spec in variants(s, recipe)
+    ]
+
+
+def recipes(plan):
+    return [param(s, recipe, backend=s.name, recipe=recipe.name) for s, recipe in plan.offered]
+
+
+def reasons(plan):
+    return [
+        param(None, reason, backend=backend, recipe=recipe)
+        for (backend, recipe), reason in plan.unavailable.items()
+    ]
+
+
+def goldens(plan):
+    selected = {None, *(recipe.name for recipe in plan.recipes)}
+    return [
+        param(s, golden, backend=s.name, recipe=golden.recipe, label=golden.name)
+        for s in (ORACLE, *plan.subjects.values())
+        for golden in plan.golden
+        if golden.recipe in selected and (s is ORACLE or not isinstance(golden, Damage))
+    ]
+
+
+CASES = {"fmt": formats, "spec": specs, "recipe": recipes, "reason": reasons, "golden": goldens}
+
+
+@pytest.fixture(autouse=True)
+def _quiet_numpy():
+    """The inputs overflow and hold NaN on purpose."""
+    with np.errstate(all="ignore"):
+        yield
+
+
+@pytest.fixture
+def poisoned_memory():
+    """Makes torch.empty hold NaN or 0xFF, so that reading uninitialised memory shows every time."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture
+def relative_error(subject, recipe):
+    """The bound on a GEMM of a given length, from the measured width of the accumulator."""
+    return partial(summation_error, accumulator_bits=accumulator.bits_for_bounds(subject, recipe))

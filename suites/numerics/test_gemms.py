@@ -1,0 +1,52 @@
+"""GEMMs are exact where every order of summation is, and within a derived bound elsewhere."""
+
+import accumulator
+import numpy as np
+import pytest
+from operands import exactly_summable
+
+from bitproof import oracle
+from bitproof.harness.arrays import DTYPES
+from bitproof.oracle import bounds
+
+SIZES = {"aligned": (160, 144, 384), "few_rows": (3, 128, 64), "ragged": (131, 17, 150)}
+each_gemm = pytest.mark.parametrize("gemm", ["fprop", "dgrad", "wgrad"])
+
+
+def specs_of(recipe, gemm):
+    x, w, dy = recipe.specs
+    return {"fprop": (x, w), "dgrad": (dy, w), "wgrad": (dy, x)}[gemm]
+
+
+def test_accumulator(check, subject, recipe):
+    bits = accumulator.measured_bits(subject, recipe)
+    check.notes["accumulator_bits"] = str(bits)
+    lost, allowed = (
+        bounds.FLOAT32_BITS - b for b in (bits, accumulator.least_bits(subject, recipe))
+    )
+    check.at_most("bits short of float32", lost, allowed, f"The accumulator keeps {bits} bits.")
+
+
+@each_gemm
+@pytest.mark.parametrize("sizes", SIZES)
+@pytest.mark.usefixtures("poisoned_memory")
+def test_gemm_exact(check, subject, recipe, gemm, sizes, rng):
+    bits = accumulator.bits_for_bounds(subject, recipe)
+    left, right = exactly_summable(rng, specs_of(recipe, gemm), SIZES[sizes], bits)
+    for dtype in ("fp32", "bf16"):
+        want = (left.exact() @ right.exact().T).astype(np.float32).astype(DTYPES[dtype])
+        got = subject.gemm(left, right, DTYPES[dtype])
+        zero = np.zeros((), want.dtype)  # the sign of a zero sum depends on the order
+        check.same_bits(f"{dtype} product", got + zero, want + zero)
+
+
+@each_gemm
+@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+def test_gemm_bounded(check, subject, recipe, gemm, dtype, relative_error, rng):
+    m, n, k = SIZES["aligned"]
+    left, right = (
+        oracle.quantize((rng.standard_t(3, (rows, k)) * size).astype(np.float32), spec)
+        for rows, size, spec in zip((m, n), (3, 0.02), specs_of(recipe, gemm), strict=True)
+    )
+    want = bounds.product(left, right, relative_error(k)).rounded(DTYPES[dtype])
+    check.within("product", subject.gemm(left, right, DTYPES[dtype]), want)

@@ -1,0 +1,130 @@
+"""Codes and scales equal the oracle's, bit for bit, rowwise and columnwise."""
+
+from dataclasses import replace
+
+import inputs
+import numpy as np
+import pytest
+from variants import nearest
+
+from bitproof import oracle
+from bitproof.backends import Unsupported
+from bitproof.harness.arrays import DTYPES
+from bitproof.harness.check import Mismatch
+from bitproof.harness.golden.reference import ORACLE
+from bitproof.harness.quantizer import check_quantizer, describe, wrong_elements
+from bitproof.harness.tensors import FLOAT_TYPES
+from bitproof.oracle import bounds
+from bitproof.recipes import DelayedScaling, FloatScaling, rotates
+
+FAMILIES = [
+    *((family, dtype) for family in inputs.FAMILIES for dtype in ("fp32", "bf16")),
+    *((family, "fp16") for family in (inputs.ties, inputs.subnormal, inputs.huge)),
+]
+SHAPES = {
+    "ragged": lambda x: x[:131, :135].copy(),
+    "one_element": lambda x: x[:1, :1].copy(),
+    "vector": lambda x: x[0].copy(),
+    "leading_dims": lambda x: x.reshape(2, 5, 16, -1),
+    "transposed": lambda x: x.T,
+    "strided": lambda x: x[:128:2, 32::2],
+    "no_rows": lambda x: x[:0],
+    "no_columns": lambda x: x[:, :0],
+}
+
+
+def both_copies(check, subject, x, spec):
+    check_quantizer(check, subject, x, spec)
+    x = inputs.exact_under_hadamard(x) if rotates(spec) else x
+    check_quantizer(check, subject, x, spec, columnwise=True)
+
+
+def test_available(subject, reason):
+    """Puts the reason for each recipe that does not run into the report."""
+    raise Unsupported(reason)
+
+
+@pytest.mark.parametrize(
+    ("family", "dtype"), FAMILIES, ids=[f"{f.__name__}-{dtype}" for f, dtype in FAMILIES]
+)
+def test_quantize(check, subject, spec, family, dtype, rng):
+    both_copies(check, subject, family(rng, spec, DTYPES[dtype]), spec)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_shape(check, subject, recipe, shape, rng):
+    for spec in dict.fromkeys(map(nearest, recipe.specs)):
+        both_copies(
+            check, subject, SHAPES[shape](inputs.heavy_tailed(rng, spec, oracle.BF16)), spec
+        )
+
+
+@pytest.mark.full
+def test_large(check, subject, spec, rng):
+    """More tiles than one wave of a GPU holds."""
+    both_copies(check, subject, rng.standard_t(3, (2080, 4128)).astype(oracle.BF16), spec)
+
+
+def test_tensor(check, subject, recipe, stored, options):
+    """--tensors, quantized as the recipe's weight; at --level full, as each operand."""
+    if stored.dtype not in FLOAT_TYPES:
+        raise Unsupported(f"a tensor of type {stored.dtype} is not quantized")
+    x = stored.load()
+    for spec in dict.fromkeys(map(nearest, recipe.specs if options.full else [recipe.weight])):
+        both_copies(check, subject, x, spec)
+
+
+def test_golden(check, subject, golden):
+    golden.judge(check, subject)
+
+
+def test_dequantize(check, subject, spec, rng):
+    """Every code, under every scale byte or a wide range of float scales."""
+    q = oracle.quantize(inputs.wide(rng, spec, np.float32) * np.float32(2.0**-40), spec)
+    scales = dict(q.scales)
+    name = spec.scale_names[0]
+    if scales[name].dtype == np.uint8:
+        count = 256 if name == "scale_e8m0" else 128  # NVFP4's block scales have no sign
+        every = np.arange(scales[name].size) % count
+        scales[name] = every.astype(np.uint8).reshape(scales[name].shape)
+    q = replace(q, codes=rng.integers(256, size=q.codes.shape, dtype=np.uint8), scales=scales)
+    if len(scales) == 1:
+        check.same_bits("values", subject.dequantize(q), q.dequantize())
+    else:  # two scales can be applied in any order: three roundings at most
+        exact = q.exact()
+        check.within(
+            "values", subject.dequantize(q), bounds.Estimate(exact, 3 * bounds.UNIT * abs(exact))
+        )
+
+
+@pytest.mark.only(lambda spec: isinstance(spec, DelayedScaling))
+@pytest.mark.parametrize(
+    ("history_len", "margin", "algo"),
+    [(1024, 0, "max"), (4, 0, "max"), (1, 0, "max"), (3, 2, "most_recent")],
+)
+def test_delayed_update(check, subject, spec, history_len, margin, algo, rng):
+    spec = replace(spec, history_len=history_len, margin=margin, algo=algo)
+    sizes = [1, 8, 0.1, 0.1, 0, 0.2, 0.1, 0.1, np.inf, 3, *[2.0**-126] * 5, 2.0**100, 1]
+    steps = [(rng.uniform(-1, 0.5, (16, 32)) * size).astype(np.float32) for size in sizes]
+    steps[2][3, 3] = np.nan
+    results = zip(steps, subject.delayed(steps, spec), ORACLE.delayed(steps, spec), strict=True)
+    for i, (x, (got, scale, history), (want, right_scale, right_history)) in enumerate(results):
+        wrong = wrong_elements(check, f"step {i}", got, want)
+        if wrong.any():
+            raise Mismatch(describe(f"step {i}", x, got, want, wrong))
+        check.same_bits(f"scale after step {i}", scale, right_scale)
+        check.same_bits(f"history after step {i}", history, right_history)
+
+
+@pytest.mark.only(lambda recipe: recipe.input.tile[1] is not None)
+@pytest.mark.parametrize(
+    "shape", [(3, 4), (128, 4), (130, 6), (258, 9)], ids="{0[0]}x{0[1]}".format
+)
+@pytest.mark.usefixtures("poisoned_memory")
+def test_scale_layout(check, subject, recipe, shape, rng):
+    """Each scale is where the GEMM will look for it, and the padding is zero."""
+    if isinstance(recipe.input, FloatScaling):
+        layout, scales = "transpose_scales", rng.uniform(1, 2, shape).astype(np.float32)
+    else:
+        layout, scales = "swizzle", rng.integers(1, 127, shape, dtype=np.uint8)
+    check.same_bits(layout, subject.transform(layout, scales), ORACLE.transform(layout, scales))
