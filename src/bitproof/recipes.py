@@ -143,8 +143,7 @@ def spec_from_key(key: str) -> Spec:
     kind = values.pop("kind", None)
     if kind not in kinds:
         raise unknown("kind of spec", kind, kinds)
-    spec: Spec = kinds[kind](**values)
-    return spec
+    return kinds[kind](**values)
 
 
 def rotates(spec: Spec) -> bool:

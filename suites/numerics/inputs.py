@@ -146,7 +146,7 @@ FAMILIES = (
 def exact_under_hadamard(x):
     """x as bf16, changed just enough that its 16-point sums down columns are exact in any order.
 
-    Hardware chooses that order. 19 bits below the largest of a run, plus 4 for carries, fit float32.
+    Hardware chooses that order. 19 bits down from a run's largest, and 4 of carries, fit float32.
     """
     matrix = oracle.tensor.as_matrix(x).astype(oracle.BF16).astype(np.float64)
     finite = np.isfinite(matrix)

@@ -45,7 +45,7 @@ def check_unbiased(check, away, chance, groups):
 
 
 def check_independent(check, name, a, b=None):
-    """Fair coins (+1, -1, or 0 for none) do not correlate at any offset: a with b, or with itself."""
+    """Fair coins (+1, -1, or 0 for none) correlate at no offset: a with b, or with itself."""
 
     def correlate(u, v):
         spectra = [np.fft.rfft(w.ravel(), 2 * a.size) for w in (u, v)]

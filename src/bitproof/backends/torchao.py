@@ -32,9 +32,9 @@ from bitproof.formats import E2M1, Format
 from bitproof.quant import Quantized
 from bitproof.quant.elements import FP8_DTYPES
 from bitproof.quant.tiles import as_matrix
-from bitproof.recipes import FloatScaling, MXScaling, NVFP4Scaling, Recipe, Spec
+from bitproof.recipes import FloatScaling, MXScaling, NVFP4Scaling, Recipe, Spec, Tile
 
-_GRANULARITY = {
+_GRANULARITY: dict[Tile, Any] = {
     (None, None): ScalingGranularity.TENSORWISE,
     (1, None): ScalingGranularity.AXISWISE,
 }
@@ -90,10 +90,7 @@ class TorchAO:
     def dequantize(self, q: Quantized) -> Tensor:
         theirs = _to_torchao(q, torch.float32, GemmInputRole.INPUT)
         is_float8 = isinstance(q.spec, FloatScaling)
-        values: Tensor = (
-            theirs.to_original_precision() if is_float8 else theirs.dequantize(torch.float32)
-        )
-        return values
+        return theirs.to_original_precision() if is_float8 else theirs.dequantize(torch.float32)
 
     def cast(self, x: Tensor, fmt: Format, stochastic: bool) -> Tensor:
         if stochastic:
@@ -104,8 +101,7 @@ class TorchAO:
         return codes.view(torch.uint8)
 
     def swizzle(self, scales: Tensor) -> Tensor:
-        blocked: Tensor = to_blocked(scales)
-        return blocked
+        return to_blocked(scales)
 
     def gemm(self, left: Quantized, right: Quantized, dtype: torch.dtype) -> Tensor:
         if isinstance(left.spec, NVFP4Scaling):
@@ -130,8 +126,7 @@ class TorchAO:
             pad_inner_dim=True,
             emulate=not self.is_native(recipe, linear.weight.device),
         )
-        converted: nn.Module = convert_to_float8_training(linear, config=config)
-        return converted
+        return convert_to_float8_training(linear, config=config)
 
     def layernorm_linear(
         self, norm: nn.LayerNorm | nn.RMSNorm, linear: nn.Linear, recipe: Recipe

@@ -15,8 +15,7 @@ def dtype_name(dtype: np.dtype) -> str:
 
 
 def torch_dtype(dtype: np.dtype) -> torch.dtype:
-    result: torch.dtype = getattr(torch, dtype.name)
-    return result
+    return getattr(torch, dtype.name)
 
 
 def to_torch(x: Array, device: torch.device | str = "cpu") -> Tensor:

@@ -86,7 +86,7 @@ class Check:
         self.output(name, got, want)
         got, want = np.atleast_1d(got, want)
         wrong = differing(got, want, fmt)
-        self.measure(name, np.count_nonzero(wrong), 0)
+        self.measure(name, int(np.count_nonzero(wrong)), 0)
         if wrong.any():
             at = first(wrong)
             raise Mismatch(

@@ -28,7 +28,7 @@ def doctor(backends: list[str], device: str, as_json: bool) -> int:
         for subject in subjects
     }
     for name, reason in absent.items():
-        offers[name] = dict.fromkeys(RECIPES, {"status": "unavailable", "reason": reason})
+        offers[name] = {recipe: {"status": "unavailable", "reason": reason} for recipe in RECIPES}
     if as_json:
         print(json.dumps({"schema_version": 1, "stack": stack, "backends": offers}, indent=1))
         return 0

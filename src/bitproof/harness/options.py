@@ -118,7 +118,7 @@ def parse(suite: str, arguments: list[str]) -> tuple[Options, list[str]]:
         if not given[name]:
             raise BadInput(f"--{name} is empty")
         given[name] = Path(given[name]).expanduser()
-    options = Options(suite=suite, **given | {"results": results_folder(arguments)})
+    options = Options.model_validate(given | {"suite": suite, "results": results_folder(arguments)})
     options.backend = list(dict.fromkeys(options.backend))
     for name in options.recipe:
         if name not in RECIPES:

@@ -1,4 +1,4 @@
-"""What a run will cover: its backends, their recipes, and the user's files. Fails before any case."""
+"""What a run covers: backends, their recipes, and the user's files. Fails before any case runs."""
 
 import os
 

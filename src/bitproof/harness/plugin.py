@@ -48,13 +48,12 @@ def options(pytestconfig: pytest.Config) -> Options:
 
 @pytest.fixture
 def check(request: pytest.FixtureRequest) -> Check:
-    made: Check = request.node.stash[_CHECK]
-    return made
+    return request.node.stash[_CHECK]
 
 
 @pytest.fixture(autouse=True)
 def rng(request: pytest.FixtureRequest, options: Options) -> np.random.Generator:
-    """Seeded by `--seed` and the case's id alone, so that a case repeats on its own. Seeds torch."""
+    """From `--seed` and the case's id alone, so a case repeats on its own. Seeds torch too."""
     case_id = request.node.stash[_CASE].id
     generator = np.random.default_rng([options.seed, zlib.crc32(case_id.encode())])
     torch.manual_seed(int(generator.integers(2**63)))

@@ -36,7 +36,7 @@ def _compare(check: Check, subject: Subject, x: Array, spec: Spec, columnwise: b
     got = subject.quantize(x, spec, columnwise)
     want = oracle.quantize(x, spec, columnwise=columnwise)
     wrong = wrong_elements(check, name, got, want)
-    check.measure(name, np.count_nonzero(wrong), 0)
+    check.measure(name, int(np.count_nonzero(wrong)), 0)
     if not wrong.any():
         return
     matrix = as_matrix(x, columnwise)

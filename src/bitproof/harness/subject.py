@@ -35,12 +35,10 @@ class Subject:
     def method(self, name: str) -> Callable[..., Any]:
         if not hasattr(self.backend, name):
             raise Unsupported(f"{self.name} has no {name} method")
-        method: Callable[..., Any] = getattr(self.backend, name)
-        return method
+        return getattr(self.backend, name)
 
     def define(self, spec: Spec) -> Spec:
-        defined: Spec = getattr(self.backend, "define", lambda same: same)(spec)
-        return defined
+        return getattr(self.backend, "define", lambda same: same)(spec)
 
     def recipe(self, recipe: Recipe) -> Recipe:
         """The recipe in this backend's definition."""

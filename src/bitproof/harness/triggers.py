@@ -43,5 +43,4 @@ def nvfp4_multiplier_overflow(x: Array, want: Quantized) -> Array | bool:
     if "tensor_scale" not in want.scales or want.tensor_factor() == 0:
         return False
     multiplier = (1 / want.scales["tensor_scale"]) / decode(want.scales["scale_e4m3"], E4M3)
-    zeros: Array = (x == 0) & spread(np.isinf(multiplier), (1, 16), x.shape)
-    return zeros
+    return (x == 0) & spread(np.isinf(multiplier), (1, 16), x.shape)

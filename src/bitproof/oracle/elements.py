@@ -30,8 +30,7 @@ def cast(x: Array, fmt: Format) -> Array:
     clamped = np.clip(x.astype(np.float32, copy=False), -fmt.max, fmt.max)
     if fmt.nan_code is None:
         clamped = np.fmin(clamped, fmt.max)
-    codes: Array = clamped.astype(_DTYPES[fmt]).view(np.uint8)
-    return codes
+    return clamped.astype(_DTYPES[fmt]).view(np.uint8)
 
 
 @cache
@@ -41,8 +40,7 @@ def _values(fmt: Format) -> Array:
 
 def decode(codes: Array, fmt: Format) -> Array:
     """The float32 value of each code."""
-    values: Array = _values(fmt)[codes]
-    return values
+    return _values(fmt)[codes]
 
 
 def neighbours(x: Array, fmt: Format) -> tuple[Array, Array]:

@@ -33,8 +33,7 @@ def _nvfp4(left: Quantized, right: Quantized) -> Array:
         alpha = (left.scales["amax"] * right.scales["amax"]) / f32(NVFP4_RANGE**2)
     else:
         alpha = f32(left.tensor_factor()) * f32(right.tensor_factor())
-    scaled: Array = alpha * total
-    return scaled
+    return alpha * total
 
 
 def _blockwise(left: Quantized, right: Quantized, width: int) -> Array:

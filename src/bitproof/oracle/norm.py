@@ -8,8 +8,7 @@ from bitproof.oracle.elements import Array
 
 
 def row_mean(x: Array) -> Array:
-    mean: Array = x.mean(axis=1, keepdims=True)
-    return mean
+    return x.mean(axis=1, keepdims=True)
 
 
 @dataclass(frozen=True)

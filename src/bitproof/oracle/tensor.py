@@ -79,8 +79,7 @@ class Quantized:
     @np.errstate(all="ignore")
     def exact(self) -> Array:
         """The values that the codes and scales stand for, in float64."""
-        exact: Array = self.values() * self.block_factors() * self.tensor_factor()
-        return exact
+        return self.values() * self.block_factors() * self.tensor_factor()
 
     @np.errstate(all="ignore")
     def dequantize(self) -> Array:

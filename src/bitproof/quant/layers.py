@@ -89,7 +89,7 @@ def _step_without_backward(states: States, x: Tensor, weight: Tensor) -> None:
 
 
 class LayerNormLinear(Linear):
-    """LayerNorm or RMSNorm in float32, then `Linear`. Parameters have Transformer Engine's names."""
+    """LayerNorm or RMSNorm in float32, then `Linear`. Names follow Transformer Engine."""
 
     def __init__(
         self,

@@ -54,10 +54,7 @@ def gemm(
         raise BadInput(f"cannot multiply {left.shape} by the transpose of {right.shape}")
     if type(left.spec) is not type(right.spec) or left.spec.tile[1] != right.spec.tile[1]:
         raise BadInput(f"the operands' blocks do not line up: {left.spec} and {right.spec}")
-    product: Tensor = _gemm(
-        flatten(left), left.spec.key, flatten(right), right.spec.key, depth, bias, dtype
-    )
-    return product
+    return _gemm(flatten(left), left.spec.key, flatten(right), right.spec.key, depth, bias, dtype)
 
 
 def flatten(q: Quantized) -> list[Tensor]:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from torch.types import Storage
 
 from bitproof import oracle
 from bitproof.backends import Unsupported
@@ -144,7 +145,7 @@ def _fits_better(dump: Dump, with_bias: dict[str, Array]) -> bool:
 
 
 def _load(file: Path, locations: set[str]) -> torch.Tensor:
-    def on_cpu(storage: torch.UntypedStorage, location: str) -> torch.UntypedStorage:
+    def on_cpu(storage: Storage, location: str) -> Storage:
         locations.add(location)
         return storage
 
@@ -159,7 +160,7 @@ def _load(file: Path, locations: set[str]) -> torch.Tensor:
 
 def _recipe(name: str, formats: tuple[str, ...]) -> Recipe:
     x, w, dy = (
-        replace(spec, format=element_format(fmt))  # type: ignore[call-arg]
+        replace(spec, format=element_format(fmt))  # type: ignore[arg-type]
         for spec, fmt in zip(RECIPES[name].specs, formats, strict=True)
     )
     return Recipe(name, x, w, dy)

@@ -23,8 +23,7 @@ class Reference:
         return oracle.quantize(x, spec, columnwise=columnwise)
 
     def transform(self, name: str, x: Array) -> Array:
-        result: Array = getattr(oracle, name)(x)
-        return result
+        return getattr(oracle, name)(x)
 
     def delayed(
         self, steps: Iterable[Array], spec: DelayedScaling

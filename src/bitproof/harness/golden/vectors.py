@@ -92,7 +92,8 @@ class Vector:
         return sorted({name.endswith("_t") or self._down_columns() for name in self.expected})
 
     def _quantize(self, candidate: Candidate, spec: Spec) -> dict[str, Array]:
-        x, outputs = self.inputs["x"], {}
+        x = self.inputs["x"]
+        outputs: dict[str, Array] = {}
         for columnwise in self._directions():
             q = candidate.quantize(x, spec, columnwise)
             named = {"codes": q.elements(), **q.scales}
