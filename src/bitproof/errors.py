@@ -21,10 +21,10 @@ class CannotRun(BitproofError):
 
 
 def unknown(kind: str, name: object, known: Iterable[str]) -> BadInput:
-    choices = list(known)
+    choices = {choice.lower(): choice for choice in known}
     close = get_close_matches(str(name).lower(), choices, n=1)
-    hint = f" Did you mean {close[0]!r}?" if close else ""
-    return BadInput(f"unknown {kind} {name!r}.{hint} Choose from: {', '.join(choices)}")
+    hint = f" Did you mean {choices[close[0]]!r}?" if close else ""
+    return BadInput(f"unknown {kind} {name!r}.{hint} Choose from: {', '.join(choices.values())}")
 
 
 def brief(error: BaseException) -> str:

@@ -1,0 +1,19 @@
+import pytest
+import torch
+from helpers import SHARED
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def shared_vectors():
+    if not (SHARED / "vectors").is_dir():
+        pytest.skip("the outside vectors are absent (../shared/vectors)")
+    return SHARED / "vectors"

@@ -1,0 +1,126 @@
+"""The built image on a real engine: `scripts/build-image`, then `pytest -m image`."""
+
+import io
+import json
+import os
+import tarfile
+import time
+from contextlib import contextmanager
+
+import docker
+import pytest
+from helpers import ROOT, read_reports
+from huggingface_hub import hf_hub_download
+
+pytestmark = pytest.mark.image
+NUMERICS = ["nox", "-s", "numerics"]
+
+
+@contextmanager
+def started(command, **options):
+    container = docker.from_env().containers.run("appliance", command, detach=True, **options)
+    try:
+        yield container
+    finally:
+        container.remove(force=True)
+
+
+def finish(container):
+    return container.wait(timeout=900)["StatusCode"], container.logs().decode()
+
+
+def run(command, **options):
+    with started(command, **options) as container:
+        return finish(container)
+
+
+@pytest.fixture
+def results(tmp_path):
+    folder = tmp_path / "results"
+    folder.mkdir()
+    folder.chmod(0o777)
+    return folder
+
+
+def locked_down(results, *volumes):
+    return {
+        "network_mode": "none",
+        "read_only": True,
+        "user": "1234",
+        "tmpfs": {"/tmp": ""},
+        "volumes": [f"{results}:/results", *volumes],
+    }
+
+
+def test_a_bare_run_explains_itself():
+    code, output = run(None)
+    assert code == 0
+    assert "numerics " in output
+    assert ":/results" in output
+
+
+def test_it_is_not_root_and_holds_nothing_of_the_host():
+    code, output = run(["sh", "-c", "id -u; ls -A /inputs /source /etc/pip.conf 2>/dev/null; env"])
+    assert output.splitlines()[0] == "1000"
+    assert not any(word in output for word in ("PIP_", "ca.pem", ".whl", "pyproject"))
+    assert code == 0
+
+
+def test_numerics_as_typed_and_locked_down_give_the_same_bits(tmp_path, results):
+    with started(NUMERICS) as container:
+        code, output = finish(container)
+        assert code == 0, output
+        archive = b"".join(container.get_archive("/results/numerics")[0])
+    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+        files.extractall(tmp_path, filter="data")
+    code, output = run(NUMERICS, **locked_down(results))
+    assert code == 0, output
+
+    (first, junit), (second, _) = (read_reports(f / "numerics") for f in (tmp_path, results))
+    assert junit.tests > 1000
+    assert first.stack["image"].startswith("build:")
+    assert {c.id: c.digest for c in first.cases} == {c.id: c.digest for c in second.cases}
+
+
+def test_an_unwritable_results_folder_is_named_before_any_test(results):
+    results.chmod(0o555)
+    code, output = run(NUMERICS, **locked_down(results))
+    assert code == 1
+    assert "cannot write to the results folder /results/numerics" in output
+    assert "passed" not in output
+
+
+def test_cuda_without_a_gpu_fails_and_says_why(results):
+    code, output = run([*NUMERICS, "--", "--device", "cuda"], **locked_down(results))
+    assert code == 1
+    assert "built without CUDA" in output
+    assert read_reports(results / "numerics")[0].status == "cannot_run"
+
+
+def test_docker_stop_leaves_a_report(results):
+    options = locked_down(results, f"{ROOT / 'tests/planted.py'}:/appliance/planted.py:ro")
+    report = results / "numerics/report.json"
+    with started([*NUMERICS, "--", "--backend", "planted:Hangs"], **options) as container:
+        deadline = time.monotonic() + 120
+        while not (report.exists() and json.loads(report.read_text())["running"]):
+            assert time.monotonic() < deadline
+            time.sleep(0.1)
+        container.stop()
+        assert finish(container)[0] not in (0, 137)  # 137: it had to be killed
+    assert "stopped by SIGTERM in cast_every_value/" in read_reports(report.parent)[0].cause
+
+
+def test_the_compiler_works_offline():
+    arguments = ["--", "--level", "full", "--case", "compiled/bitproof-delayed"]
+    code, output = run([*NUMERICS, *arguments], network_mode="none", user="1234")
+    assert code == 0, output
+
+
+def test_real_weights(results):
+    """One decoder layer and the final norm; the docs give the command for the whole model."""
+    weights = os.path.realpath(hf_hub_download("HuggingFaceTB/SmolLM2-135M", "model.safetensors"))
+    options = locked_down(results, f"{weights}:/model.safetensors:ro") | {"user": str(os.getuid())}
+    cases = ["--case", "tensor/*.layers.29.*", "--case", "tensor/*model.norm.weight"]
+    code, output = run([*NUMERICS, "--", "--tensors", "/model.safetensors", *cases], **options)
+    assert code == 0, output
+    assert read_reports(results / "numerics")[0].counts()["passed"] >= 10 * 6
