@@ -29,6 +29,7 @@ _STATUS = {0: "passed", 1: "failed", 2: "bad_input", 3: "cannot_run"}
 # With these, the user wants to see pytest's own output.
 _VERBOSE = ("-v", "-s", "--verbose", "--co", "--pdb", "--trace", "--durations", "--capture")
 _POLL = 0.2
+_START_UP = 300.0  # seconds for imports and collection, however short --timeout is
 
 
 class Stopped(KeyboardInterrupt):
@@ -124,6 +125,7 @@ class _Run:
         pending = b""
         while not self.signals:
             alive = worker.poll() is None
+            limit = timeout if self.index else max(timeout, _START_UP)
             chunk = os.read(events, 2**16) if select.select([events], [], [], _POLL)[0] else None
             if chunk:
                 *lines, pending = (pending + chunk).split(b"\n")
@@ -131,10 +133,10 @@ class _Run:
                     self._take(json.loads(line))
             elif not alive:
                 return None
-            elif time.monotonic() - self.heard > timeout:
+            elif time.monotonic() - self.heard > limit:
                 worker.send_signal(signal.SIGUSR1)  # it answers with the stack of each thread
                 time.sleep(1)
-                return f"hung for over {timeout:g} s (--timeout)"
+                return f"hung for over {limit:g} s (--timeout)"
             elif chunk is not None:
                 time.sleep(0.02)  # the pipe has closed, and the worker is on its way out
             progress.update(self.done, len(self.report.cases), self.report.running)
