@@ -20,3 +20,15 @@ def check(session: nox.Session) -> None:
 def numerics(session: nox.Session) -> None:
     """Casts, quantizers, GEMMs and layers, against the oracle."""
     check(session)
+
+
+@nox.session(name="grad-norm")
+def grad_norm(session: nox.Session) -> None:
+    """Gradient norms and clipping on 1 to 4 ranks, against float64."""
+    check(session)
+
+
+@nox.session(name="all-gather")
+def all_gather(session: nox.Session) -> None:
+    """Low-precision gathers on 2 to 4 ranks, against BF16 ones, bit for bit."""
+    check(session)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from planted import SkipsNaN
+from ranks import on_ranks
 
 from bitproof.harness.check import Check, Mismatch
 from bitproof.harness.findings import all_findings, findings_for
@@ -18,15 +19,21 @@ from bitproof.recipes import MXScaling
 TORCHAO = findings_for("torchao", "0.18.0", "cpu")
 
 
+def failing_line(reproducer):
+    try:
+        exec(compile(reproducer, "reproducer", "exec"), {})
+    except (AssertionError, RuntimeError) as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        return next(frame.lineno for frame in frames if frame.filename == "reproducer")
+    return None
+
+
 @pytest.mark.parametrize("finding", all_findings(), ids=lambda finding: finding.id)
 def test_the_reproducer_fails_on_its_last_line(finding):
     assert "bitproof" not in finding.reproducer
     assert bool(finding.trigger) != bool(finding.message)
-    with pytest.raises((AssertionError, RuntimeError)) as raised:
-        exec(compile(finding.reproducer, "reproducer", "exec"), {})
-    frames = traceback.extract_tb(raised.tb)
-    line = next(frame.lineno for frame in frames if frame.filename == "reproducer")
-    assert line == len(finding.reproducer.splitlines())
+    lines = on_ranks(finding.ranks, failing_line, finding.reproducer)
+    assert set(lines) - {None} == {len(finding.reproducer.splitlines())}
 
 
 def test_findings_hold_for_their_versions_only():

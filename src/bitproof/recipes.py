@@ -151,6 +151,11 @@ def rotates(spec: Spec) -> bool:
     return isinstance(spec, NVFP4Scaling) and spec.hadamard
 
 
+def transposes(spec: Spec) -> bool:
+    """Whether the columnwise copy is just the transpose of the rowwise one."""
+    return spec.tile[0] == spec.tile[1] and not rotates(spec) and not is_stochastic(spec)
+
+
 def is_stochastic(spec: Spec) -> bool:
     return isinstance(spec, NVFP4Scaling) and spec.stochastic
 

@@ -12,10 +12,10 @@ import pytest
 import torch
 from variants import label, variants
 
+from bitproof.harness.collection import PLAN
 from bitproof.harness.golden.manifest import Damage
 from bitproof.harness.golden.reference import ORACLE
 from bitproof.harness.plan import param
-from bitproof.harness.plugin import PLAN
 from bitproof.oracle.bounds import summation_error
 
 

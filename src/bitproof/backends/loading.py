@@ -1,8 +1,12 @@
 """From a `--backend` argument to an instance."""
 
+import inspect
 import sys
+from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
 
 from bitproof.backends.protocol import Backend
 from bitproof.errors import BadInput, CannotRun, brief, unknown
@@ -10,21 +14,34 @@ from bitproof.errors import BadInput, CannotRun, brief, unknown
 BUILT_IN = {
     "bitproof": "bitproof.backends.runtime:Runtime",
     "torchao": "bitproof.backends.torchao:TorchAO",
+    "torch": "bitproof.backends.torch:StockTorch",
 }
 
 
-def load(name: str) -> Backend:
-    """A built-in backend, or `pkg.module:Class` from the environment or the current folder."""
+def load(name: str, methods: Sequence[str] = ("quantize",)) -> Backend:
+    """A built-in backend, or `pkg.module:Class` from the environment or the current folder.
+
+    It must have one of `methods`. For gradient clipping, a function does in place of a class.
+    """
     if name not in BUILT_IN and ":" not in name:
         raise unknown("backend", name, [*BUILT_IN, "pkg.module:Class"])
     module, _, attribute = BUILT_IN.get(name, name).partition(":")
     if name not in BUILT_IN and str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
     try:
-        backend: Backend = getattr(import_module(module), attribute)()
+        found = getattr(import_module(module), attribute)
+        clips = "clip_grad_norm" in methods and not inspect.isclass(found)
+        backend: Backend = _clipper(found) if clips else found()
     except Exception as error:
         kind = CannotRun if name in BUILT_IN else BadInput
         raise kind(f"cannot load backend {name!r}: {brief(error)}") from error
-    if not callable(getattr(backend, "quantize", None)):
-        raise BadInput(f"backend {name!r} has no method quantize(x, spec, columnwise)")
+    if not any(callable(getattr(backend, method, None)) for method in methods):
+        raise BadInput(f"backend {name!r} has no method {' or '.join(methods)}")
     return backend
+
+
+def _clipper(function: Any) -> Any:
+    takes_groups = "fsdp_group" in inspect.signature(function).parameters
+    return SimpleNamespace(
+        **{"fsdp2_clip_grad_norm" if takes_groups else "clip_grad_norm": function}
+    )

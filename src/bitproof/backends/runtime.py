@@ -1,12 +1,18 @@
 """bitproof's own runtime as a backend, and the reference for the optional methods."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from glob import escape
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 
-from bitproof import quant
+from bitproof import parallel, quant
+from bitproof.backends.protocol import Unsupported
+from bitproof.errors import BadInput
 from bitproof.formats import Format
+from bitproof.parallel import grad_norm
 from bitproof.quant import Quantized, layouts, quantizers
 from bitproof.quant.delayed import DelayedState, amax_of
 from bitproof.recipes import DelayedScaling, Recipe, Spec
@@ -84,3 +90,41 @@ class Runtime:
         layer.weight, layer.bias = linear.weight, linear.bias
         layer.layer_norm_weight, layer.layer_norm_bias = norm.weight, getattr(norm, "bias", None)
         return layer
+
+    # (parameters, max_norm, norm_type, pp_group=...), as in torch.
+    clip_grad_norm = staticmethod(grad_norm.clip_grad_norm_)
+    # (parameters, max_norm, fsdp_group, tp_group, pp_group, norm_type, offload_params).
+    fsdp2_clip_grad_norm = staticmethod(grad_norm.fsdp2_clip_grad_norm)
+
+    def all_gather(self, x: Tensor, spec: Spec, mesh: DeviceMesh, columnwise: bool) -> Quantized:
+        """As `quantize` of the rows of all ranks of a 1D mesh, which travel as codes."""
+        try:
+            return parallel.all_gather_quantized(x, spec, mesh.get_group(), columnwise=columnwise)
+        except BadInput as refusal:
+            raise Unsupported(str(refusal)) from None
+
+    def parallel_linear(
+        self,
+        linear: nn.Linear,
+        recipe: Recipe,
+        mesh: DeviceMesh,
+        style: Literal["column", "row"],
+        quantized_gather: bool,
+    ) -> nn.Module:
+        """This rank's part of the layer, with sequence parallelism, on plain local tensors."""
+        split = parallel.column_parallel if style == "column" else parallel.row_parallel
+        quant.convert(linear, recipe)
+        assert isinstance(linear, quant.Linear)
+        return split(linear, mesh, quantized_gather=quantized_gather)
+
+    def convert(
+        self, model: nn.Module, recipe: Recipe, skip: Sequence[str], quantized_gather: bool
+    ) -> None:
+        """Quantize, in place, every linear layer that `skip` does not name. `shard` may follow."""
+        if quantized_gather and isinstance(recipe.weight, DelayedScaling):
+            raise Unsupported("under delayed scaling, FSDP2 gathers weights in high precision")
+        quant.convert(model, recipe, skip=map(escape, skip))
+
+    def shard(self, model: nn.Module, layers: Sequence[str], **options: Any) -> None:
+        """As `bitproof.parallel.shard`."""
+        parallel.shard(model, layers, **options)

@@ -1,13 +1,18 @@
 """The torchao package: float8 training, MXFP8 and its NVFP4 quantizer."""
 
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torchao.float8 import CastConfig, Float8LinearConfig, convert_to_float8_training
 from torchao.float8.config import ScalingGranularity
 from torchao.float8.float8_scaling_utils import hp_tensor_to_float8_dynamic
+from torchao.float8.float8_tensor_parallel import Float8ColwiseParallel, Float8RowwiseParallel
 from torchao.float8.float8_training_tensor import (
     Float8TrainingTensor,
     GemmInputRole,
@@ -27,8 +32,10 @@ from torchao.prototype.mx_formats.nvfp4_tensor import (
 from torchao.prototype.mx_formats.utils import to_blocked
 from torchao.quantization.quantize_.common import KernelPreference
 
+from bitproof import parallel
 from bitproof.backends.protocol import Unsupported
 from bitproof.formats import E2M1, Format
+from bitproof.parallel.gather import Split, all_gather_rows
 from bitproof.quant import Quantized
 from bitproof.quant.elements import FP8_DTYPES
 from bitproof.quant.tiles import as_matrix
@@ -114,24 +121,87 @@ class TorchAO:
             return _MXLinear(linear, recipe)
         if not isinstance(recipe.input, FloatScaling):
             raise Unsupported(_NO_NVFP4_GEMM)
-        x, w, dy = (
-            CastConfig(scaling_granularity=_GRANULARITY[s.tile], target_dtype=FP8_DTYPES[s.format])
-            for s in recipe.specs
-        )
-        config = Float8LinearConfig(
-            cast_config_input=x,
-            cast_config_weight=w,
-            cast_config_grad_output=dy,
-            round_scales_to_power_of_2=recipe.input.pow2,
-            pad_inner_dim=True,
-            emulate=not self.is_native(recipe, linear.weight.device),
-        )
-        return convert_to_float8_training(linear, config=config)
+        return convert_to_float8_training(linear, config=_config(recipe, linear.weight.device))
 
     def layernorm_linear(
         self, norm: nn.LayerNorm | nn.RMSNorm, linear: nn.Linear, recipe: Recipe
     ) -> nn.Module:
         return _NormThenLinear(norm, self.linear(linear, recipe))
+
+    def all_gather(self, x: Tensor, spec: Spec, mesh: DeviceMesh, columnwise: bool) -> Quantized:
+        """torchao shares the amax and casts, as in its FSDP2 hook. The adapter moves the bytes."""
+        _check_gathers(spec)
+        split = Split.of(x, mesh.get_group())
+        if not all(split.rows):
+            raise Unsupported("torchao takes no empty tensors")
+        fp8 = hp_tensor_to_float8_dynamic(
+            x, FP8_DTYPES[spec.format], LinearMMConfig(), reduce_amax=True, device_mesh=mesh
+        )
+        codes = all_gather_rows(fp8._data.view(torch.uint8), split)
+        codes = codes.t().contiguous() if columnwise else codes
+        return Quantized(codes, {"scale": fp8._scale.reshape(1, 1)}, spec, tuple(codes.shape))
+
+    def parallel_linear(
+        self,
+        linear: nn.Linear,
+        recipe: Recipe,
+        mesh: DeviceMesh,
+        style: Literal["column", "row"],
+        quantized_gather: bool,
+    ) -> nn.Module:
+        _check_gathers(recipe.input)
+        if any(size % mesh.size() for size in linear.weight.shape):
+            raise Unsupported("torch's tensor-parallel styles take only even shards")
+        config = _config(recipe, linear.weight.device, pad_inner_dim=False)
+        if style == "column":
+            column = Float8ColwiseParallel if quantized_gather else ColwiseParallel
+            plan = column(input_layouts=Shard(0))
+        else:
+            row = Float8RowwiseParallel if quantized_gather else RowwiseParallel
+            plan = row(output_layouts=Shard(0))
+        return parallelize_module(convert_to_float8_training(linear, config=config), mesh, plan)
+
+    def convert(
+        self, model: nn.Module, recipe: Recipe, skip: Sequence[str], quantized_gather: bool
+    ) -> None:
+        if quantized_gather:
+            _check_gathers(recipe.weight)
+        if isinstance(recipe.input, FloatScaling):
+            device = next(model.parameters()).device
+            convert_to_float8_training(
+                model,
+                config=_config(recipe, device, enable_fsdp_float8_all_gather=quantized_gather),
+                module_filter_fn=lambda _, name: name not in skip,
+            )
+            return
+        for name, module in list(model.named_modules()):
+            if isinstance(module, nn.Linear) and name not in skip:
+                model.set_submodule(name, self.linear(module, recipe))
+
+    def shard(self, model: nn.Module, layers: Sequence[str], **options: Any) -> None:
+        """`convert` has put torchao's own all-gather hooks on the weights."""
+        parallel.shard(model, layers, **options | {"quantized_gather": False})
+
+
+def _config(recipe: Recipe, device: torch.device, **options: bool) -> Any:
+    assert isinstance(recipe.input, FloatScaling)
+    x, w, dy = (
+        CastConfig(scaling_granularity=_GRANULARITY[s.tile], target_dtype=FP8_DTYPES[s.format])
+        for s in recipe.specs
+    )
+    return Float8LinearConfig(
+        cast_config_input=x,
+        cast_config_weight=w,
+        cast_config_grad_output=dy,
+        round_scales_to_power_of_2=recipe.input.pow2,
+        emulate=not _is_native(recipe.input, device),
+        **{"pad_inner_dim": True} | options,
+    )
+
+
+def _check_gathers(spec: Spec) -> None:
+    if spec.tile != (None, None):
+        raise Unsupported("torchao gathers in low precision only under one scale for the tensor")
 
 
 def _is_native(spec: Spec, device: torch.device) -> bool:

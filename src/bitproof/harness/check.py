@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -55,6 +56,17 @@ class Check:
     def digest(self) -> str | None:
         return self._digest.hexdigest()[:16] if self.measures else None
 
+    def export(self) -> dict[str, Any]:
+        measures = [measure.model_dump() for measure in self.measures.values()]
+        return {"measures": measures, "notes": self.notes, "digest": self.digest}
+
+    def absorb(self, exported: dict[str, Any]) -> None:
+        """Take in what one rank compared."""
+        for measure in exported["measures"]:
+            self._keep(Measure(**measure))
+        self.notes = exported["notes"] | self.notes
+        self._digest.update(str(exported["digest"]).encode())
+
     def output(self, name: str, got: Array, like: Array, *, same_dtype: bool = True) -> None:
         """Take an output into the digest, and see that it has the form of `like`."""
         self._digest.update(np.ascontiguousarray(got).reshape(-1).view(np.uint8).data)
@@ -65,8 +77,10 @@ class Check:
 
     def measure(self, name: str, error: float, bound: float, floor: float | None = None) -> None:
         """Record a result. Of several under one name, the one nearest its bound is kept."""
-        new = Measure.of(name, error, bound, floor)
-        self.measures[name] = max(self.measures.get(name, new), new, key=Measure.closeness)
+        self._keep(Measure.of(name, error, bound, floor))
+
+    def _keep(self, new: Measure) -> None:
+        self.measures[new.name] = max(self.measures.get(new.name, new), new, key=Measure.closeness)
 
     def at_most(self, name: str, error: float, bound: float, meaning: str = "") -> None:
         self.measure(name, error, bound)

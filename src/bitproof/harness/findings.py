@@ -18,10 +18,12 @@ class Finding(BaseModel):
     devices: list[str] | None = None
     summary: str
     reproducer: str  # needs no bitproof, and fails on its last line while the fault is there
+    ranks: int = 1  # above 1, the reproducer runs under torchrun
     cases: list[str]  # globs of the cases that must show the fault
     # What the finding excuses, and nothing else; it has one of the two.
     trigger: str | None = None  # in any case, the elements that this function of `triggers` marks
     message: str | None = None  # in its `cases`, a failure whose text matches this pattern
+    fatal: bool = False  # it kills or strands a rank
 
     def expects(self, case: str) -> bool:
         return any(fnmatchcase(case, pattern) for pattern in self.cases)

@@ -1,8 +1,10 @@
 """The options of a suite. Whatever is not one of them goes to pytest."""
 
 import argparse
+import json
 import os
 import shlex
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NoReturn
 
@@ -10,10 +12,33 @@ from pydantic import BaseModel
 
 import bitproof
 from bitproof.errors import BadInput, CannotRun, unknown
+from bitproof.harness.ranks import cluster
+from bitproof.harness.ranks.cluster import Cluster
 from bitproof.recipes import RECIPES
 
-# Session name -> folder under suites/.
-SUITES = {"numerics": "numerics"}
+MAX_RANKS = 4096
+
+
+@dataclass(frozen=True)
+class Suite:
+    folder: str  # under suites/
+    backends: tuple[str, ...] = ("bitproof", "torchao")  # unless --backend names others
+    methods: tuple[str, ...] = ("quantize",)  # a backend needs one of these
+    ranks: tuple[int, ...] = ()  # the world sizes of its cases, unless --ranks names others
+    timeouts: tuple[float, float] = (600, 600)  # seconds for a case, at each level
+
+
+SUITES = {
+    "numerics": Suite("numerics"),
+    "grad-norm": Suite(
+        "grad_norm",
+        backends=("bitproof", "torch"),
+        methods=("clip_grad_norm", "fsdp2_clip_grad_norm"),
+        ranks=(1, 2, 3, 4),
+        timeouts=(30, 120),
+    ),
+    "all-gather": Suite("all_gather", ranks=(2, 3, 4), timeouts=(60, 600)),
+}
 
 
 class Options(BaseModel):
@@ -29,6 +54,8 @@ class Options(BaseModel):
     case: list[str] = []
     tensors: Path | None = None
     golden: Path | None = None
+    ranks: list[int] = []
+    cluster: Cluster = Cluster()
 
     @property
     def folder(self) -> Path:
@@ -46,6 +73,8 @@ class Options(BaseModel):
         for name, value in self.model_dump(exclude_defaults=True).items():
             if name in ("device", "level", "tensors", "golden"):
                 words += [f"--{name}", str(value)]
+        if self.ranks:
+            words += ["--ranks", ",".join(map(str, self.ranks))]
         return shlex.join([*words, "--case", case])
 
 
@@ -62,6 +91,12 @@ def names(text: str) -> list[str]:
     return found
 
 
+def _counts(text: str) -> list[int]:
+    if not all(word.isdecimal() and 0 < int(word) <= MAX_RANKS for word in names(text)):
+        raise argparse.ArgumentTypeError(f"expected counts in 1..{MAX_RANKS}, not {text!r}")
+    return [int(word) for word in names(text)]
+
+
 def add_stack_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--backend",
@@ -69,7 +104,7 @@ def add_stack_arguments(parser: argparse.ArgumentParser) -> None:
         action="extend",
         default=[],
         metavar="NAME",
-        help="bitproof, torchao or pkg.module:Class; repeatable (default: all that are installed)",
+        help="bitproof, torchao, torch or pkg.module:Class; repeatable (default: all that apply)",
     )
     parser.add_argument("--device", default="cpu", help="cpu, cuda or cuda:N (default: cpu)")
 
@@ -103,10 +138,12 @@ def parser() -> argparse.ArgumentParser:
         "emulated; alone, it requires every selected recipe of every selected backend",
     )
     add("--results", metavar="DIR", help="reports go to DIR/SUITE (default: results)")
-    add("--timeout", type=float, metavar="S", help="a case that takes longer hangs (default: 600)")
+    add("--ranks", type=_counts, action="extend", metavar="N", help="world sizes (default: 1 to 4)")
+    add("--timeout", type=float, metavar="S", help="a case that takes longer hangs")
     add("--case", action="append", metavar="GLOB", help="only the cases with this id")
     add("--tensors", metavar="PATH", help="numerics: also quantize this safetensors file or folder")
     add("--golden", metavar="DIR", help="numerics: also compare with these golden files")
+    cluster.add_arguments(made)
     return made
 
 
@@ -118,7 +155,10 @@ def parse(suite: str, arguments: list[str]) -> tuple[Options, list[str]]:
         if not given[name]:
             raise BadInput(f"--{name} is empty")
         given[name] = Path(given[name]).expanduser()
-    options = Options.model_validate(given | {"suite": suite, "results": results_folder(arguments)})
+    given.setdefault("timeout", SUITES[suite].timeouts[parsed.level == "full"])
+    given |= {"suite": suite, "results": results_folder(arguments)}
+    options = Options.model_validate(given | {"cluster": cluster.from_arguments(parsed)})
+    _settle_ranks(options)
     options.backend = list(dict.fromkeys(options.backend))
     for name in options.recipe:
         if name not in RECIPES:
@@ -128,6 +168,27 @@ def parse(suite: str, arguments: list[str]) -> tuple[Options, list[str]]:
     if not options.timeout > 0:
         raise BadInput(f"--timeout {options.timeout} is not above 0")
     return options, rest
+
+
+def _settle_ranks(options: Options) -> None:
+    nodes, per_node = options.cluster.nnodes, options.cluster.nproc_per_node
+    if nodes > 1 and not SUITES[options.suite].ranks:
+        raise BadInput(f"{options.suite} runs on one machine: leave out --nnodes")
+    if per_node and set(options.ranks) - {nodes * per_node}:
+        raise BadInput(f"--ranks differs from {nodes} nodes of {per_node} (--nproc-per-node)")
+    options.ranks = [nodes * per_node] if per_node else sorted(set(options.ranks))
+    for world in options.ranks:
+        if world % nodes or world > MAX_RANKS:
+            raise BadInput(f"{world} ranks do not fit {nodes} equal nodes, or exceed {MAX_RANKS}")
+
+
+def pytest_arguments(suite: str, link: dict[str, object]) -> list[str]:
+    """`link` is what the plugin needs to find whoever started it."""
+    suites = suites_folder()
+    return [
+        *(str(suites / SUITES[suite].folder), "-c", str(suites / "pytest.ini")),
+        *("-p", "bitproof.harness.plugin", f"--bitproof={json.dumps(link)}"),
+    ]
 
 
 def suites_folder() -> Path:

@@ -3,30 +3,37 @@
 import os
 
 import pytest
+import torch
 from _pytest.mark import ParameterSet
 
 from bitproof.backends import BUILT_IN
 from bitproof.errors import BadInput, CannotRun, unknown
 from bitproof.harness.golden.folder import read_golden
-from bitproof.harness.options import Options
+from bitproof.harness.options import SUITES, Options
 from bitproof.harness.subject import Subject, open_device, open_subjects
 from bitproof.harness.tensors import list_tensors
 from bitproof.recipes import RECIPES, Recipe
 
 
-def param(*values: object, backend: str, recipe: str | None, label: str = "") -> ParameterSet:
-    """Parameters of a case, with its id and its cell in the report."""
-    case_id = "-".join(filter(None, (backend, label or recipe)))
-    return pytest.param(*values, id=case_id, marks=pytest.mark.about(backend, recipe))
+def param(
+    *values: object, backend: str, recipe: str | None, label: str = "", ranks: int = 0
+) -> ParameterSet:
+    """Parameters of a case, with its id, its cell in the report, and the ranks that run it."""
+    case_id = "-".join(filter(None, (backend, label or recipe, f"{ranks}ranks" if ranks else "")))
+    marks = [pytest.mark.about(backend, recipe), pytest.mark.ranks(ranks)]
+    return pytest.param(*values, id=case_id, marks=marks)
 
 
 class Plan:
     def __init__(self, options: Options) -> None:
-        self.options = options
-        self.recipes = [r for r in RECIPES.values() if r.name in (options.recipe or RECIPES)]
+        self.options, suite = options, SUITES[options.suite]
+        names = (options.recipe or RECIPES) if "quantize" in suite.methods else ()
+        self.recipes = [recipe for recipe in RECIPES.values() if recipe.name in names]
         self.tensors = list_tensors(options.tensors) if options.tensors else []
         self.golden = read_golden(options.golden) if options.golden else []
-        subjects, self.absent = open_subjects(options.backend, open_device(options.device))
+        device = open_device(options.device)
+        self.worlds = _worlds(options, device) if suite.ranks else []
+        subjects, self.absent = open_subjects(options.backend, device, suite)
         self.subjects = {subject.name: subject for subject in subjects}
         self.offered: list[tuple[Subject, Recipe]] = []
         # (backend, recipe) -> why it is not offered
@@ -47,7 +54,7 @@ class Plan:
         required = set(self.options.require)
         known = ["all", "native", *BUILT_IN, *RECIPES, *self.options.backend]
         selected = {"all", "native", *self.subjects, *self.absent, *(r.name for r in self.recipes)}
-        for name in sorted(required - selected):
+        for name in sorted(required - selected - (set() if self.recipes else set(RECIPES))):
             if name in known:
                 raise BadInput(f"--require {name}, but --backend or --recipe leaves it out")
             raise unknown("requirement", name, known)
@@ -63,3 +70,17 @@ class Plan:
         for subject, offered in self.offered if "native" in required else []:
             if (how := subject.arithmetic(offered)) != "native":
                 raise CannotRun(f"--require native, but {offered.name} on {subject.name} is {how}")
+
+
+def _worlds(options: Options, device: torch.device) -> list[int]:
+    """The world sizes to run. Each rank needs a GPU of its own."""
+    nodes, usual = options.cluster.nnodes, SUITES[options.suite].ranks
+    if device.type == "cpu":
+        return options.ranks or ([nodes] if nodes > 1 else list(usual))
+    if options.device != "cuda":
+        raise BadInput("ranks take --device cpu or cuda: choose GPUs with CUDA_VISIBLE_DEVICES")
+    gpus = nodes * torch.cuda.device_count()
+    worlds = options.ranks or ([gpus] if nodes > 1 else [n for n in usual if n <= gpus])
+    if (needed := max(worlds, default=min(usual))) > gpus:
+        raise CannotRun(f"{needed} ranks need {needed} GPUs, and there are {gpus}")
+    return worlds

@@ -1,14 +1,14 @@
 """The pytest side of a run: gives suites their backends, and tells the supervisor each verdict."""
 
 import faulthandler
-import hashlib
 import json
 import os
 import re
 import signal
+import time
 import zlib
 from collections.abc import Generator
-from fnmatch import fnmatchcase
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,20 +16,18 @@ import numpy as np
 import pytest
 import torch
 
-from bitproof.errors import BadInput, BitproofError, CannotRun, brief
+from bitproof.errors import BitproofError, brief
 from bitproof.harness.check import Check, Mismatch
+from bitproof.harness.collection import CASE, CHECK, PLAN, Collector, world_of
+from bitproof.harness.lifeline import die_with
 from bitproof.harness.options import Options
-from bitproof.harness.plan import Plan
-from bitproof.harness.report.model import Case, clean
+from bitproof.harness.ranks.pool import Pool
+from bitproof.harness.ranks.worker import Worker
+from bitproof.harness.report.model import Case
 from bitproof.harness.stack import describe_device
 from bitproof.harness.verdicts import conclude
-from bitproof.recipes import RECIPES
 
-PLAN = pytest.StashKey[Plan]()
-_CASE = pytest.StashKey[Case]()
-_CHECK = pytest.StashKey[Check]()
 MAX_SAVED_VECTORS = 20
-MAX_ID = 160
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -38,7 +36,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "about(backend, recipe): the case's cell in the report")
-    config.pluginmanager.register(Reporter(json.loads(config.getoption("bitproof"))))
+    config.addinivalue_line("markers", "ranks(n): the case runs on each of n ranks")
+    link = json.loads(config.getoption("bitproof"))
+    on_a_rank = "launch" in link
+    role = Worker(Options(**link["options"]), link["launch"]) if on_a_rank else Reporter(link)
+    config.pluginmanager.register(role)
 
 
 @pytest.fixture(scope="session")
@@ -48,77 +50,80 @@ def options(pytestconfig: pytest.Config) -> Options:
 
 @pytest.fixture
 def check(request: pytest.FixtureRequest) -> Check:
-    return request.node.stash[_CHECK]
+    return request.node.stash[CHECK]
 
 
 @pytest.fixture(autouse=True)
 def rng(request: pytest.FixtureRequest, options: Options) -> np.random.Generator:
     """From `--seed` and the case's id alone, so a case repeats on its own. Seeds torch too."""
-    case_id = request.node.stash[_CASE].id
+    case_id = request.node.stash[CASE].id
     generator = np.random.default_rng([options.seed, zlib.crc32(case_id.encode())])
     torch.manual_seed(int(generator.integers(2**63)))
     return generator
 
 
-class Reporter:
+class Reporter(Collector):
     def __init__(self, link: dict[str, Any]) -> None:
-        self.options = Options(**link["options"])
+        super().__init__(Options(**link["options"]))
+        die_with(link["events"])
         os.set_inheritable(link["events"], False)
         self.events = os.fdopen(link["events"], "w", buffering=1)
         self.stacks = Path(link["stacks"]).open("w")  # noqa: SIM115 (open until the process dies)
         faulthandler.enable(self.stacks)
         faulthandler.register(signal.SIGUSR1, self.stacks)
-        self.saved = 0
+        self.scratch, self.listener = Path(link["stacks"]).parent, link["listener"]
+        self.pool: Pool | None = None
+        self.saved, self.next_beat, self.checked = 0, 0.0, False
+        self.exit_code = 0  # for the other nodes: that of the worst case or refusal
 
     def send(self, **event: object) -> None:
         self.events.write(json.dumps(event) + "\n")
 
     def refuse(self, error: BitproofError) -> None:
         self.send(refused=str(error), exit_code=error.exit_code)
+        self.exit_code = self.exit_code or error.exit_code
 
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_sessionstart(self, session: pytest.Session) -> None:
-        try:
-            self.plan = session.config.stash[PLAN] = Plan(self.options)
-        except BitproofError as error:
-            self.refuse(error)
-            pytest.exit(str(error), error.exit_code)
+    def heartbeat(self) -> None:
+        """While this process waits for ranks, their time limit applies and not its own."""
+        if time.monotonic() > self.next_beat:
+            self.next_beat = time.monotonic() + min(1, self.options.timeout / 4)
+            self.send(waiting=True)
+
+    def prepare(self, session: pytest.Session) -> None:
+        if self.listener is not None:
+            self.pool = Pool(self.options, self.listener, self.scratch, self.heartbeat)
+        super().prepare(session)
         self.send(stack={"device": describe_device(self.options.device)})
-
-    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
-        if report.failed:
-            self.refuse(CannotRun(f"cannot collect {report.nodeid}:\n{report.longreprtext}"))
-
-    def pytest_collection_modifyitems(self, items: list[pytest.Function]) -> None:
-        # pytest stands a placeholder in for a check that has no parameters on this stack.
-        items[:] = [item for item in items if item.get_closest_marker("about")]
-        for item in items:
-            item.stash[_CASE], item.stash[_CHECK] = self._case(item), Check()
-        if globs := self.options.case:
-            ids = {item: item.stash[_CASE].id for item in items}
-            hits = {g: {i for i in items if ids[i] == g or fnmatchcase(ids[i], g)} for g in globs}
-            if missed := [glob for glob in globs if not hits[glob]]:
-                self.refuse(BadInput(f"--case {missed[0]!r} matches no case"))
-            items[:] = [item for item in items if any(item in hit for hit in hits.values())]
-
-    def _case(self, item: pytest.Function) -> Case:
-        marker = item.get_closest_marker("about")
-        assert marker
-        backend, recipe = marker.args
-        case_id = f"{item.originalname.removeprefix('test_')}/{item.callspec.id}"
-        if len(case_id) > MAX_ID:
-            digest = hashlib.sha256(case_id.encode()).hexdigest()[:12]
-            case_id = f"{case_id[: MAX_ID - 13]}~{digest}"
-        subject = self.plan.subjects.get(backend)
-        arithmetic = subject.arithmetic(RECIPES.get(recipe)) if subject else None
-        return Case(id=clean(case_id), backend=backend, recipe=recipe, arithmetic=arithmetic)
+        if self.pool:
+            self.pool.meet()
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
-        cases = [item.stash[_CASE].model_dump(exclude_defaults=True) for item in session.items]
+        cases = [item.stash[CASE].model_dump(exclude_defaults=True) for item in session.items]
         self.send(collected=cases)
 
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
-        self.send(started=item.stash[_CASE].id)
+        self.send(started=item.stash[CASE].id)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> None:
+        if self.pool and world_of(item):
+            try:
+                self.pool.start(world_of(item))
+            except BitproofError as error:
+                self.refuse(error)
+                pytest.exit(str(error), error.exit_code)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_pyfunc_call(self, pyfuncitem: pytest.Function) -> bool | None:
+        if not (self.pool and world_of(pyfuncitem)):
+            return None
+        try:
+            self.pool.run(pyfuncitem.stash[CASE].id, pyfuncitem.stash[CHECK])
+        except BitproofError as error:  # a whole node is lost
+            self.refuse(error)
+            pyfuncitem.session.shouldstop = str(error)
+            raise
+        return True
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(
@@ -127,12 +132,14 @@ class Reporter:
         if call.when == "teardown" or (call.when == "setup" and not call.excinfo):
             return (yield)
         error = call.excinfo.value if call.excinfo else None
-        case = item.stash[_CASE]
+        case = item.stash[CASE]
         subject = self.plan.subjects.get(case.backend or "")
-        case = conclude(case, item.stash[_CHECK], error, subject.findings if subject else [])
+        case = conclude(case, item.stash[CHECK], error, subject.findings if subject else [])
         case.seconds = round(call.duration, 4)
         failed = case.verdict in ("failed", "error")
+        self.checked |= case.verdict in ("passed", "known")
         if failed:
+            self.exit_code = 1
             case.repeat = self.options.repeat(case.id, case.backend)
             self._save_vector(case, error)
         else:
@@ -158,3 +165,8 @@ class Reporter:
 
     def pytest_sessionfinish(self) -> None:
         self.send(finished=True)
+
+    def pytest_unconfigure(self) -> None:
+        if self.pool:
+            with suppress(BitproofError):  # a node that is lost now changes no verdict
+                self.pool.close(self.exit_code or (0 if self.checked else 3))

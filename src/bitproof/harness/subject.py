@@ -18,6 +18,7 @@ from bitproof.formats import Format
 from bitproof.harness.arrays import to_numpy, to_torch, torch_dtype
 from bitproof.harness.check import Mismatch
 from bitproof.harness.findings import findings_for
+from bitproof.harness.options import SUITES, Suite
 from bitproof.harness.report.model import Arithmetic
 from bitproof.oracle import Array, Quantized
 from bitproof.recipes import DelayedScaling, Recipe, Spec
@@ -144,15 +145,15 @@ def _quiet() -> Iterator[None]:
 
 
 def open_subjects(
-    names: Iterable[str], device: torch.device
+    names: Iterable[str], device: torch.device, suite: Suite = SUITES["numerics"]
 ) -> tuple[list[Subject], dict[str, str]]:
-    """The backends asked for, or else every built-in one that loads and why the others do not."""
+    """The backends asked for, or else the suite's own that load, and why the others do not."""
     asked = list(names)
     subjects, absent = [], {}
-    for name in asked or backends.BUILT_IN:
+    for name in asked or suite.backends:
         try:
             with _quiet():
-                subjects.append(Subject(name, backends.load(name), device))
+                subjects.append(Subject(name, backends.load(name, suite.methods), device))
         except CannotRun as error:
             if asked:
                 raise

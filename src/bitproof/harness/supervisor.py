@@ -8,6 +8,7 @@ import json
 import os
 import select
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -29,7 +30,7 @@ _STATUS = {0: "passed", 1: "failed", 2: "bad_input", 3: "cannot_run"}
 # With these, the user wants to see pytest's own output.
 _VERBOSE = ("-v", "-s", "--verbose", "--co", "--pdb", "--trace", "--durations", "--capture")
 _POLL = 0.2
-_START_UP = 300.0  # seconds for imports and collection, however short --timeout is
+_START_UP = 300.0  # seconds for imports, collection and exit, however short --timeout is
 
 
 class Stopped(KeyboardInterrupt):
@@ -43,11 +44,21 @@ def run_suite(suite: str, arguments: list[str]) -> int:
         suite_options.parser().print_help()
         return 0
     folder = suite_options.results_folder(arguments) / suite
+    run, listener = _Run(suite, arguments, folder), None
+    try:
+        options, rest = suite_options.parse(suite, arguments)
+        if SUITES[suite].ranks and (listener := options.cluster.claim()):
+            options.cluster.port = listener.getsockname()[1]
+    except BitproofError as error:
+        run.end(error.exit_code, str(error))
+    valid = run.report.status == "incomplete"
+    if valid and SUITES[suite].ranks and not listener:
+        return _follow(options)
     files.prepare(folder)
-    run = _Run(suite, arguments, folder)
     with _noting_signals(run.signals):
         try:
-            run.execute(*suite_options.parse(suite, arguments))
+            if valid:
+                run.execute(options, rest, listener)
         except BitproofError as error:
             run.end(error.exit_code, str(error))
         run.save()
@@ -55,6 +66,12 @@ def run_suite(suite: str, arguments: list[str]) -> int:
     if run.signals:
         raise Stopped
     return run.report.exit_code
+
+
+def _follow(options: Options) -> int:
+    from bitproof.harness.ranks.node import follow
+
+    return follow(options)
 
 
 @contextmanager
@@ -85,9 +102,9 @@ class _Run:
         self.began = self.heard = time.monotonic()
         self.next_save = 0.0
 
-    def execute(self, options: Options, pytest_arguments: list[str]) -> None:
+    def execute(self, options: Options, extra: list[str], listener: socket.socket | None) -> None:
         self.report.seed, self.report.level = options.seed, options.level
-        verbose = any(argument.startswith(_VERBOSE) for argument in pytest_arguments)
+        verbose = any(argument.startswith(_VERBOSE) for argument in extra)
         try:
             scratch = tempfile.TemporaryDirectory(prefix="bitproof-", dir=os.environ.get("TMPDIR"))
         except OSError as error:
@@ -96,17 +113,20 @@ class _Run:
             stacks = Path(scratch.name, "stacks")
             stacks.touch()
             events, child_end = os.pipe()
+            store = listener.detach() if listener else None
+            handed = [fd for fd in (child_end, store) if fd is not None]
             worker = subprocess.Popen(
-                [*_pytest_command(options, child_end, stacks), *pytest_arguments],
+                [*_pytest_command(options, child_end, store, stacks), *extra],
                 stdout=None if verbose else log,
                 stderr=None if verbose else log,
-                pass_fds=[child_end],
+                pass_fds=handed,
                 start_new_session=True,
             )
-            os.close(child_end)
+            for fd in handed:
+                os.close(fd)
             try:
                 with terminal.Progress(options.suite, shown=not verbose) as progress:
-                    cut_short = self._follow(worker, events, options.timeout, progress)
+                    cut_short = self._listen(worker, events, options.timeout, progress)
             finally:
                 os.close(events)
                 with suppress(ProcessLookupError):
@@ -114,7 +134,7 @@ class _Run:
                 worker.wait()
             self._conclude(worker.returncode, cut_short, stacks.read_text(errors="replace"))
 
-    def _follow(
+    def _listen(
         self,
         worker: subprocess.Popen[bytes],
         events: int,
@@ -125,7 +145,7 @@ class _Run:
         pending = b""
         while not self.signals:
             alive = worker.poll() is None
-            limit = timeout if self.index else max(timeout, _START_UP)
+            limit = timeout if self.report.running else max(timeout, _START_UP)
             chunk = os.read(events, 2**16) if select.select([events], [], [], _POLL)[0] else None
             if chunk:
                 *lines, pending = (pending + chunk).split(b"\n")
@@ -212,11 +232,14 @@ class _Run:
         self.next_save = now + max(1.0, 20 * (now - start))
 
 
-def _pytest_command(options: Options, events: int, stacks: Path) -> list[str]:
-    suites = suite_options.suites_folder()
-    link = {"options": options.model_dump(mode="json"), "events": events, "stacks": str(stacks)}
+def _pytest_command(options: Options, events: int, listener: int | None, stacks: Path) -> list[str]:
+    link = {
+        "options": options.model_dump(mode="json"),
+        "events": events,
+        "listener": listener,
+        "stacks": str(stacks),
+    }
     return [
-        *(sys.executable, "-P", "-m", "pytest", str(suites / SUITES[options.suite])),
-        *("-c", str(suites / "pytest.ini"), f"--basetemp={stacks.parent / 'tmp'}"),
-        *("-p", "bitproof.harness.plugin", f"--bitproof={json.dumps(link)}"),
+        *(sys.executable, "-P", "-m", "pytest", f"--basetemp={stacks.parent / 'tmp'}"),
+        *suite_options.pytest_arguments(options.suite, dict(link)),
     ]

@@ -10,6 +10,10 @@ from bitproof.harness.findings import Finding
 from bitproof.harness.report.model import Case, Measure, Verdict, clean
 
 
+class RankError(Exception):
+    """Exceptions on ranks, as text that already holds their tracebacks."""
+
+
 def conclude(
     case: Case, check: Check, error: BaseException | None, findings: list[Finding]
 ) -> Case:
@@ -47,7 +51,7 @@ def _verdict(
     if isinstance(error, Mismatch):
         return "failed", str(error)
     if error is not None:
-        return "error", _with_traceback(error)
+        return "error", str(error) if isinstance(error, RankError) else with_traceback(error)
     if gone := [name for name in expected if name not in seen]:
         return (
             "failed",
@@ -58,7 +62,7 @@ def _verdict(
     return ("passed", "") if check.measures else ("error", "the case compared nothing")
 
 
-def _with_traceback(error: BaseException) -> str:
+def with_traceback(error: BaseException) -> str:
     frames = [
         frame
         for frame in traceback.extract_tb(error.__traceback__)

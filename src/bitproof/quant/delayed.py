@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Self
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from bitproof.quant.elements import FLOAT32_MAX
@@ -26,6 +27,7 @@ class DelayedState(nn.Module):
 
     scale: Tensor
     amax_history: Tensor
+    groups: tuple[dist.ProcessGroup, ...] = ()  # over which ranks share the amax, and so the scale
 
     def __init__(self, spec: DelayedScaling, device: torch.device | str | None = None) -> None:
         super().__init__()
@@ -43,6 +45,10 @@ class DelayedState(nn.Module):
     def update(self) -> None:
         """End the step. If it recorded nothing above zero, the state stays as it was."""
         history, spec = self.amax_history, self.spec
+        for group in self.groups:
+            shared = history[:1].clone()
+            dist.all_reduce(shared, dist.ReduceOp.MAX, group)
+            history[:1] = shared
         active = history[0] > 0
         amax = history.max() if spec.algo == "max" else history[0]
         scale = divide(spec.format.max * 2.0**-spec.margin, amax, like=amax).clamp(max=FLOAT32_MAX)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from bitproof.quant.delayed import DelayedState, amax_of
 from bitproof.quant.ops import flatten, gemm, quantize, unflatten
+from bitproof.quant.weight import quantize_weight
 from bitproof.recipes import Recipe
 
 States = tuple[DelayedState, ...]  # of input, weight and grad_output; empty unless delayed
@@ -30,7 +31,7 @@ class QuantizedLinear(torch.autograd.Function):
         x_scale, w_scale = (state.scale for state in states[:2]) if states else (None, None)
         w_col, x_col = [], []
         if needs_dgrad:
-            w_col = flatten(quantize(weight, recipe.weight, columnwise=True, scale=w_scale))
+            w_col = flatten(quantize_weight(weight, recipe.weight, columnwise=True, scale=w_scale))
         if needs_wgrad:
             x_col = flatten(quantize(x, recipe.input, columnwise=True, scale=x_scale))
         amaxes = [amax_of(x), amax_of(weight)] if states else []
@@ -38,7 +39,7 @@ class QuantizedLinear(torch.autograd.Function):
         ctx.counts = len(w_col), len(x_col)
         ctx.recipe, ctx.states, ctx.has_bias = recipe, states, bias is not None
         x_row = quantize(x, recipe.input, scale=x_scale)
-        w_row = quantize(weight, recipe.weight, scale=w_scale)
+        w_row = quantize_weight(weight, recipe.weight, scale=w_scale)
         return gemm(x_row, w_row, bias, dtype)
 
     @staticmethod
@@ -59,11 +60,11 @@ class QuantizedLinear(torch.autograd.Function):
         if ctx.has_bias:
             bgrad = dy.sum(dim=0, dtype=torch.float32).to(dy.dtype)
         if states:
-            _end_step(states, [*saved[-2:], amax_of(dy)])
+            end_step(states, [*saved[-2:], amax_of(dy)])
         return dgrad, wgrad, bgrad, None, None, None, None, None
 
 
-def _end_step(states: States, amaxes: list[Tensor]) -> None:
+def end_step(states: States, amaxes: list[Tensor]) -> None:
     for state, amax in zip(states, amaxes, strict=True):
         state.record(amax)
         if torch.compiler.is_compiling():

@@ -42,20 +42,25 @@ class Linear(nn.Linear):
                 self.add_module(f"{role}_scaling", DelayedState(spec, self.weight.device))
 
     def forward(self, input: Tensor) -> Tensor:
+        self._check(input)
         dtype = self._activation_dtype(input)
         return self._linear(input.to(dtype), dtype)
 
-    def _activation_dtype(self, x: Tensor) -> torch.dtype:
+    def _check(self, x: Tensor) -> None:
         check_input(x)
         if x.shape[-1:] != self.weight.shape[1:]:
             raise BadInput(f"expected {self.in_features} features, not shape {tuple(x.shape)}")
+
+    def _activation_dtype(self, x: Tensor) -> torch.dtype:
         device = x.device.type
         return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
 
+    def _states(self) -> States:
+        delayed = isinstance(self.recipe.input, DelayedScaling)
+        return tuple(getattr(self, f"{role}_scaling") for role in _ROLES) if delayed else ()
+
     def _linear(self, x: Tensor, dtype: torch.dtype) -> Tensor:
-        states: States = ()
-        if isinstance(self.recipe.input, DelayedScaling):
-            states = tuple(getattr(self, f"{role}_scaling") for role in _ROLES)
+        states = self._states()
         needs_dgrad, needs_wgrad, needs_bgrad = (
             torch.is_grad_enabled() and tensor is not None and tensor.requires_grad
             for tensor in (x, self.weight, self.bias)
@@ -128,6 +133,7 @@ class LayerNormLinear(Linear):
             nn.init.zeros_(self.layer_norm_bias)
 
     def forward(self, input: Tensor) -> Tensor | tuple[Tensor, Tensor]:  # type: ignore[override]
+        self._check(input)
         dtype = self._activation_dtype(input)
         x, gamma = input.float(), self.layer_norm_weight.float()
         if self.zero_centered_gamma:

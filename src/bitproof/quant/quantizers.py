@@ -1,5 +1,7 @@
 """The quantizers, in plain torch. Every operation is one float32 operation, unless it says not."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -15,12 +17,15 @@ from bitproof.recipes import (
     MXScaling,
     NVFP4Scaling,
     Spec,
+    Tile,
     is_stochastic,
     rotates,
 )
 
 _FRACTION = 0x7FFFFF  # the mantissa field of a float32
 Scaled = tuple[Tensor, list[Tensor]]  # the elements just before their cast, and the scales
+# Given the amax of each tile of a shard, returns that of the same tiles of the whole matrix.
+Share = Callable[[Tensor, Tile], Tensor]
 
 
 def divide(a: Tensor | float, b: Tensor | float, *, like: Tensor) -> Tensor:
@@ -29,21 +34,27 @@ def divide(a: Tensor | float, b: Tensor | float, *, like: Tensor) -> Tensor:
     return a / b
 
 
-def quantize_matrix(x: Tensor, spec: Spec, columnwise: bool, scale: Tensor | None) -> list[Tensor]:
+def quantize_matrix(
+    x: Tensor,
+    spec: Spec,
+    columnwise: bool,
+    scale: Tensor | None,
+    share: Share = lambda amax, tile: amax,
+) -> list[Tensor]:
     """The codes, then the scales in the order of `spec.scale_names`."""
     matrix = (x.t() if columnwise else x).contiguous().float()
     if columnwise and rotates(spec):
         matrix = hadamard(matrix).float()
     match spec:
         case FloatScaling():
-            scaled, scales = _float(matrix, spec, x.dtype)
+            scaled, scales = _float(matrix, spec, x.dtype, share)
         case DelayedScaling():
             scale = matrix.new_ones(1, 1) if scale is None else scale.reshape(1, 1)
             scaled, scales = matrix * scale, [scale.reciprocal()]
         case MXScaling():
-            scaled, scales = _mx(matrix, spec)
+            scaled, scales = _mx(matrix, spec, share)
         case NVFP4Scaling():
-            scaled, scales = _nvfp4(matrix, spec)
+            scaled, scales = _nvfp4(matrix, spec, share)
     codes = pack(cast(scaled, spec.format, stochastic=is_stochastic(spec)), spec.format)
     return [tensor.contiguous() for tensor in (codes, *scales)]
 
@@ -67,8 +78,8 @@ def hadamard(x: Tensor) -> Tensor:
     return total.view(padded.shape).bfloat16()
 
 
-def _float(x: Tensor, spec: FloatScaling, dtype: torch.dtype) -> Scaled:
-    amax = tile_amax(x, spec.tile, skip_nan=spec.convention == "te")
+def _float(x: Tensor, spec: FloatScaling, dtype: torch.dtype, share: Share) -> Scaled:
+    amax = share(tile_amax(x, spec.tile, skip_nan=spec.convention == "te"), spec.tile)
     if spec.convention == "te":
         amax = amax.clamp(min=spec.epsilon)
         largest = torch.finfo(dtype).max if spec.max_scale == "input" else FLOAT32_MAX
@@ -84,9 +95,9 @@ def _float(x: Tensor, spec: FloatScaling, dtype: torch.dtype) -> Scaled:
     return x * spread(scale, spec.tile, x.shape), [stored]
 
 
-def _mx(x: Tensor, spec: MXScaling) -> Scaled:
+def _mx(x: Tensor, spec: MXScaling, share: Share) -> Scaled:
     fmt = spec.format
-    amax = tile_amax(x, spec.tile, skip_nan=False)
+    amax = share(tile_amax(x, spec.tile, skip_nan=False), spec.tile)
     nan, infinite = amax.isnan(), amax.isinf()
     amax = amax.masked_fill(nan, 0)
     if spec.rule == "rceil":
@@ -105,9 +116,9 @@ def _mx(x: Tensor, spec: MXScaling) -> Scaled:
     return x * spread(e8m0_reciprocal(stored), spec.tile, x.shape), [stored]
 
 
-def _nvfp4(x: Tensor, spec: NVFP4Scaling) -> Scaled:
-    block_amax = tile_amax(x, spec.tile, skip_nan=spec.convention == "te")
-    amax = tile_amax(block_amax, (None, None), skip_nan=False)
+def _nvfp4(x: Tensor, spec: NVFP4Scaling, share: Share) -> Scaled:
+    block_amax = share(tile_amax(x, spec.tile, skip_nan=spec.convention == "te"), spec.tile)
+    amax = share(tile_amax(block_amax, (None, None), skip_nan=False), (None, None))
     if spec.convention == "te":
         encode = divide(NVFP4_RANGE, amax, like=amax).clamp(max=FLOAT32_MAX)
         encode = encode.masked_fill((amax == 0) | (encode == 0), 1.0)

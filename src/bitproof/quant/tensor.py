@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from bitproof.formats import E2M1, E4M3, E8M0
-from bitproof.quant.elements import decode, unpack
+from bitproof.quant.elements import decode, pack, unpack
 from bitproof.quant.tiles import as_matrix, spread
 from bitproof.recipes import NVFP4Scaling, Spec, Tile
 
@@ -57,6 +57,17 @@ class Quantized:
 
     def spread(self, per_tile: Tensor) -> Tensor:
         return spread(per_tile, stored_tile(self.spec), self.matrix_shape)
+
+    def transposed(self) -> "Quantized":
+        """The columnwise copy, for a spec whose tiles are square."""
+        (rows, columns), fmt, name = self.matrix_shape, self.spec.format, self.spec.scale_names[0]
+        codes = pack(unpack(as_matrix(self.codes), fmt, columns).t(), fmt).contiguous()
+        tiles = self.scales[name].t()
+        if isinstance(self.spec, NVFP4Scaling):
+            tiles = spread(tiles[:, ::16], (16, 1), (columns, rows))
+        return Quantized(
+            codes, self.scales | {name: tiles.contiguous()}, self.spec, (columns, rows)
+        )
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The values that the codes stand for. A Hadamard transform is not undone."""

@@ -87,12 +87,14 @@ def summarize(report: Report, folder: Path) -> None:
 
 def _grid(cases: list[Case]) -> Table:
     cells: dict[str, dict[str, list[Case]]] = defaultdict(lambda: defaultdict(list))
+    by_recipe = any(case.recipe for case in cases)
     for case in cases:
-        cells[case.recipe or "(any)"][case.backend or "-"].append(case)
+        row = (case.recipe or "(any)") if by_recipe else case.id.partition("/")[0]
+        cells[row][case.backend or "-"].append(case)
     backends = list(dict.fromkeys(case.backend or "-" for case in cases))
-    grid = table("recipe", *backends)
-    for recipe, row in sorted(cells.items()):
-        grid.add_row(recipe, *(_cell(row[backend]) for backend in backends))
+    grid = table("recipe" if by_recipe else "check", *backends)
+    for row, by_backend in sorted(cells.items()):
+        grid.add_row(row, *(_cell(by_backend[backend]) for backend in backends))
     return grid
 
 

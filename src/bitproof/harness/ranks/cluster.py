@@ -1,0 +1,98 @@
+"""torchrun's rendezvous options, and which node leads. Loads no torch."""
+
+import argparse
+import os
+import socket
+from urllib.parse import urlsplit
+
+from pydantic import BaseModel
+
+from bitproof.errors import BadInput, CannotRun
+
+LOOPBACK = "127.0.0.1"
+_FLAGS = {
+    "nnodes": (int, "how many machines run this command (default: 1)"),
+    "nproc-per-node": (str, "ranks on each; 'auto' or 'gpu' is one for each GPU"),
+    "node-rank": (int, "0 leads and writes the report (default: the endpoint's machine leads)"),
+    "rdzv-endpoint": (str, "HOST:PORT of the leading machine"),
+    "rdzv-backend": (str, "c10d or static"),
+    "rdzv-id": (str, "a name for this run, the same on every machine"),
+    "master-addr": (str, "with --master-port, in place of --rdzv-endpoint"),
+    "master-port": (int, "default: 29500"),
+    "local-addr": (str, "the address at which the others reach this machine"),
+}
+
+
+class Cluster(BaseModel):
+    nnodes: int = 1
+    nproc_per_node: int | None = None
+    node_rank: int | None = None
+    host: str = LOOPBACK
+    port: int = 0  # any free one
+    rdzv_id: str = "none"
+    local_addr: str | None = None
+
+    @property
+    def on_loopback(self) -> bool:
+        return self.host in (LOOPBACK, "localhost", "::1")
+
+    @property
+    def endpoint(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    def environment(self) -> dict[str, str]:
+        """For ranks. A container's own host name may not resolve, and gloo would then hang."""
+        defaults = {"OMP_NUM_THREADS": "1"}
+        if self.on_loopback and "lo" in dict(map(reversed, socket.if_nameindex())):  # type: ignore[arg-type]
+            defaults["GLOO_SOCKET_IFNAME"] = "lo"
+        return defaults | dict(os.environ)
+
+    def claim(self) -> socket.socket | None:
+        """The listening socket of the endpoint if this node leads, and None if it follows."""
+        if self.node_rank:
+            return None
+        try:
+            family, *_, address = socket.getaddrinfo(self.host, 0, type=socket.SOCK_STREAM)[0]
+            if self.node_rank is None:
+                socket.create_server(address, family=family).close()  # only a local address binds
+            host = str(address[0]) if self.on_loopback else ""
+            return socket.create_server((host, self.port), family=family, backlog=1024)
+        except OSError as error:
+            if self.node_rank is None and self.nnodes > 1:
+                return None
+            raise CannotRun(f"cannot listen on {self.endpoint}: {error.strerror}") from error
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("several machines (as torchrun)")
+    for name, (kind, text) in _FLAGS.items():
+        spellings = dict.fromkeys((f"--{name}", f"--{name.replace('-', '_')}"))
+        group.add_argument(*spellings, type=kind, metavar="N" if kind is int else "X", help=text)
+
+
+def from_arguments(args: argparse.Namespace) -> Cluster:
+    cluster = Cluster(node_rank=args.node_rank, local_addr=args.local_addr)
+    cluster.nnodes = 1 if args.nnodes is None else args.nnodes
+    cluster.rdzv_id = args.rdzv_id or cluster.rdzv_id
+    if cluster.nnodes < 1 or not 0 <= (args.node_rank or 0) < cluster.nnodes:
+        raise BadInput(f"--nnodes {cluster.nnodes} has no node of rank {args.node_rank or 0}")
+    if args.rdzv_backend not in (None, "c10d", "static"):
+        raise BadInput(f"--rdzv-backend {args.rdzv_backend} is not supported: use c10d or static")
+    if args.nproc_per_node not in (None, "auto", "gpu"):
+        if not (args.nproc_per_node.isdecimal() and int(args.nproc_per_node)):
+            raise BadInput(f"--nproc-per-node {args.nproc_per_node} is not a count, auto or gpu")
+        cluster.nproc_per_node = int(args.nproc_per_node)
+    if cluster.nnodes == 1:
+        return cluster  # as in torchrun's standalone mode, so that two runs cannot collide
+    if args.rdzv_endpoint:
+        try:
+            url = urlsplit(f"//{args.rdzv_endpoint}")
+            host, port = url.hostname, 29400 if url.port is None else url.port
+        except ValueError as error:
+            raise BadInput(f"--rdzv-endpoint {args.rdzv_endpoint}: {error}") from None
+    else:
+        host, port = args.master_addr, 29500 if args.master_port is None else args.master_port
+    if not host or not 0 < port < 2**16:
+        raise BadInput("several nodes need --rdzv-endpoint HOST:PORT, with a port in 1..65535")
+    cluster.host, cluster.port = host, port
+    return cluster

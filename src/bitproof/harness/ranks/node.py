@@ -1,0 +1,102 @@
+"""One machine's part in a run: starts and stops its ranks when the store says so."""
+
+import json
+import os
+import signal
+import socket
+import tempfile
+from contextlib import suppress
+from itertools import count
+from multiprocessing import forkserver, get_context
+from pathlib import Path
+
+import torch
+from torch.distributed import DistError
+
+import bitproof
+from bitproof.backends import BUILT_IN
+from bitproof.errors import CannotRun, brief
+from bitproof.harness.options import SUITES, Options
+from bitproof.harness.ranks import agent
+from bitproof.harness.ranks.board import Board
+
+
+def follow(options: Options) -> int:
+    """Serve the leading node, and return its verdict. Only that node writes reports."""
+    endpoint = options.cluster.endpoint
+    print(f"{options.suite}: joining {endpoint}, which writes the reports", flush=True)
+    try:
+        with tempfile.TemporaryDirectory(prefix="bitproof-") as scratch:
+            code = serve(options, Path(scratch))
+    except DistError as error:
+        raise CannotRun(f"no answer from the leading node at {endpoint}: {brief(error)}") from None
+    print(f"{options.suite}: {'FAILED' if code else 'PASSED'}")
+    return code
+
+
+def must_agree(options: Options) -> dict[str, object]:
+    """What every node needs to collect the same cases, with the same inputs."""
+    names = {"backend", "recipe", "device", "level", "seed", "ranks"}
+    cluster = options.cluster.model_dump(include={"nnodes", "nproc_per_node"})
+    versions = {"bitproof": bitproof.__version__, "torch": str(torch.__version__)}
+    return options.model_dump(include=names) | cluster | versions
+
+
+def serve(options: Options, scratch: Path) -> int:
+    _start_fork_server(options)
+    board = Board(options)
+    node = board.count("nodes", add=1) - 1
+    board.post(f"node/{node}", {"host": socket.gethostname(), "options": must_agree(options)})
+    for launch in count():
+        order = board.read(f"{launch}/order")
+        if "exit_code" in order:
+            break
+        folder = scratch / f"launch-{launch}"
+        folder.mkdir()
+        _run_agent(board, options, launch, order["per_node"], folder)
+        codes = folder / "exit_codes"
+        stacks = {f.name[6:]: f.read_text(errors="replace") for f in folder.glob("stack-*")}
+        exit_codes = json.loads(codes.read_text()) if codes.exists() else {}
+        board.post(f"{launch}/stopped/{node}", {"stacks": stacks, "exit_codes": exit_codes})
+    with suppress(DistError):  # the store may close before it answers
+        board.count("left", add=1)
+    return order["exit_code"]
+
+
+def _start_fork_server(options: Options) -> None:
+    """Imports take seconds, so one process does them and each launch is a fork of it.
+
+    A user's backend is left to the ranks, since it may read RANK on import.
+    """
+    modules = [agent.__name__, "bitproof.harness.plan", "torch._dynamo"]
+    if options.device == "cpu":
+        names = set(options.backend or SUITES[options.suite].backends) & BUILT_IN.keys()
+        modules += [BUILT_IN[name].partition(":")[0] for name in sorted(names)]
+    os.environ.update(options.cluster.environment())
+    forkserver.set_forkserver_preload(modules)
+    forkserver.ensure_running()
+
+
+def _run_agent(board: Board, options: Options, launch: int, per_node: int, folder: Path) -> None:
+    link = {"launch": launch, "per_node": per_node, "folder": str(folder)}
+    link["options"] = options.model_dump(mode="json")
+    process = get_context("forkserver").Process(target=agent.main, args=[link])
+    try:
+        process.start()
+    except (OSError, EOFError):  # the fork server has died, and has printed why
+        board.post(f"{launch}/broken")
+        return
+    assert process.pid
+    try:
+        while process.is_alive() and not board.has(f"{launch}/stop"):
+            process.join(0.05)
+        if not process.is_alive():
+            board.post(f"{launch}/broken")
+        if board.read(f"{launch}/stop")["stacks"] and process.is_alive():
+            os.killpg(process.pid, signal.SIGUSR1)
+            process.join(1)
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.kill()
+        process.join()

@@ -1,0 +1,160 @@
+"""The leading node's view of the ranks: runs a case on all, and restarts them if need be."""
+
+import signal
+import threading
+import time
+from collections.abc import Callable, Mapping
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+
+from bitproof.backends import Unsupported
+from bitproof.errors import BadInput, CannotRun
+from bitproof.harness.check import Check, Mismatch
+from bitproof.harness.options import Options
+from bitproof.harness.ranks import node
+from bitproof.harness.ranks.board import JOIN_SECONDS, Board, wait
+from bitproof.harness.verdicts import RankError
+
+_GRACE = 3.0  # seconds that the others get, at least, once one rank has failed
+_STOP_SECONDS = 60.0
+
+
+class Pool:
+    def __init__(
+        self, options: Options, listener: int, scratch: Path, heartbeat: Callable[[], None]
+    ) -> None:
+        self.options, self.heartbeat, self.board = options, heartbeat, Board(options, listener)
+        self.nodes = range(options.cluster.nnodes)
+        self.launch, self.turn = 0, 0
+        self.hosts: list[str] = []  # of each rank that is up
+        threading.Thread(target=node.serve, args=(options, scratch), daemon=True).start()
+
+    def meet(self) -> None:
+        """Wait for every node, and see that all were given the same run."""
+        keys, ours = [f"node/{i}" for i in self.nodes], node.must_agree(self.options)
+        if not self._wait(lambda: self.board.has(*keys), JOIN_SECONDS):
+            joined = self.board.count("nodes")
+            raise CannotRun(f"only {joined} of {len(keys)} nodes joined in {JOIN_SECONDS} s")
+        for other in map(self.board.read, keys):
+            for name, value in other["options"].items():
+                if value != ours[name]:
+                    raise BadInput(f"{name} is {ours[name]} here, but {value} on {other['host']}")
+
+    def start(self, world: int) -> None:
+        if len(self.hosts) == world:
+            return
+        if self.hosts:
+            self._stop(stacks=False)
+        self.board.post(f"{self.launch}/order", {"per_node": world // len(self.nodes)})
+        ready, refused = (
+            [f"{self.launch}/ready/{r}" for r in range(world)],
+            f"{self.launch}/refused",
+        )
+        self._wait(lambda: self.board.has(*ready) or self._broken(), JOIN_SECONDS)
+        if not self.board.has(*ready):
+            why = self.board.read(refused) if self.board.has(refused) else None
+            deaths, stacks = self._stop(stacks=True)
+            why = why or self._by_rank(deaths or stacks) or "torchrun failed: see pytest.log"
+            raise CannotRun(f"{world} ranks did not start: {why}")
+        self.hosts = [self.board.read(key) for key in ready]
+
+    def run(self, case_id: str, check: Check) -> None:
+        """Fills `check`, and raises what the case would have raised in one process."""
+        results, timed_out = self._collect(case_id)
+        for result in results.values():
+            check.absorb(result["check"])
+        check.notes["ranks"] = str(len(self.hosts))
+        said = {rank: r["text"] for rank, r in results.items() if r["outcome"] != "passed"}
+        outcomes = {result["outcome"] for result in results.values()}
+        if missing := [rank for rank in range(len(self.hosts)) if rank not in results]:
+            raise self._abandon(missing, said, timed_out)
+        text = self._by_rank(said)
+        alike = (
+            len(said) == len(results) and len({t.partition("\n")[0] for t in said.values()}) == 1
+        )
+        if "error" in outcomes and not alike:
+            self._stop(stacks=False)  # a collective may be half done
+        if "error" in outcomes:
+            raise RankError(text)
+        if outcomes == {"skipped"}:
+            raise Unsupported(said[0])
+        if said:
+            raise Mismatch(text)
+
+    def close(self, exit_code: int) -> None:
+        if self.hosts:
+            self._stop(stacks=False)
+        self.board.post(f"{self.launch}/order", {"exit_code": exit_code})
+        self._wait(lambda: self.board.count("left") >= len(self.nodes), 10)
+
+    def _collect(self, case_id: str) -> tuple[dict[int, Any], bool]:
+        turn, self.turn = f"{self.launch}/{self.turn}", self.turn + 1
+        self.board.post(f"{turn}/case", case_id)
+        results: dict[int, Any] = {}
+        start = time.monotonic()
+
+        def finished() -> bool:
+            for rank in set(range(len(self.hosts))) - results.keys():
+                if self.board.has(key := f"{turn}/result/{rank}"):
+                    results[rank] = self.board.read(key)
+            return len(results) == len(self.hosts) or self._broken()
+
+        def one_failed() -> bool:
+            return any(result["outcome"] != "passed" for result in results.values())
+
+        timed_out = not self._wait(lambda: finished() or one_failed(), self.options.timeout)
+        if not timed_out:
+            self._wait(finished, max(_GRACE, time.monotonic() - start))
+        return dict(sorted(results.items())), timed_out
+
+    def _abandon(self, missing: list[int], said: dict[int, str], timed_out: bool) -> Mismatch:
+        name = self._namer()
+        deaths, stacks = self._stop(stacks=True)
+        if deaths:  # whatever the others say follows from this
+            return Mismatch(self._by_rank(deaths, name))
+        how = f"hung for over {self.options.timeout:g} s (--timeout)"
+        how = how if timed_out else "left waiting" if said else "lost with torchrun"
+        waiting = {rank: f"{how}\n{stacks.get(rank, '  no stack')}" for rank in missing}
+        return Mismatch(self._by_rank(said | waiting, name))
+
+    def _stop(self, *, stacks: bool) -> tuple[dict[int, str], dict[int, str]]:
+        """How each dead rank died, and where each rank was."""
+        keys = [f"{self.launch}/stopped/{i}" for i in self.nodes]
+        self.board.post(f"{self.launch}/stop", {"stacks": stacks})
+        self.launch, self.turn, self.hosts = self.launch + 1, 0, []
+        if not self._wait(lambda: self.board.has(*keys), _STOP_SECONDS):
+            lost = next(i for i in self.nodes if not self.board.has(keys[i]))
+            raise CannotRun(f"node {self.board.read(f'node/{lost}')['host']} no longer answers")
+        nodes = [self.board.read(key) for key in keys]
+        where = {int(r): _trim(text) for n in nodes for r, text in n["stacks"].items() if text}
+        codes = {int(rank): code for n in nodes for rank, code in n["exit_codes"].items()}
+        return {r: f"{_death(c)}\n{where.get(r, '')}".strip() for r, c in codes.items()}, where
+
+    def _broken(self) -> bool:
+        return self.board.has(f"{self.launch}/broken")
+
+    def _wait(self, done: Callable[[], object], seconds: float) -> bool:
+        return wait(done, seconds, self.heartbeat)
+
+    def _namer(self) -> Callable[[int], str]:
+        hosts = self.hosts if len(self.nodes) > 1 else []
+        return lambda rank: f"{rank} ({hosts[rank]})" if hosts else str(rank)
+
+    def _by_rank(self, texts: Mapping[int, str], name: Callable[[int], str] | None = None) -> str:
+        """Ranks that say the same say it once."""
+        name = name or self._namer()
+        ranks: dict[str, list[str]] = {}
+        for rank, text in texts.items():
+            ranks.setdefault(text, []).append(name(rank))
+        return "\n".join(f"rank{'s' * (len(r) > 1)} {', '.join(r)}: {t}" for t, r in ranks.items())
+
+
+def _death(code: int) -> str:
+    return f"died with {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
+
+
+def _trim(stack: str) -> str:
+    """faulthandler's frames, innermost first, down to the case."""
+    frames = (line for line in stack.splitlines() if line.startswith("  File "))
+    return "\n".join(takewhile(lambda line: "/_pytest/" not in line, frames))

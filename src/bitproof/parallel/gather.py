@@ -1,0 +1,173 @@
+"""All-gather of a matrix that is split by rows, as codes and scales.
+
+The result has the bits of the whole matrix quantized in one process. Where a tile spans ranks,
+they first agree on its amax.
+"""
+
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Self
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from bitproof.errors import BadInput
+from bitproof.quant import Quantized
+from bitproof.quant.elements import check_input
+from bitproof.quant.ops import unflatten
+from bitproof.quant.quantizers import quantize_matrix
+from bitproof.quant.tensor import stored_tile
+from bitproof.quant.tiles import as_matrix
+from bitproof.recipes import Recipe, Spec, Tile, as_spec, rotates
+
+# torch 2.13 renamed both, and warns about the old names.
+_gather_into = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_scatter_into = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
+
+@dataclass(frozen=True)
+class Split:
+    """How many rows each rank of a group holds."""
+
+    rows: tuple[int, ...]
+    group: ProcessGroup
+
+    @classmethod
+    def chunks(cls, total: int, group: ProcessGroup, unit: int = 1) -> Self:
+        """As FSDP2 and DTensor split `total` slices of `unit` rows: the last ranks run short."""
+        most = -(-total // group.size())
+        sizes = (min(most, max(total - rank * most, 0)) for rank in range(group.size()))
+        return cls(tuple(size * unit for size in sizes), group)
+
+    @classmethod
+    def of(cls, shard: Tensor, group: ProcessGroup) -> Self:
+        """By asking every rank."""
+        rows = _all_gather(torch.tensor([len(shard)], device=shard.device), group)
+        return cls(tuple(rows.flatten().tolist()), group)
+
+    @property
+    def total(self) -> int:
+        return sum(self.rows)
+
+    def spans(self, unit: int = 1) -> list[range]:
+        """For each rank, the runs of `unit` rows that it has a part of."""
+        return [
+            range((stop - rows) // unit, -(-stop // unit)) if rows else range(0)
+            for rows, stop in zip(self.rows, accumulate(self.rows), strict=True)
+        ]
+
+    def cut(self, unit: int) -> list[int]:
+        """The runs of `unit` rows that lie on more than one rank."""
+        stops = accumulate(self.rows)
+        return sorted({stop // unit for stop in stops if stop % unit and stop < self.total})
+
+
+class Shard:
+    """This rank's rows, quantized. `payload` has the same size on every rank."""
+
+    def __init__(
+        self, x: Tensor, spec: Spec, columnwise: bool, split: Split, scale: Tensor | None = None
+    ) -> None:
+        check_exact(spec, columnwise, split)
+        self.spec, self.columnwise, self.split, self.columns = spec, columnwise, split, x.shape[1]
+        self.axis = int(columnwise)  # of the quantized matrix, along which it is split
+        # Rows of zeros stand in for the part of the first tile that other ranks hold.
+        lead = split.spans()[split.group.rank()].start % (spec.tile[self.axis] or 1)
+        padded = F.pad(x, (0, 0, lead, 0)) if lead else x
+        tensors = quantize_matrix(padded, spec, columnwise, scale, self._share_amax)
+        self.tensors = [tensor.movedim(self.axis, 0) for tensor in tensors]
+        # The codes, then the block scales unless every rank already has them all.
+        per_byte = 8 // spec.format.bits if columnwise else 1
+        units = [unit for unit in (per_byte, stored_tile(spec)[self.axis]) if unit]
+        self.spans = [self._stored_split().spans(unit) for unit in units]
+        self.parts = []
+        for tensor, unit, spans in zip(self.tensors, units, self.spans, strict=False):
+            own = tensor[lead // unit :]
+            self.parts.append(F.pad(own, (0, 0, 0, max(map(len, spans)) - len(own))))
+        self.payload = torch.cat([part.flatten().view(torch.uint8) for part in self.parts])
+
+    def _stored_split(self) -> Split:
+        if self.columnwise and rotates(self.spec):  # the transform pads the last run
+            return Split(tuple(rows + -rows % 16 for rows in self.split.rows), self.split.group)
+        return self.split
+
+    def _share_amax(self, amax: Tensor, tile: Tile) -> Tensor:
+        extent, group = tile[self.axis], self.split.group
+        if extent is None:
+            return all_reduce_amax(amax, group)
+        if cut := self.split.cut(extent):
+            tiles, span = amax.movedim(self.axis, 0), self.split.spans(extent)[group.rank()]
+            slots = [slot for slot, index in enumerate(cut) if index in span]
+            own = [cut[slot] - span.start for slot in slots]
+            shared = tiles.new_zeros(len(cut), tiles.shape[1])
+            shared[slots] = tiles[own]
+            tiles[own] = all_reduce_amax(shared, group)[slots]
+        return amax
+
+    def assemble(self, payloads: Tensor) -> Quantized:
+        """The whole matrix, from every rank's payload in rank order."""
+        by_rank = payloads.reshape(len(self.split.rows), len(self.payload))
+        sections = by_rank.split([part.nbytes for part in self.parts], dim=1)
+        tensors = list(self.tensors)
+        for i, (part, section) in enumerate(zip(self.parts, sections, strict=True)):
+            tensors[i] = part.new_empty(max(span.stop for span in self.spans[i]), part.shape[1])
+            for span, data in zip(self.spans[i], section, strict=True):
+                if span and part.numel():  # a clone, for the alignment that float32 needs
+                    received = data.clone().view(part.dtype).view(part.shape)
+                    tensors[i][span.start : span.stop] = received[: len(span)]
+        columns = self._stored_split().total if self.columnwise else self.columns
+        return unflatten(
+            [t.movedim(0, self.axis).contiguous() for t in tensors], self.spec, columns
+        )
+
+    def gather(self) -> Quantized:
+        return self.assemble(_all_gather(self.payload, self.split.group))
+
+
+def all_gather_quantized(
+    x: Tensor, spec: Spec | Recipe | str, group: ProcessGroup, *, columnwise: bool = False
+) -> Quantized:
+    """`quantize` of all ranks' x, seen as [M, K] and stacked in rank order. M may differ."""
+    check_input(x)
+    matrix = as_matrix(x.detach())
+    return Shard(matrix, as_spec(spec), columnwise, Split.of(matrix, group)).gather()
+
+
+def check_exact(spec: Spec, columnwise: bool, split: Split) -> None:
+    """The Hadamard transform mixes the values of a run, and two E2M1 codes share a byte."""
+    if columnwise and spec.format.bits == 4 and split.cut(16):
+        raise BadInput(
+            f"shards of {list(split.rows)} rows cut a block of the columnwise NVFP4 copy: "
+            "every shard but the last needs a multiple of 16 rows"
+        )
+
+
+def all_reduce_amax(amax: Tensor, group: ProcessGroup) -> Tensor:
+    """As integers: MAX on floats may drop a NaN, whose bits are above those of any magnitude."""
+    bits = amax.abs().contiguous().view(torch.int32)
+    dist.all_reduce(bits, dist.ReduceOp.MAX, group)
+    return bits.view(torch.float32)
+
+
+def all_gather_rows(x: Tensor, split: Split) -> Tensor:
+    """In the dtype of x."""
+    gathered = _all_gather(F.pad(x, (0, 0, 0, max(split.rows) - len(x))), split.group)
+    return torch.cat([part[:rows] for part, rows in zip(gathered, split.rows, strict=True)])
+
+
+def reduce_scatter_rows(x: Tensor, split: Split) -> Tensor:
+    """This rank's rows of the sum of all ranks' x."""
+    most = max(split.rows)
+    padded = torch.cat([F.pad(part, (0, 0, 0, most - len(part))) for part in x.split(split.rows)])
+    own = x.new_empty(most, x.shape[1])
+    _scatter_into(own, padded, group=split.group)
+    return own[: split.rows[split.group.rank()]]
+
+
+def _all_gather(x: Tensor, group: ProcessGroup) -> Tensor:
+    gathered = x.new_empty(group.size(), *x.shape)
+    _gather_into(gathered.view(-1), x.reshape(-1), group)
+    return gathered

@@ -1,0 +1,52 @@
+"""Records what each collective moves, below any library that calls it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass_type
+from torch.utils._pytree import tree_leaves
+
+_NAMESPACES = ("c10d", "_c10d_functional", "c10d_functional", "_c10d_functional_autograd")
+_MOVES = ("gather", "reduce", "alltoall", "all_to_all", "broadcast", "scatter", "send")
+
+
+@dataclass(frozen=True)
+class Transfer:
+    name: str
+    dtype: torch.dtype
+    bytes: int  # of the larger side: the result of a gather, the input of a reduce-scatter
+
+    @property
+    def reduces(self) -> bool:
+        return "reduce" in self.name
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.bytes} B {str(self.dtype).removeprefix('torch.')}"
+
+
+class Traffic(TorchDispatchMode):
+    """`with Traffic() as traffic: ...`, then `traffic.transfers`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.transfers: list[Transfer] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(map(is_traceable_wrapper_subclass_type, types)):
+            return NotImplemented  # the subclass goes first, and its plain tensors come back here
+        result = self.run(func, args, kwargs or {})
+        name = func.__name__.partition(".")[0].strip("_")
+        if func.namespace in _NAMESPACES and any(word in name for word in _MOVES):
+            sides = [
+                [leaf for leaf in tree_leaves(side) if isinstance(leaf, Tensor)]
+                for side in (*args, result)
+            ]
+            larger = max(sides, key=lambda side: sum(tensor.nbytes for tensor in side))
+            if size := sum(tensor.nbytes for tensor in larger):
+                self.transfers.append(Transfer(name, larger[0].dtype, size))
+        return result
+
+    def run(self, func: Any, args: Any, kwargs: Any) -> Any:
+        return func(*args, **kwargs)

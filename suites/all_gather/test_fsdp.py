@@ -1,0 +1,167 @@
+"""Under FSDP2, a weight gathered as codes gives the same bits as one gathered in high precision."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from shards import rows_of, spans, summed, unequal
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from wire import check_bytes, copies
+
+from bitproof import oracle
+from bitproof.harness.arrays import DTYPES, to_numpy, torch_dtype
+from bitproof.harness.check import Mismatch
+from bitproof.harness.ranks.meshes import is_grid, line, two_rows
+from bitproof.oracle import bounds
+from bitproof.oracle.bounds import Estimate
+from bitproof.parallel.traffic import Traffic
+
+BATCH, HIDDEN = 32, 160
+
+
+@dataclass(frozen=True)
+class Setup:
+    out: int
+    dtype: str = "fp32"  # of the gather and the activations; shards are float32
+    bias: bool = True
+    hsdp: bool = False
+    recompute: bool = False
+    reshard_after_forward: bool = True
+    offload: bool = False
+
+
+def setups(recipe, world, full):
+    even = 128 * world
+    yield "whole_blocks", Setup(even)
+    yield "cut_blocks", Setup(48 * world)
+    yield "bf16", Setup(even, dtype="bf16")
+    if world % 2 or full or world > 4:
+        yield "uneven", Setup(22 * world - 2)
+        yield "empty_shard", Setup(world - 1)
+    if world == 2 or full or world > 4:
+        yield "no_bias", Setup(even, bias=False)
+        yield "no_reshard", Setup(even, reshard_after_forward=False)
+        yield "recompute", Setup(even, recompute=True)
+        yield "offload", Setup(even, offload=True)
+    if is_grid(world):
+        yield "hsdp", Setup(even, hsdp=True)
+
+
+def prepare(subject, recipe, model, quantized_gather, layers=(), **options):
+    subject.method("convert")(model.to(subject.device), recipe, [], quantized_gather)
+    subject.method("shard")(model, layers, quantized_gather=quantized_gather, **options)
+
+
+def local(tensor):
+    return to_numpy(tensor.to_local())
+
+
+def train(subject, recipe, setup, mesh, w, steps, quantized_gather):
+    """The second step shows whether the gather saw the optimizer's update."""
+    block = nn.Sequential(nn.Linear(HIDDEN, setup.out, bias=setup.bias))
+    block[0].weight.data.copy_(subject.tensor(w))
+    if setup.bias:
+        block[0].bias.data.zero_()
+    model = nn.Sequential(block)
+    options = {name: getattr(setup, name) for name in ("reshard_after_forward", "offload")}
+    dtype = torch_dtype(DTYPES[setup.dtype])
+    prepare(
+        subject,
+        recipe,
+        model,
+        quantized_gather,
+        ["Sequential"],
+        mesh=mesh,
+        param_dtype=dtype,
+        **options,
+    )
+    if setup.recompute:
+        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+    optimizer, results = torch.optim.SGD(model.parameters(), lr=2.0**-6), []
+    for x, dy in steps:
+        tensor = subject.tensor(x).requires_grad_()
+        with Traffic() as traffic:
+            y = model(tensor)
+        y.backward(subject.tensor(dy))
+        wgrad = local(block[0].weight.grad)
+        results.append({"y": to_numpy(y), "dgrad": to_numpy(tensor.grad), "wgrad": wgrad})
+        optimizer.step()
+        optimizer.zero_grad()
+    return results, traffic.transfers
+
+
+def first_step(subject, recipe, mesh, w, batches):
+    """The oracle's y and dgrad of this rank's batch, and its shard of the mean wgrad."""
+    native = subject.arithmetic(recipe) != "emulated"
+    bits = bounds.TENSOR_CORE_BITS if native else bounds.FLOAT32_BITS
+    error = partial(bounds.summation_error, accumulator_bits=bits)
+    steps = [
+        bounds.layer_step(oracle.Linear(recipe).operands(x, w.astype(x.dtype), dy), None, dy, error)
+        for x, dy in batches
+    ]
+    total = summed([step["wgrad"] for step in steps], np.float32)
+    mean = Estimate(total.value / len(steps), total.slack / len(steps)).rounded(np.float32)
+    own = spans(len(w), mesh.size(-1))[mesh.get_coordinate()[-1]]
+    return steps[dist.get_rank()] | {"wgrad": rows_of(mean, own)}
+
+
+@pytest.mark.rows.with_args(setups)
+def test_fsdp(check, subject, recipe, row, rng):
+    device, dtype, world = subject.device.type, DTYPES[row.dtype], dist.get_world_size()
+    mesh = two_rows(device, "replica", "shard") if row.hsdp else line(device)
+    w = unequal(rng, (row.out, HIDDEN), mesh.size(-1), dtype=np.float32)
+    batches = [
+        [
+            [((1 + r) * rng.standard_normal((BATCH, n))).astype(dtype) for n in (HIDDEN, row.out)]
+            for r in range(world)
+        ]
+        for _ in range(2)
+    ]
+    own = [step[dist.get_rank()] for step in batches]
+    low, transfers = train(subject, recipe, row, mesh, w, own, quantized_gather=True)
+    high, _ = train(subject, recipe, row, mesh, w, own, quantized_gather=False)
+
+    for i, step in enumerate(high):
+        for name, want in step.items():
+            check.same_bits(f"step {i}: {name} against a {row.dtype} gather", low[i][name], want)
+    for name, want in first_step(subject, recipe, mesh, w, batches[0]).items():
+        check.within(f"{name} against the oracle", low[0][name], want)
+    bias = row.bias * (row.out + world) * dtype.itemsize
+    check_bytes(
+        check, transfers, recipe.weight, w.shape, mesh.size(-1), copies(recipe.weight), bias
+    )
+
+
+class Tied(nn.Module):
+    """An output layer tied to the embedding, or to another linear layer."""
+
+    def __init__(self, width, to):
+        super().__init__()
+        self.embedding = nn.Embedding(width, width)
+        self.inner, self.head = nn.Linear(width, width), nn.Linear(width, width)
+        self.head.weight = getattr(self, to).weight
+
+    def forward(self, tokens):
+        return self.head(self.inner(self.embedding(tokens)))
+
+
+@pytest.mark.rows.with_args(lambda *_: [(to, to) for to in ("embedding", "inner")])
+def test_tied_weights(check, subject, recipe, row, rng):
+    mesh, seed, results = line(subject.device.type), int(rng.integers(2**32)), []
+    width = 32 * mesh.size()
+    tokens = rng.permuted(np.tile(np.arange(width), (mesh.size(), 1)), axis=1)[dist.get_rank()]
+    for quantized_gather in (True, False):
+        torch.manual_seed(seed)
+        model = Tied(width, row)
+        prepare(subject, recipe, model, quantized_gather, mesh=mesh)
+        if model.head.weight is not getattr(model, row).weight:
+            raise Mismatch(f"the head's weight is no longer tied to that of the {row} layer")
+        y = model(subject.tensor(tokens))
+        y.square().sum().backward()
+        results.append({"y": to_numpy(y), "wgrad": local(model.head.weight.grad)})
+    for name, want in results[1].items():
+        check.same_bits(f"{name} against an fp32 gather", results[0][name], want)

@@ -1,0 +1,37 @@
+"""Gives each check its cases: every backend's clipping functions, on every world size that fits."""
+
+import pytest
+from clippers import clippers
+from layouts import LAYOUTS
+
+from bitproof.harness.collection import PLAN
+from bitproof.harness.plan import param
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_generate_tests(metafunc):
+    plan = metafunc.config.stash[PLAN]
+    marker = metafunc.definition.get_closest_marker("layouts")
+    layouts = [LAYOUTS[name] for name in (marker.args if marker else LAYOUTS)]
+    once = metafunc.definition.get_closest_marker("once") and not plan.options.full
+    rows = [
+        param(
+            clip,
+            layout,
+            backend=subject.name,
+            recipe=None,
+            label=f"{clip.form}-{layout.__name__}",
+            ranks=world,
+        )
+        for subject in plan.subjects.values()
+        for clip in clippers(subject)
+        for layout in layouts
+        if clip.form in layout.forms
+        for world in [w for w in plan.worlds if layout.fits(w)][: 1 if once else None]
+    ]
+    metafunc.parametrize(["clip", "layout"], rows)
+
+
+@pytest.fixture
+def device(options):
+    return options.device

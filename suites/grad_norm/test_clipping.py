@@ -1,0 +1,153 @@
+"""Norms and clipped gradients equal a float64 computation on the whole, unsharded gradients.
+
+Each check makes all of its calls before it compares, so that a wrong result strands no rank.
+"""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from layouts import Grads, build
+
+from bitproof.harness.check import Mismatch
+from bitproof.oracle import BF16
+from bitproof.oracle.clipping import NORM_ERROR, clipped, total_norm
+
+NUMPY = {
+    torch.float64: np.float64,
+    torch.float32: np.float32,
+    torch.bfloat16: BF16,
+    torch.float16: np.float16,
+    torch.float8_e4m3fn: "float8_e4m3fn",
+}
+
+
+def check_norm(check, got, want):
+    check.output("norm", np.float64(got), np.float64(want))
+    error = abs(got - want) / want
+    check.at_most("relative error of the norm", error, NORM_ERROR, f"{got:.9g} for {want:.9g}")
+
+
+def call(clip, grads, p=2.0, fraction=0.3, parameters=None):
+    """Clips to a fraction of the norm. Returns the comparison, to be made later."""
+    want, before = total_norm(grads.whole, p), grads.local()
+    dtypes = [parameter.dtype for parameter in grads.parameters if parameter.grad is not None]
+    got = clip(grads, fraction * want, p, parameters)
+
+    def compare(check):
+        check_norm(check, got, want)
+        for old, new, dtype in zip(before, grads.local(), dtypes, strict=True):
+            if fraction > 1:
+                check.same_bits("gradient below the threshold", new, old)
+            else:
+                check.within(
+                    "clipped gradient", new, clipped(old, want, fraction * want, NUMPY[dtype])
+                )
+
+    return compare
+
+
+@pytest.mark.parametrize("p", [1.0, 2.0, 3.0], ids="p{:g}".format)
+def test_layout(check, clip, layout, p, device, rng):
+    call(clip, build(layout, device, rng), p)(check)
+
+
+def test_inf_norm(check, clip, layout, device, rng):
+    """With the largest element in each gradient in turn."""
+    count = len(build(layout, device, rng).whole)
+    calls = [call(clip, build(layout, device, rng, peak=i), math.inf) for i in range(count)]
+    for compare in calls:
+        compare(check)
+
+
+@pytest.mark.layouts("fsdp")
+def test_below_threshold(check, clip, layout, device, rng):
+    call(clip, build(layout, device, rng), fraction=1.01)(check)
+
+
+@pytest.mark.layouts("uneven")
+@pytest.mark.parametrize("p", [2.0, math.inf], ids="p{:g}".format)
+def test_norm_as_number(check, clip, layout, p, device, rng):
+    """A training loop logs `float(norm)`. Of an unreduced DTensor, that is the local part."""
+    grads = build(layout, device, rng, peak=0)
+    want = total_norm(grads.whole, p)
+    check_norm(check, float(clip.returned(grads, 2 * want, p)), want)
+
+
+KINDS = {
+    "bf16": {"dtypes": [torch.bfloat16]},
+    "fp16": {"dtypes": [torch.float16]},
+    "fp32_and_bf16": {"dtypes": [torch.float32, torch.bfloat16]},
+    "fp8": {"dtypes": [torch.float8_e4m3fn]},
+    "fp64": {"dtypes": [torch.float64]},
+    "huge_fp16": {"dtypes": [torch.float16], "size": 2.0**13},
+    "huge_fp32": {"size": 2.0**100},
+    "tiny_fp32": {"size": 2.0**-100},
+}
+
+
+@pytest.mark.layouts("fsdp")
+@pytest.mark.parametrize("kind", KINDS)
+def test_dtype_and_magnitude(check, clip, layout, kind, device, rng):
+    """Several draws, since the norm of one may happen to be a whole number."""
+    for compare in [call(clip, build(layout, device, rng, **KINDS[kind])) for _ in range(5)]:
+        compare(check)
+
+
+@pytest.mark.once
+@pytest.mark.layouts("fsdp")
+def test_many_elements(check, clip, layout, device, rng):
+    """2^24 on each rank: a running float32 sum loses the later ones."""
+    row = rng.standard_normal(4096).astype(np.float32)
+    grads = build(layout, device, rng)
+    like, repeats = grads.parameters[0], 2**12
+    local = torch.tensor(row, device=device).repeat(repeats, 1)
+    grad = type(like).from_local(local, like.device_mesh, like.placements)
+    big = Grads(device, None, [torch.nn.Parameter(grad)], fsdp_group=grads.fsdp_group)
+    big.parameters[0].grad = grad
+    want = total_norm([row], 2) * math.sqrt(repeats * dist.get_world_size())
+    check_norm(check, clip(big, 2 * want), want)
+
+
+@pytest.mark.layouts("uneven", "plain_among_shards", "mixed_meshes", "pipeline")
+@pytest.mark.parametrize("p", [2.0, math.inf], ids="p{:g}".format)
+@pytest.mark.parametrize("poison", [math.nan, math.inf], ids=str)
+def test_nonfinite(check, clip, layout, poison, p, device, rng):
+    """On the first rank, then on the last, and every rank must hear of it."""
+    norms = {}
+    for rank in (0, dist.get_world_size() - 1):
+        grads = build(layout, device, rng)
+        if rank == dist.get_rank():
+            grad = grads.parameters[-1].grad
+            getattr(grad, "to_local", grad.detach)().view(-1)[0] = poison
+        norms[rank] = clip(grads, 1.0, p)
+    for rank, norm in norms.items():
+        check.output("norm", np.float64(str(norm)), np.float64(poison))
+        check.measure("finite norms", math.isfinite(norm), 0)
+        if math.isfinite(norm):
+            raise Mismatch(f"the norm is finite ({norm:g}), with {poison} on rank {rank}")
+
+
+@pytest.mark.once
+@pytest.mark.layouts("uneven")
+def test_rank_without_gradients(check, clip, layout, device, rng):
+    grads, world = build(layout, device, rng), dist.get_world_size()
+    grads.whole = [whole[: -(-len(whole) // world) * (world - 1)] for whole in grads.whole]
+    for parameter in grads.parameters if dist.get_rank() == world - 1 else ():
+        parameter.grad = None
+    call(clip, grads)(check)
+
+
+@pytest.mark.layouts("fsdp")
+@pytest.mark.parametrize("given", ["generator", "one_twice", "frozen_among"])
+def test_parameter_list(check, clip, layout, given, device, rng):
+    grads = build(layout, device, rng)
+    first = grads.parameters[0]
+    parameters = {
+        "generator": iter(grads.parameters),
+        "one_twice": [*grads.parameters, first],
+        "frozen_among": [torch.nn.Parameter(first.detach() + 1, False), *grads.parameters],
+    }
+    call(clip, grads, parameters=parameters[given])(check)

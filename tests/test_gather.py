@@ -1,0 +1,104 @@
+"""Quantized all-gather: the right values of real faults, and any split of any spec."""
+
+import random
+
+import pytest
+import torch
+import torch.distributed as dist
+from ranks import on_ranks
+from torch.distributed.tensor import init_device_mesh
+
+import bitproof
+from bitproof.formats import E4M3
+from bitproof.parallel import all_gather_quantized
+from bitproof.parallel.gather import Shard, Split
+from bitproof.quant.elements import decode
+from bitproof.quant.ops import flatten
+from bitproof.recipes import RECIPES, FloatScaling, NVFP4Scaling, as_spec, is_stochastic
+
+
+def same(got, want):
+    pairs = zip(flatten(got), flatten(want), strict=True)
+    return got.shape == want.shape and all(torch.equal(a, b) for a, b in pairs)
+
+
+def constant_shards(values, rows, columns, spec, group=None, **options):
+    group = group or dist.group.WORLD
+    whole = torch.tensor(values).repeat_interleave(rows)[:, None].repeat(1, columns)
+    return all_gather_quantized(whole.chunk(2)[group.rank()], spec, group, **options), whole
+
+
+def _two_ranks():
+    q, whole = constant_shards([1.0, 8.0], 16, 32, "current")  # F15
+    assert 1 / q.scales["scale_inv"].item() == pytest.approx(56)
+    assert torch.allclose(q.dequantize(), whole)
+
+    for values in ([torch.nan, 2.0], [2.0, torch.nan]):  # F17
+        q, _ = constant_shards(values, 16, 32, FloatScaling(convention="torchao"))
+        assert q.scales["scale"].isnan().all()
+        q, whole = constant_shards(
+            values, 16, 32, "current"
+        )  # its amax skips NaN; its codes do not
+        assert torch.equal(decode(q.codes, E4M3).isnan(), whole.isnan())
+
+    q, whole = constant_shards([1.0, 16.0], 32, 64, "mxfp8")  # F18
+    assert q.scales["scale_e8m0"].tolist() == [[119, 119]] * 32 + [[123, 123]] * 32
+    assert torch.equal(q.dequantize(), whole)
+
+    q, whole = constant_shards([1.0, 16.0], 48, 32, "mxfp8", columnwise=True)  # F20
+    assert q.scales["scale_e8m0"].tolist() == [[119, 123, 123]] * 32
+    assert same(q, bitproof.quantize(whole, "mxfp8", columnwise=True))
+
+    with pytest.raises(ValueError, match=r"shards of \[24, 24\] rows cut a block"):
+        constant_shards([1.0, 2.0], 24, 32, "nvfp4", columnwise=True)
+
+
+def test_f15_f17_f18_f20():
+    on_ranks(2, _two_ranks)
+
+
+def _tensor_axis():
+    group = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp")).get_group("tp")
+    q, whole = constant_shards([1.0, 8.0], 16, 32, "current", group)
+    return q.scales["scale_inv"].item() * 448, same(q, bitproof.quantize(whole, "current"))
+
+
+def test_f16():
+    assert on_ranks(4, _tensor_axis) == [(pytest.approx(8), True)] * 4
+
+
+def _uneven():
+    sizes = []
+    for rows in (64, 2):
+        whole, split = torch.randn(rows, 16), Split.chunks(rows, dist.group.WORLD)
+        shard = Shard(whole.split(split.rows)[dist.get_rank()], as_spec("current"), False, split)
+        assert same(shard.gather(), bitproof.quantize(whole, "current"))
+        sizes.append(len(shard.payload))
+    return sizes
+
+
+def test_f19():
+    assert on_ranks(3, _uneven) == [[22 * 16, 16]] * 3
+
+
+def _any_split():
+    rng = random.Random(0)
+    specs = [s for recipe in RECIPES.values() for s in recipe.specs if not is_stochastic(s)]
+    specs = [
+        *dict.fromkeys(specs),
+        NVFP4Scaling(convention="torchao"),
+        FloatScaling(tile=(None, 1)),
+    ]
+    for spec in specs * 10:
+        columnwise = rng.random() < 0.5
+        unit = 16 if columnwise and spec.format.bits == 4 else 1
+        rows = [unit * rng.choice([0, 1, rng.randrange(200 // unit)]) for _ in range(2)]
+        rows.append(rng.choice([0, rng.randrange(200)]))
+        whole = torch.randn(sum(rows), rng.randrange(150)) * torch.rand(sum(rows), 1) ** 4
+        own = whole.split(rows)[dist.get_rank()]
+        got = all_gather_quantized(own, spec, dist.group.WORLD, columnwise=columnwise)
+        assert same(got, bitproof.quantize(whole, spec, columnwise=columnwise)), (spec, rows)
+
+
+def test_any_split_of_any_spec():
+    on_ranks(3, _any_split)
