@@ -31,6 +31,13 @@ def _parser() -> argparse.ArgumentParser:
     verify = commands.add_parser("verify", help="compare the oracle and backends with golden files")
     verify.add_argument("folder", metavar="DIR", type=Path, help="vectors, or tensor dumps")
     add_stack_arguments(verify)
+
+    report = commands.add_parser("report", help="write an HTML page and a Markdown summary")
+    report.add_argument("folder", metavar="DIR", type=Path, help="results, or one session's folder")
+
+    diff = commands.add_parser("diff", help="show what changed between two runs")
+    diff.add_argument("old", metavar="OLD", type=Path, help="a results folder or a report.json")
+    diff.add_argument("new", metavar="NEW", type=Path)
     return parser
 
 

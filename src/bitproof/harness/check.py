@@ -1,7 +1,7 @@
 """The comparisons of one case, and the record of them that goes into the report."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -49,6 +49,7 @@ class Check:
     def __init__(self) -> None:
         self.measures: dict[str, Measure] = {}
         self.notes: dict[str, str] = {}  # facts worth reporting, such as an accumulator's width
+        self.curves: dict[str, list[float | None]] = {}
         self.findings: set[str] = set()  # ids of the known findings that this case ran into
         self._digest = hashlib.sha256()
 
@@ -81,6 +82,10 @@ class Check:
 
     def _keep(self, new: Measure) -> None:
         self.measures[new.name] = max(self.measures.get(new.name, new), new, key=Measure.closeness)
+
+    def curve(self, name: str, values: Iterable[float]) -> None:
+        """Keep a value for each step, for the report to draw."""
+        self.curves[name] = [value if np.isfinite(value) else None for value in values]
 
     def at_most(self, name: str, error: float, bound: float, meaning: str = "") -> None:
         self.measure(name, error, bound)

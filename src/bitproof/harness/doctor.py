@@ -5,11 +5,12 @@ import json
 import numpy as np
 
 from bitproof.backends import Unsupported
+from bitproof.devices import open_device
 from bitproof.errors import brief
 from bitproof.harness.layer import Layer
 from bitproof.harness.report import terminal
 from bitproof.harness.stack import describe_device, describe_stack
-from bitproof.harness.subject import Subject, open_device, open_subjects
+from bitproof.harness.subject import Subject, open_subjects
 from bitproof.oracle import BF16
 from bitproof.recipes import RECIPES, Recipe
 

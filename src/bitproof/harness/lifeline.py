@@ -7,12 +7,12 @@ import threading
 
 
 def die_with(pipe: int) -> None:
-    """Kill this process's group once the other end of `pipe` closes."""
+    """Kill the group that this process leads, once the other end of `pipe` closes."""
 
     def watch() -> None:
         poller = select.poll()
         poller.register(pipe, 0)  # errors and hang-ups are always reported
         poller.poll()
-        os.killpg(0, signal.SIGKILL)
+        os.killpg(os.getpid(), signal.SIGKILL)
 
     threading.Thread(target=watch, name="lifeline", daemon=True).start()

@@ -11,6 +11,7 @@ from typing import Literal, NoReturn
 from pydantic import BaseModel
 
 import bitproof
+from bitproof.devices import default_device
 from bitproof.errors import BadInput, CannotRun, unknown
 from bitproof.harness.ranks import cluster
 from bitproof.harness.ranks.cluster import Cluster
@@ -38,6 +39,7 @@ SUITES = {
         timeouts=(30, 120),
     ),
     "all-gather": Suite("all_gather", ranks=(2, 3, 4), timeouts=(60, 600)),
+    "e2e-fp8": Suite("e2e", backends=("bitproof",), methods=("quantize",), timeouts=(900, 3600)),
 }
 
 
@@ -54,6 +56,8 @@ class Options(BaseModel):
     case: list[str] = []
     tensors: Path | None = None
     golden: Path | None = None
+    config: Path | None = None
+    findings: Path | None = None
     ranks: list[int] = []
     cluster: Cluster = Cluster()
 
@@ -71,7 +75,7 @@ class Options(BaseModel):
         if backend and backend != "oracle":
             words += ["--backend", backend]
         for name, value in self.model_dump(exclude_defaults=True).items():
-            if name in ("device", "level", "tensors", "golden"):
+            if name in ("device", "level", "tensors", "golden", "config", "findings"):
                 words += [f"--{name}", str(value)]
         if self.ranks:
             words += ["--ranks", ",".join(map(str, self.ranks))]
@@ -106,7 +110,9 @@ def add_stack_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="bitproof, torchao, torch or pkg.module:Class; repeatable (default: all that apply)",
     )
-    parser.add_argument("--device", default="cpu", help="cpu, cuda or cuda:N (default: cpu)")
+    parser.add_argument(
+        "--device", default=default_device(), help="cpu, cuda, cuda:N or xla (default: %(default)s)"
+    )
 
 
 def results_folder(arguments: list[str]) -> Path:
@@ -143,6 +149,10 @@ def parser() -> argparse.ArgumentParser:
     add("--case", action="append", metavar="GLOB", help="only the cases with this id")
     add("--tensors", metavar="PATH", help="numerics: also quantize this safetensors file or folder")
     add("--golden", metavar="DIR", help="numerics: also compare with these golden files")
+    add(
+        "--config", metavar="FILE", help="e2e-fp8: check this training config instead"
+    )
+    add("--findings", metavar="FILE", help="known findings of your own")
     cluster.add_arguments(made)
     return made
 
@@ -151,7 +161,7 @@ def parse(suite: str, arguments: list[str]) -> tuple[Options, list[str]]:
     """The options, and the arguments that are left for pytest."""
     parsed, rest = parser().parse_known_args(arguments)
     given = {name: value for name, value in vars(parsed).items() if value is not None}
-    for name in {"tensors", "golden"} & given.keys():
+    for name in {"tensors", "golden", "config", "findings"} & given.keys():
         if not given[name]:
             raise BadInput(f"--{name} is empty")
         given[name] = Path(given[name]).expanduser()

@@ -7,10 +7,11 @@ import torch
 from _pytest.mark import ParameterSet
 
 from bitproof.backends import BUILT_IN
+from bitproof.devices import open_device
 from bitproof.errors import BadInput, CannotRun, unknown
 from bitproof.harness.golden.folder import read_golden
 from bitproof.harness.options import SUITES, Options
-from bitproof.harness.subject import Subject, open_device, open_subjects
+from bitproof.harness.subject import Subject, open_subjects
 from bitproof.harness.tensors import list_tensors
 from bitproof.recipes import RECIPES, Recipe
 

@@ -13,7 +13,7 @@ import torch
 
 from bitproof import backends, oracle, quant
 from bitproof.backends import Backend, Unsupported
-from bitproof.errors import BadInput, CannotRun, brief
+from bitproof.errors import CannotRun
 from bitproof.formats import Format
 from bitproof.harness.arrays import to_numpy, to_torch, torch_dtype
 from bitproof.harness.check import Mismatch
@@ -112,26 +112,6 @@ def from_backend(q: quant.Quantized, spec: Spec) -> Quantized:
     codes = codes.reshape(math.prod(codes.shape[:-1]), codes.shape[-1])
     scales = {name: np.atleast_2d(to_numpy(q.scales[name])) for name in spec.scale_names}
     return Quantized(codes, scales, spec, q.matrix_shape)
-
-
-def open_device(name: str) -> torch.device:
-    """The device, or the reason why it cannot be used. There is no fallback."""
-    try:
-        device = torch.device(name)
-    except RuntimeError as error:
-        raise BadInput(f"unknown device {name!r}: use cpu, cuda or cuda:N") from error
-    if device.type == "cuda" and not torch.cuda.is_available():
-        why = (
-            "no GPU is visible. Check the driver, and give docker run --gpus all"
-            if torch.backends.cuda.is_built()
-            else f"torch {torch.__version__} is built without CUDA, so it sees no GPU"
-        )
-        raise CannotRun(f"--device {name}: {why}")
-    try:
-        torch.ones(1, device=device).item()
-    except Exception as error:
-        raise CannotRun(f"--device {name} does not work: {brief(error)}") from error
-    return device
 
 
 @contextmanager

@@ -34,6 +34,7 @@ def conclude(
             "measures": measures,
             "digest": check.digest,
             "notes": check.notes,
+            "curves": check.curves,
             "findings": sorted(seen),
         }
     )

@@ -3,6 +3,7 @@
 from collections import Counter
 from pathlib import Path
 
+from bitproof.devices import open_device
 from bitproof.harness.check import Check
 from bitproof.harness.golden.folder import Golden, read_golden
 from bitproof.harness.golden.manifest import Damage
@@ -10,7 +11,7 @@ from bitproof.harness.golden.reference import ORACLE
 from bitproof.harness.golden.vectors import Candidate
 from bitproof.harness.report import terminal
 from bitproof.harness.report.model import Case, clean
-from bitproof.harness.subject import Subject, open_device, open_subjects
+from bitproof.harness.subject import Subject, open_subjects
 from bitproof.harness.verdicts import conclude
 
 

@@ -57,6 +57,7 @@ class Case(BaseModel):
     measures: list[Measure] = []
     digest: str | None = None  # of the output bits
     notes: dict[str, str] = {}
+    curves: dict[str, list[float | None]] = {}  # such as a loss at each step; null if not finite
     findings: list[str] = []
     repeat: str | None = None  # the command that repeats a failure
     vector: str | None = None  # folder of the smallest failing input, relative to the report
