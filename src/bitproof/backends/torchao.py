@@ -180,7 +180,8 @@ class TorchAO:
 
     def shard(self, model: nn.Module, layers: Sequence[str], **options: Any) -> None:
         """`convert` has put torchao's own all-gather hooks on the weights."""
-        parallel.shard(model, layers, **options | {"quantized_gather": False})
+        options["quantized_gather"] = False
+        parallel.shard(model, layers, **options)
 
 
 def _config(recipe: Recipe, device: torch.device, **options: bool) -> Any:

@@ -45,7 +45,8 @@ def clip_grad_norm_(
     by_mesh: dict[DeviceMesh | None, list[Tensor]] = {_mesh_of(t): [] for t in parameters}
     for grad in _grads(parameters):
         by_mesh.setdefault(_mesh_of(grad), []).append(grad)
-    norms, every_group = [], {}
+    norms = []
+    every_group: dict[tuple[int, ...], ProcessGroup] = {}
     for mesh, grads in by_mesh.items():
         groups = _groups_of(mesh)
         norms.append(all_reduce_norm(_own_norm(grads, p, groups.values()), p, [*groups.values()]))

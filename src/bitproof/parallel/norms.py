@@ -40,7 +40,7 @@ def local_norm(tensors: Iterable[Tensor], p: float) -> float:
 
 
 def _chunk_norm(x: Tensor, p: float) -> Tensor:
-    wide = x.cdouble().abs() if x.is_complex() else x.double()
+    wide = x.to(torch.complex128).abs() if x.is_complex() else x.double()
     if p <= _SAFE_POWER and x.element_size() <= 4:
         return torch.linalg.vector_norm(wide, p)
     top = wide.abs().max()

@@ -97,7 +97,7 @@ class ShardedWeight(Tensor):
         if out is None:
             parts = [part.clone() for part in parts]  # FSDP2 frees each one's whole storage
             return QuantizedWeight(parts, self.how.shape, param_dtype), parts
-        weight = out._local_tensor if isinstance(out, DTensor) else out
+        weight: Any = out._local_tensor if isinstance(out, DTensor) else out
         for old, new in zip(weight.parts(), parts, strict=True):
             old.data.copy_(new)  # autograd has saved these, and must see no change
         return None
