@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from importlib import import_module
 from pathlib import Path
 
 import bitproof
@@ -24,6 +25,10 @@ def _parser() -> argparse.ArgumentParser:
     check.add_argument("suite", metavar="SUITE", help=", ".join(SUITES))
     check.add_argument("arguments", nargs=argparse.REMAINDER)
 
+    commands.add_parser(
+        "train", help="fine-tune a model from an axolotl-style config", add_help=False
+    )
+
     doctor = commands.add_parser("doctor", help="show versions, and what each backend offers")
     doctor.add_argument("--json", action="store_true", help="print JSON")
     add_stack_arguments(doctor)
@@ -38,6 +43,11 @@ def _parser() -> argparse.ArgumentParser:
     diff = commands.add_parser("diff", help="show what changed between two runs")
     diff.add_argument("old", metavar="OLD", type=Path, help="a results folder or a report.json")
     diff.add_argument("new", metavar="NEW", type=Path)
+    diff.add_argument(
+        "--ignore-bits",
+        action="store_true",
+        help="let outputs change while they pass, as between two kinds of device",
+    )
     return parser
 
 
@@ -46,6 +56,8 @@ def main(argv: list[str] | None = None) -> int:
     if argv in (["check", "-h"], ["check", "--help"]):
         argv = ["check", next(iter(SUITES)), "--help"]
     try:
+        if argv[:1] == ["train"]:  # argparse would take a leading flag for its own
+            return import_module("bitproof.train.command").main(argv[1:])
         return _dispatch(_parser().parse_args(argv))
     except BitproofError as error:
         print(f"bitproof: {clean(str(error))}", file=sys.stderr)
@@ -63,6 +75,14 @@ def _dispatch(args: argparse.Namespace) -> int:
         from bitproof.harness.doctor import doctor
 
         return doctor(args.backend, args.device, args.json)
+    if args.command == "report":
+        from bitproof.harness.report.page import publish
+
+        return publish(args.folder)
+    if args.command == "diff":
+        from bitproof.harness.report.diff import diff
+
+        return diff(args.old, args.new, args.ignore_bits)
     from bitproof.harness.golden.verify import verify
 
     return verify(args.folder, args.backend, args.device)

@@ -1,6 +1,7 @@
 """Linear and LayerNormLinear, over several steps: against the oracle and the unquantized layer."""
 
 import copy
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -66,6 +67,8 @@ def check_quantized(check, name, got, want, unquantized):
     floor, bound = max(right - slack, right / 2), right + slack
     check.measure(f"{name} against unquantized", error, bound, floor)
     if not floor <= error <= bound:
+        with suppress(Mismatch):
+            check.within(name, got, want)  # for its map
         why = (
             "too close: this GEMM was not quantized as the recipe says" if error < floor else "off"
         )

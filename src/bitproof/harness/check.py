@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from bitproof.formats import Format
-from bitproof.harness.report.model import Measure
+from bitproof.harness.report.model import MAP_COLUMNS, MAP_ROWS, Map, Measure
 from bitproof.oracle import Array, decode
 from bitproof.oracle.bounds import Estimate
 
@@ -45,12 +45,27 @@ def show(value: np.generic, fmt: Format | None = None) -> str:
     return f"{value.astype(np.float64):.9g} (0x{bits:0{2 * value.itemsize}X})"
 
 
+def map_of(name: str, wrong: Array) -> Map:
+    """Cells are powers of two on each side, so that they line up with blocks."""
+    matrix = wrong.reshape(-1, wrong.shape[-1])
+    counts, cell, sizes = matrix, [], []
+    for axis, (length, most) in enumerate(zip(matrix.shape, (MAP_ROWS, MAP_COLUMNS), strict=True)):
+        cell.append(1 << ((length - 1) // most).bit_length())
+        starts = np.arange(0, length, cell[-1])
+        counts = np.stack([part.sum(axis) for part in np.split(counts, starts[1:], axis)], axis)
+        sizes.append(np.diff(starts, append=length))
+    ninths = -(-9 * counts // np.outer(*sizes))
+    rows = ["".join(map(str, row)) for row in ninths]
+    return Map(name=name, shape=matrix.shape, cell=(cell[0], cell[1]), rows=rows)
+
+
 class Check:
     def __init__(self) -> None:
         self.measures: dict[str, Measure] = {}
         self.notes: dict[str, str] = {}  # facts worth reporting, such as an accumulator's width
         self.curves: dict[str, list[float | None]] = {}
         self.findings: set[str] = set()  # ids of the known findings that this case ran into
+        self.map: Map | None = None  # of the last comparison that failed
         self._digest = hashlib.sha256()
 
     @property
@@ -59,13 +74,15 @@ class Check:
 
     def export(self) -> dict[str, Any]:
         measures = [measure.model_dump() for measure in self.measures.values()]
-        return {"measures": measures, "notes": self.notes, "digest": self.digest}
+        where = self.map and self.map.model_dump()
+        return {"measures": measures, "notes": self.notes, "digest": self.digest, "map": where}
 
     def absorb(self, exported: dict[str, Any]) -> None:
         """Take in what one rank compared."""
         for measure in exported["measures"]:
             self._keep(Measure(**measure))
         self.notes = exported["notes"] | self.notes
+        self.map = self.map or (exported["map"] and Map(**exported["map"]))
         self._digest.update(str(exported["digest"]).encode())
 
     def output(self, name: str, got: Array, like: Array, *, same_dtype: bool = True) -> None:
@@ -83,9 +100,13 @@ class Check:
     def _keep(self, new: Measure) -> None:
         self.measures[new.name] = max(self.measures.get(new.name, new), new, key=Measure.closeness)
 
+    def locate(self, name: str, wrong: Array) -> None:
+        """Keep where an output is wrong, for the report to draw."""
+        self.map = map_of(name, wrong) if wrong.any() else None
+
     def curve(self, name: str, values: Iterable[float]) -> None:
         """Keep a value for each step, for the report to draw."""
-        self.curves[name] = [value if np.isfinite(value) else None for value in values]
+        self.curves[name] = [float(value) if np.isfinite(value) else None for value in values]
 
     def at_most(self, name: str, error: float, bound: float, meaning: str = "") -> None:
         self.measure(name, error, bound)
@@ -108,6 +129,7 @@ class Check:
         self.measure(name, int(np.count_nonzero(wrong)), 0)
         if wrong.any():
             at = first(wrong)
+            self.locate(name, wrong)
             raise Mismatch(
                 f"{name}: {wrong.sum()} of {wrong.size} differ. First at {list(at)}: "
                 + ("" if source is None else f"input {show(source[at])}, ")
@@ -130,6 +152,7 @@ class Check:
         self.measure(name, error.flat[ratio.argmax()], slack.flat[ratio.argmax()])
         if wrong.any():
             at = first(wrong)
+            self.locate(name, wrong)
             raise Mismatch(
                 f"{name}: {wrong.sum()} of {wrong.size} are out of bounds. First at {list(at)}: "
                 f"expected {value[at]:.9g} +- {slack[at]:.3g}, got {got[at]:.9g}"

@@ -49,6 +49,7 @@ def _compare(check: Check, subject: Subject, x: Array, spec: Spec, columnwise: b
             if (wrong & excused).any():
                 check.findings.add(finding.id)
                 unexplained &= np.logical_not(excused)
+    check.locate(name, unexplained)
     if unexplained.any():
         raise Mismatch(describe(name, matrix, got, want, unexplained))
 
@@ -68,6 +69,7 @@ def wrong_elements(check: Check, name: str, got: Quantized, want: Quantized) -> 
             if wrong.size == 0:
                 check.same_bits(f"{name} {key}", got.scales[key], scale)
             wrong |= spread(wrong_scales, _tile_of(key, want.spec), want.shape)
+    check.locate(name, wrong)
     return wrong
 
 

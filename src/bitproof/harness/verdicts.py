@@ -33,9 +33,10 @@ def conclude(
             "bound": tightest and tightest.bound,
             "measures": measures,
             "digest": check.digest,
-            "notes": check.notes,
+            "notes": {clean(name, 200): clean(note) for name, note in check.notes.items()},
             "curves": check.curves,
             "findings": sorted(seen),
+            "map": check.map if verdict == "failed" else None,
         }
     )
 

@@ -1,1 +1,1 @@
-"""What a run leaves behind: JSON, JUnit and a terminal summary."""
+"""What a run leaves behind (JSON, JUnit, a terminal summary), and what is made from that."""

@@ -1,18 +1,21 @@
-"""Writes report.json and junit.xml. A reader sees the old file or the new, never a part."""
+"""Writes and reads reports. A reader sees the old file or the new, never a part."""
 
 import io
+import json
 import os
 import shutil
 from pathlib import Path
 
 from junitparser import Error, Failure, JUnitXml, Skipped, TestCase, TestSuite
+from pydantic import ValidationError
 
 from bitproof.errors import BadInput
 from bitproof.harness.report.model import MAX_MESSAGE, Case, Report, clean
 
 # Together these keep junit.xml under 30 MB, where escaping makes one character six bytes.
 MAX_JUNIT_CASES = 20_000
-_MESSAGE_BUDGET = 1_000_000
+_MESSAGE_BUDGET, _NOTES_BUDGET = 1_000_000, 200_000
+MAX_REPORT_BYTES = 2**28
 _SEVERITY = ("error", "failed", "not_run", "known", "skipped", "passed")
 
 
@@ -20,7 +23,7 @@ def prepare(folder: Path) -> None:
     """Make the session's folder, prove that it is writable, and drop an earlier run's vectors."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        _replace(folder / "pytest.log", b"")
+        replace(folder / "pytest.log", b"")
         if (folder / "failures").exists():
             shutil.rmtree(folder / "failures")
     except OSError as error:
@@ -32,11 +35,51 @@ def prepare(folder: Path) -> None:
 
 
 def write(report: Report, folder: Path) -> None:
-    _replace(folder / "report.json", report.model_dump_json(indent=1).encode() + b"\n")
-    _replace(folder / "junit.xml", junit(report))
+    replace(folder / "report.json", report.model_dump_json(indent=1).encode() + b"\n")
+    replace(folder / "junit.xml", junit(report))
 
 
-def _replace(path: Path, data: bytes) -> None:
+def read(path: Path) -> dict[str, Report]:
+    """By session: the reports of a results folder, of one session's folder, or of one file."""
+    if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises on a name that is too long)
+        raise BadInput(f"{path} does not exist")
+    if (file := single(path)) is not None:
+        report = _read(file)
+        return {report.session: report}
+    if not (found := sorted(path.glob("*/report.json"))):
+        raise BadInput(f"no report.json in {path}, or in a folder directly under it")
+    return {file.parent.name: _read(file) for file in found}
+
+
+def single(path: Path) -> Path | None:
+    """The report's file, where the path names one session."""
+    file = path / "report.json" if path.is_dir() else path
+    return file if os.path.lexists(file) else None
+
+
+def _read(file: Path) -> Report:
+    try:
+        with file.open("rb") as stream:
+            raw = stream.read(MAX_REPORT_BYTES + 1)
+        if len(raw) > MAX_REPORT_BYTES:
+            raise BadInput(f"it is over the limit of {MAX_REPORT_BYTES >> 20} MB")
+        data = json.loads(raw)  # from bytes, it takes a BOM and UTF-16
+        if isinstance(data, dict) and (version := data.get("schema_version", 1)) != 1:
+            raise BadInput(f"its schema_version is {version!r:.40}, and this bitproof reads 1")
+        return Report.model_validate(data)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        why = f"{'.'.join(map(str, problem['loc'])) or 'the top level'}: {problem['msg']}"
+    except OSError as error:
+        why = str(error.strerror)
+    except RecursionError:
+        why = "it is nested too deeply"
+    except ValueError as error:
+        why = str(error)
+    raise BadInput(f"cannot read {file} as a report: {why}")
+
+
+def replace(path: Path, data: bytes) -> None:
     partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
     partial.write_bytes(data)
     partial.replace(path)
@@ -66,7 +109,8 @@ def junit(report: Report) -> bytes:
         cases = [Case(id="session/run", verdict="error", message=report.cause), *cases]
     with_text = sum(case.verdict != "passed" for case in cases)
     limit = min(MAX_MESSAGE, _MESSAGE_BUDGET // max(with_text, 1))
-    suite.add_testcases([_test_case(report.session, case, limit) for case in cases])
+    with_notes = sum(len(_notes(case)) for case in cases) <= _NOTES_BUDGET
+    suite.add_testcases([_test_case(report.session, case, limit, with_notes) for case in cases])
     document = JUnitXml("bitproof")
     document.add_testsuite(suite)
     document.update_statistics()
@@ -75,14 +119,19 @@ def junit(report: Report) -> bytes:
     return buffer.getvalue()
 
 
-def _test_case(session: str, case: Case, limit: int) -> TestCase:
-    entry = TestCase(case.id, f"{session}.{case.id.partition('/')[0]}", round(case.seconds, 3))
+def _notes(case: Case) -> str:
+    return clean("".join(f"\n{name}: {value}" for name, value in case.notes.items()))
+
+
+def _test_case(session: str, case: Case, limit: int, with_notes: bool) -> TestCase:
+    entry = TestCase(case.id, f"{session}.{case.check}", round(case.seconds, 3))
     if case.verdict != "passed":
         kind = {"failed": Failure, "error": Error}.get(case.verdict, Skipped)
         message = case.message or "not run"
         result = kind(clean(message.partition("\n")[0], min(limit, 300)), case.verdict)
         result.text = clean(message + (f"\nRepeat: {case.repeat}" if case.repeat else ""), limit)
         entry.result = [result]
-    if case.arithmetic:
-        entry.system_out = f"arithmetic: {case.arithmetic}"
+    said = f"arithmetic: {case.arithmetic}" if case.arithmetic else ""
+    if said := (said + (_notes(case) if with_notes else "")).strip():
+        entry.system_out = said
     return entry

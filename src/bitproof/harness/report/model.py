@@ -3,16 +3,19 @@
 import math
 import re
 from collections import Counter
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field, PositiveInt
 
 Verdict = Literal["passed", "failed", "error", "skipped", "known", "not_run"]
 Arithmetic = Literal["native", "emulated", "undeclared"]
 
 MAX_MESSAGE = 8000
-# Control characters but tab and newline, and what else XML 1.0 forbids.
-_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
+MAP_ROWS, MAP_COLUMNS = 32, 64
+# Control characters but tab and newline, what else XML 1.0 forbids, and what reverses text.
+_UNPRINTABLE = re.compile(
+    "[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff\u202a-\u202e\u2066-\u2069]"
+)
 
 
 def clean(text: str, limit: int = MAX_MESSAGE) -> str:
@@ -42,6 +45,18 @@ class Measure(BaseModel):
         return self.error / self.bound if self.bound else 0.0
 
 
+class Map(BaseModel):
+    """Where an output is wrong. It is seen as a matrix, and cut into cells."""
+
+    name: str
+    shape: tuple[PositiveInt, PositiveInt]
+    cell: tuple[PositiveInt, PositiveInt]  # the rows and columns of one
+    # A digit for each cell: the share of its elements that are wrong, in ninths, rounded up.
+    rows: list[Annotated[str, Field(pattern=f"^[0-9]{{1,{MAP_COLUMNS}}}$")]] = Field(
+        min_length=1, max_length=MAP_ROWS
+    )
+
+
 class Case(BaseModel):
     """One check of one backend. `error` and `bound` are those of its tightest measure."""
 
@@ -61,6 +76,19 @@ class Case(BaseModel):
     findings: list[str] = []
     repeat: str | None = None  # the command that repeats a failure
     vector: str | None = None  # folder of the smallest failing input, relative to the report
+    map: Map | None = None
+
+    @property
+    def check(self) -> str:
+        return self.id.partition("/")[0]
+
+    @property
+    def failed(self) -> bool:
+        return self.verdict in ("failed", "error")
+
+    @property
+    def ran(self) -> bool:
+        return self.verdict not in ("skipped", "not_run")
 
 
 class Report(BaseModel):

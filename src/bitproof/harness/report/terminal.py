@@ -1,7 +1,6 @@
 """What a person sees: progress while a suite runs, then a summary."""
 
 import time
-from collections import Counter, defaultdict
 from pathlib import Path
 from textwrap import indent
 from typing import Self
@@ -11,10 +10,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from bitproof.harness.findings import all_findings
+from bitproof.harness.report import overview
 from bitproof.harness.report.model import Case, Report, clean
 
 _LOG_INTERVAL = 15.0  # seconds between progress lines where there is no terminal
+_STYLES = {"bad": "bold red", "good": "green", "known": "yellow", "dim": "dim"}
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -74,61 +74,38 @@ def summarize(report: Report, folder: Path) -> None:
         print_details(out, report.cases, failures=5)
     if report.cause:
         console(stderr=True).print(f"bitproof: {report.cause}", style="red")
-    n = report.counts()
     out.print(f"Reports: {folder}/junit.xml, {folder}/report.json")
     if report.cases:
         out.print(
-            f"{report.status.upper()} in {report.seconds:.0f} s: {n['passed']} passed, "
-            f"{n['failed'] + n['error']} failed, {n['known']} known findings, "
-            f"{n['skipped']} skipped" + (f", {n['not_run']} not run" if n["not_run"] else ""),
+            f"{report.status.upper()} in {report.seconds:.0f} s: {overview.tally(report.cases)}",
             style="bold green" if report.status == "passed" else "bold red",
         )
 
 
 def _grid(cases: list[Case]) -> Table:
-    cells: dict[str, dict[str, list[Case]]] = defaultdict(lambda: defaultdict(list))
-    by_recipe = any(case.recipe for case in cases)
-    for case in cases:
-        row = (case.recipe or "(any)") if by_recipe else case.id.partition("/")[0]
-        cells[row][case.backend or "-"].append(case)
-    backends = list(dict.fromkeys(case.backend or "-" for case in cases))
-    grid = table("recipe" if by_recipe else "check", *backends)
-    for row, by_backend in sorted(cells.items()):
-        grid.add_row(row, *(_cell(by_backend[backend]) for backend in backends))
+    found = overview.grid(cases)
+    grid = table(found.corner, *found.columns)
+    for name, cells in found.rows.items():
+        parts = ([Text(text, _STYLES[tone]) for text, tone in cell] for cell in cells)
+        grid.add_row(name, *map(Text(", ").join, parts))
     return grid
-
-
-def _cell(cases: list[Case]) -> Text:
-    n = Counter(case.verdict for case in cases)
-    failed = n["failed"] + n["error"]
-    if not (failed or n["passed"] or n["known"]):
-        return Text("not run" if n["not_run"] else "unavailable" if cases else "", "dim")
-    parts = [Text(f"{failed} FAILED", "bold red")] if failed else []
-    parts.append(Text(f"{n['passed']} ok", "green"))
-    if n["known"]:
-        parts.append(Text(f"{n['known']} known", "yellow"))
-    facts = sorted({case.arithmetic for case in cases if case.arithmetic})
-    bits = [case.notes["accumulator_bits"] for case in cases if "accumulator_bits" in case.notes]
-    parts += [Text(fact, "dim") for fact in (*facts, *(f"{b}-bit sums" for b in bits))]
-    return Text(", ").join(parts)
 
 
 def print_details(out: Console, cases: list[Case], *, failures: int) -> None:
     """Why cases were skipped, which known findings showed, and the first failures."""
-    skips = Counter(case.message for case in cases if case.verdict == "skipped")
+    skips = overview.skips(cases)
     if skips:
         out.print("Skipped", style="bold")
-    for reason, count in skips.most_common(12):
+    for reason, count in skips[:12]:
         out.print(f"{count:6}  {clean(reason, 200)}", style="dim")
-    known = Counter(name for case in cases for name in case.findings)
+    known = overview.known(cases)
     if known:
         out.print(
             "Known findings (real faults of a backend; they do not fail the run)", style="bold"
         )
-    for finding in all_findings():
-        if finding.id in known:
-            out.print(f"{known[finding.id]:6}  {finding.id}: {finding.summary}", style="yellow")
-    failed = [case for case in cases if case.verdict in ("failed", "error")]
+    for finding, count in known:
+        out.print(f"{count:6}  {finding}", style="yellow")
+    failed = [case for case in cases if case.failed]
     for case in failed[:failures]:
         out.print(f"\n{case.verdict.upper()} {case.id}", style="bold red")
         out.print(indent(clean(case.message, 2000), "  "))

@@ -1,0 +1,96 @@
+"""`bitproof diff` names each kind of change, and exits 1 for those that are for the worse."""
+
+import pytest
+from samples import case, hostile, report, saved, training
+
+from bitproof.cli import main
+
+OTHER = case("cast/ours")
+
+
+@pytest.fixture
+def diff(tmp_path, capsys):
+    def run(old, new, *options, under=""):
+        paths = [saved(tmp_path / name, *r) / under for name, r in (("old", old), ("new", new))]
+        code = main(["diff", *map(str, paths), *options])
+        return code, "".join(capsys.readouterr())
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "code", "says"),
+    [
+        ({}, {"seconds": 9}, 0, "No difference"),
+        ({}, {"digest": "bb"}, 1, "other bits: 1\n    quantize/ours-current  aa -> bb"),
+        ({}, {"verdict": "failed", "message": "y\nz"}, 1, "passed -> failed: y\n"),
+        ({}, {"verdict": "known"}, 1, "Worse verdict"),
+        ({}, {"verdict": "skipped", "message": "no kernel"}, 1, "passed -> skipped: no kernel"),
+        ({}, {"verdict": "not_run"}, 1, "Stopped running"),
+        ({}, None, 1, "passed -> absent"),
+        ({"verdict": "failed"}, None, 1, "failed -> absent"),
+        ({"verdict": "skipped"}, None, 0, "No difference"),
+        ({"arithmetic": "native"}, {"arithmetic": "emulated"}, 1, "native -> emulated"),
+        ({"verdict": "known"}, {"digest": "bb"}, 0, "Better verdict"),
+        ({"verdict": "failed"}, {"verdict": "failed"}, 0, "No difference"),
+        ({"verdict": "failed"}, {"verdict": "error"}, 0, "Still failing"),
+        (None, {}, 0, "Started running"),
+        (None, {"verdict": "failed"}, 1, "absent -> failed"),
+        (
+            {"notes": {"accumulator_bits": "24"}},
+            {"notes": {"accumulator_bits": "14"}},
+            0,
+            "24 -> 14",
+        ),
+    ],
+)
+def test_a_change_of_one_case(diff, old, new, code, says):
+    runs = (
+        [report(OTHER, *[case(**f) for f in [fields] if f is not None])] for fields in (old, new)
+    )
+    got, output = diff(*runs)
+    assert says in output
+    assert got == code
+
+
+@pytest.mark.parametrize("under", ["", "numerics", "numerics/report.json"])
+def test_a_new_version_alone_is_shown_and_passes(diff, under):
+    code, output = diff([report(OTHER)], [report(OTHER, stack={"torch": "2.14.0"})], under=under)
+    assert code == 0
+    assert "torch: 2.13.0 -> 2.14.0\n  device: cpu -> absent" in output
+
+
+def test_a_session_that_is_gone_regresses(diff):
+    code, output = diff([report(OTHER), training()], [report(OTHER)])
+    assert code == 1
+    assert "e2e-fp8\n  The session stopped running" in output
+
+
+def test_a_killed_run_regresses_even_against_its_like(diff):
+    killed = [report(OTHER, status="incomplete", cause="the run did not finish")]
+    assert diff(killed, killed)[0] == 1
+
+
+@pytest.mark.parametrize(("options", "code"), [((), 3), (["--ignore-bits"], 0)])
+def test_bits_of_other_seeds_are_not_compared(diff, options, code):
+    got, output = diff([report(case())], [report(case(digest="bb"), seed=1)], *options)
+    assert got == code
+    assert "other bits" not in output
+
+
+def test_comparing_nothing_is_not_green(diff):
+    assert diff([report()], [report(OTHER)])[0] == 3
+
+
+def test_other_sessions_are_refused(diff):
+    code, output = diff([report(OTHER)], [training()])
+    assert code == 2
+    assert "share no session" in output
+
+
+def test_hostile_text_stays_short_and_starts_no_line(diff):
+    code, output = diff([report(OTHER)], [hostile(300)])
+    assert code == 1
+    assert len(output) < 20_000
+    assert "\x1b" not in output
+    assert not any(line.strip().startswith("::") for line in output.splitlines())
