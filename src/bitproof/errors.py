@@ -8,6 +8,12 @@ class BitproofError(Exception):
     exit_code: int
 
 
+class Failed(BitproofError):
+    """It ran, and went wrong."""
+
+    exit_code = 1
+
+
 class BadInput(BitproofError, ValueError):
     """Wrong use, or a file that cannot be read."""
 

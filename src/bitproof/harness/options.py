@@ -11,13 +11,11 @@ from typing import Literal, NoReturn
 from pydantic import BaseModel
 
 import bitproof
+from bitproof import cluster
+from bitproof.cluster import MAX_RANKS, Cluster
 from bitproof.devices import default_device
 from bitproof.errors import BadInput, CannotRun, unknown
-from bitproof.harness.ranks import cluster
-from bitproof.harness.ranks.cluster import Cluster
 from bitproof.recipes import RECIPES
-
-MAX_RANKS = 4096
 
 
 @dataclass(frozen=True)
@@ -149,9 +147,7 @@ def parser() -> argparse.ArgumentParser:
     add("--case", action="append", metavar="GLOB", help="only the cases with this id")
     add("--tensors", metavar="PATH", help="numerics: also quantize this safetensors file or folder")
     add("--golden", metavar="DIR", help="numerics: also compare with these golden files")
-    add(
-        "--config", metavar="FILE", help="e2e-fp8: check this training config instead"
-    )
+    add("--config", metavar="FILE", help="e2e-fp8: check this training config instead")
     add("--findings", metavar="FILE", help="known findings of your own")
     cluster.add_arguments(made)
     return made

@@ -14,10 +14,9 @@ from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
+from bitproof.cluster import JOIN_SECONDS, LOOPBACK
 from bitproof.harness.lifeline import die_with
 from bitproof.harness.options import Options, pytest_arguments
-from bitproof.harness.ranks.board import JOIN_SECONDS
-from bitproof.harness.ranks.cluster import LOOPBACK
 
 
 def main(link: dict[str, Any]) -> None:

@@ -8,9 +8,8 @@ from typing import Any
 
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
+from bitproof.cluster import JOIN_SECONDS
 from bitproof.harness.options import Options
-
-JOIN_SECONDS = 600  # for every node to turn up and start its ranks, as in torchrun
 
 
 class Board:

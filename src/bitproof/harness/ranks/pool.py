@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from bitproof.backends import Unsupported
+from bitproof.cluster import JOIN_SECONDS
 from bitproof.errors import BadInput, CannotRun
 from bitproof.harness.check import Check, Mismatch
 from bitproof.harness.options import Options
 from bitproof.harness.ranks import node
-from bitproof.harness.ranks.board import JOIN_SECONDS, Board, wait
+from bitproof.harness.ranks.board import Board, wait
 from bitproof.harness.verdicts import RankError
 
 _GRACE = 3.0  # seconds that the others get, at least, once one rank has failed

@@ -10,6 +10,8 @@ from pydantic import BaseModel
 from bitproof.errors import BadInput, CannotRun
 
 LOOPBACK = "127.0.0.1"
+MAX_RANKS = 4096
+JOIN_SECONDS = 600  # for every node to turn up and start its ranks, as in torchrun
 _FLAGS = {
     "nnodes": (int, "how many machines run this command (default: 1)"),
     "nproc-per-node": (str, "ranks on each; 'auto' or 'gpu' is one for each GPU"),

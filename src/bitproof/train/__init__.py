@@ -1,0 +1,1 @@
+"""`bitproof train`: full fine-tuning from an axolotl-style config. See docs/training.md."""

@@ -1,0 +1,97 @@
+"""Watches one forward and backward pass, to say which GEMMs really ran in low precision.
+
+It reads operators, and trusts no module's name: a GEMM counts as quantized if both operands are
+one-byte tensors, or were computed from such tensors inside the layer.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+from torch.utils.weak import WeakIdKeyDictionary
+
+from bitproof.parallel.traffic import Traffic
+
+_GEMMS = ("mm", "addmm", "bmm", "matmul", "linear", "gemm", "_scaled_mm", "_scaled_mm_v2")
+
+
+class Audit(Traffic):
+    def __init__(self, layers: dict[str, nn.Module], captured: Iterable[str] = ()) -> None:
+        super().__init__()
+        self.layers, self.captured = layers, set(captured)
+        # Quantized GEMMs under "forward" and "backward"; the others of the forward under "plain".
+        self.counts: dict[str, Counter[str]] = {name: Counter() for name in layers}
+        self.tensors: dict[str, Tensor] = {}
+        self.gathered = 0  # bytes, in the forward pass
+        self._inside: list[tuple[str, str]] = []  # the layer that is running, and in which pass
+        self._narrow = WeakIdKeyDictionary()
+        self._hooks = ExitStack()
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        with self._hooks as hooks, torch.compiler.set_stance("force_eager"), self:
+            for name, layer in self.layers.items():
+                enter, leave = partial(self._enter, name), partial(self._leave, name)
+                hooks.enter_context(layer.register_forward_pre_hook(enter))
+                hooks.enter_context(layer.register_forward_hook(leave, always_call=True))
+            yield
+
+    def run(self, func: Any, args: Any, kwargs: Any) -> Any:
+        result = func(*args, **kwargs)
+        name = func.__name__.partition(".")[0]
+        if "gather" in name and "c10d" in func.namespace and not _in_backward():
+            self.gathered += max(t.nbytes for t in _tensors((args, result)))
+        if not self._inside:
+            return result
+        narrow = sum(t in self._narrow or _is_one_byte(t) for t in _tensors((args, kwargs)))
+        layer, phase = self._inside[-1]
+        if name in _GEMMS:
+            self.counts[layer][phase if narrow >= 2 or phase == "again" else "plain"] += 1
+        elif narrow:
+            for tensor in _tensors(result):
+                self._narrow[tensor] = True
+        return result
+
+    def _enter(self, name: str, layer: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        self._inside.append((name, "again" if _in_backward() else "forward"))
+        x = args[0].view_as(args[0])  # so that its gradient is this layer's alone
+        self._keep(name, "x", x)
+        self._on_gradient(x, name, "dgrad", self._inside.clear)
+        if name in self.captured and isinstance(weight := layer.weight, Tensor):
+            self._on_gradient(weight, name, "wgrad", lambda: None)
+        return x, *args[1:]
+
+    def _leave(self, name: str, layer: nn.Module, args: object, y: Tensor | None) -> None:
+        self._inside.pop()
+        if y is not None:  # a recomputation may stop half way
+            self._keep(name, "y", y)
+            self._on_gradient(y, name, "dy", lambda: self._inside.append((name, "backward")))
+
+    def _on_gradient(self, tensor: Tensor, name: str, role: str, then: Callable[[], None]) -> None:
+        def hook(grad: Tensor) -> None:
+            self._keep(name, role, grad)
+            then()
+
+        if tensor.requires_grad:
+            self._hooks.enter_context(tensor.register_hook(hook))
+
+    def _keep(self, name: str, role: str, tensor: Tensor) -> None:
+        if name in self.captured:
+            self.tensors[f"{name}.{role}"] = tensor.detach().flatten(0, -2).to("cpu", copy=True)
+
+
+def _in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def _tensors(tree: object) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def _is_one_byte(tensor: Tensor) -> bool:
+    return tensor.element_size() == 1 and tensor.dtype != torch.bool

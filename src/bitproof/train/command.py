@@ -1,0 +1,163 @@
+"""`bitproof train`. Until the config has passed, it loads no torch."""
+
+import argparse
+import os
+import sys
+import tempfile
+from pathlib import Path
+from typing import NoReturn
+
+import yaml
+
+from bitproof import cluster as clusters
+from bitproof.cluster import Cluster
+from bitproof.devices import default_device, open_device
+from bitproof.errors import BadInput, CannotRun
+from bitproof.train import flags
+from bitproof.train.config import Config
+from bitproof.train.document import read_document
+from bitproof.train.resolve import Resolver
+from bitproof.train.state import resume_point
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise BadInput(message)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="bitproof train",
+        usage="%(prog)s CONFIG.yaml [options] [--KEY VALUE ...]",
+        description="Fine-tune a causal language model. Any key of the config is a flag too: "
+        "--learning-rate 1e-5, --no-fp8, --recipe mxfp8, --fsdp-config.offload-params.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("--check", action="store_true", help="check and print the config, and start nothing")
+    add("--num-processes", "--num_processes", type=int, metavar="N", help="ranks on all machines")
+    add("--main-process-port", "--main_process_port", type=int, metavar="P", help="default: any")
+    add("--device", default=default_device(), help="cpu, cuda or xla (default: %(default)s)")
+    add("--capture", type=Path, metavar="FILE", help="save one block's tensors of the first step")
+    add("--launcher", help=argparse.SUPPRESS)  # axolotl's; it is always torchrun
+    clusters.add_arguments(parser)
+    return parser
+
+
+def main(arguments: list[str]) -> int:
+    args, rest = _parser().parse_known_args([word for word in arguments if word != "--"])
+    files, overrides = flags.split(rest)
+    if len(files) != 1:
+        raise BadInput(f"expected one config file, not {' '.join(files) or 'none'}. See --help")
+    path, resolver = Path(files[0]).expanduser(), Resolver()
+    config = resolver.resolve(read_document(path, resolver.notes), overrides)
+    args.master_port = args.master_port or args.main_process_port
+    cluster = clusters.from_arguments(args)
+    if not 0 <= (args.main_process_port or 0) < 2**16:
+        resolver.problems.append(f"--main-process-port: {args.main_process_port} is no port")
+    cluster.port = cluster.port or args.main_process_port or 0
+    world = _world(args, config, cluster, resolver.problems)
+    resolver.problems += _mesh(config, world) if world > 0 else []
+    resolver.problems += _backend_problems(config)
+    if os.environ.get("RANK", "0") == "0":
+        for note in resolver.notes:
+            print(f"note: {note}", file=sys.stderr)
+    resolver.refuse_if_any(path)
+    resume = resume_point(config)
+    if args.check:
+        shown = config.model_dump(mode="json", exclude_none=True)
+        print(yaml.safe_dump(shown, sort_keys=False, allow_unicode=True), end="")
+    else:
+        _train(args, config, cluster, world // cluster.nnodes, resume)
+    return 0
+
+
+def _under_torchrun() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ
+
+
+def _world(args: argparse.Namespace, config: Config, cluster: Cluster, problems: list[str]) -> int:
+    if _under_torchrun():
+        return int(os.environ["WORLD_SIZE"])
+    per_node = cluster.nproc_per_node
+    world = (
+        args.num_processes if args.num_processes is not None else cluster.nnodes * (per_node or 0)
+    )
+    if args.num_processes is None and not world:
+        world = (config.dp_replicate_size or 1) * (config.dp_shard_size or 0)
+        world = world or max(cluster.nnodes * _devices(args), config.dp_replicate_size or 1)
+    nodes = cluster.nnodes
+    if not 0 < world <= clusters.MAX_RANKS or world != nodes * (per_node or world // nodes):
+        problems.append(f"--num-processes: {world} ranks do not fit {nodes} equal node(s)")
+    return world
+
+
+def _devices(args: argparse.Namespace) -> int:
+    if args.device != "cuda":
+        return 1
+    import torch
+
+    return max(torch.cuda.device_count(), 1)
+
+
+def _mesh(config: Config, world: int) -> list[str]:
+    """With no FSDP asked for, every rank is a replica."""
+    replicas, shards = config.dp_replicate_size, config.dp_shard_size
+    shards = shards or (max(world // (replicas or 1), 1) if config.fsdp_config else 1)
+    replicas = replicas or max(world // shards, 1)
+    config.dp_replicate_size, config.dp_shard_size = replicas, shards
+    if replicas * shards == world:
+        return []
+    return [f"dp_shard_size: {replicas} replicas of {shards} shards are not {world} ranks"]
+
+
+def _backend_problems(config: Config) -> list[str]:
+    if config.backend == "bitproof":
+        return []
+    from bitproof.backends import Unsupported, load
+    from bitproof.recipes import RECIPES
+
+    try:
+        backend = load(config.backend, ("convert", "linear"))
+        if config.recipe in RECIPES:
+            for spec in RECIPES[config.recipe].specs:
+                getattr(backend, "define", str)(spec)
+    except (BadInput, CannotRun, Unsupported) as error:
+        return [f"backend: {error}"]
+    return []
+
+
+def _train(
+    args: argparse.Namespace, config: Config, cluster: Cluster, per_node: int, resume: Path | None
+) -> None:
+    import torch
+
+    from bitproof.train import launch
+    from bitproof.train.loop import Job
+    from bitproof.train.samples import prepare
+
+    if ":" in args.device:
+        raise BadInput("ranks take --device cpu, cuda or xla: choose with CUDA_VISIBLE_DEVICES")
+    if args.device == "cuda":
+        open_device("cuda")
+        if per_node > torch.cuda.device_count() and not _under_torchrun():
+            raise CannotRun(f"{per_node} ranks need as many GPUs, not {torch.cuda.device_count()}")
+    elif args.device not in ("cpu", "xla"):
+        raise BadInput(f"unknown device {args.device!r}: use cpu, cuda or xla")
+    launch.quiet()
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # ranks are forks of this process
+    data = prepare(config)
+    try:
+        config.output_dir.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=config.output_dir).close()
+    except OSError as error:
+        raise BadInput(
+            f"output_dir: cannot write to {config.output_dir}: {error.strerror}"
+        ) from None
+    if os.environ.get("RANK", "0") == "0":
+        print("\n".join(data.report))
+    job = Job(config, data, args.device, resume, args.capture)
+    if _under_torchrun():
+        launch.run_rank(job)
+    else:
+        launch.launch(job, cluster, per_node)

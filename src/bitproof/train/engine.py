@@ -1,0 +1,113 @@
+"""All that a rank does with its device and with other ranks: FSDP2, on gloo or NCCL."""
+
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import Tensor, nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from bitproof import parallel
+from bitproof.errors import BadInput, brief
+from bitproof.train import model as models
+from bitproof.train.config import Config
+
+
+class Engine:
+    def __init__(self, config: Config, device: str, backend: Any) -> None:
+        self.config, self.backend = config, backend
+        self.device = torch.device(device)
+        if device == "cuda":
+            self.device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+            torch.cuda.set_device(self.device)
+            torch.set_float32_matmul_precision("high" if config.tf32 else "highest")
+        dist.init_process_group("cpu:gloo,cuda:nccl" if device == "cuda" else "gloo")
+        self.rank, self.world = dist.get_rank(), dist.get_world_size()
+        # What each rank's loss is multiplied by, since FSDP2 averages gradients.
+        self.loss_scale = self.world
+
+    def prepare(self, model: Any, convert: Callable[[], None]) -> Any:
+        """Convert, compile and shard, in that order."""
+        config, fsdp = self.config, self.config.fsdp
+        blocks, groups = models.blocks(model, config), models.groups(model, config)
+        if fsdp.cpu_ram_efficient_loading:
+            whole = {name: p.detach() for name, p in model.named_parameters() if self.rank == 0}
+            for buffer in model.buffers():
+                dist.broadcast(buffer, 0)
+        if config.recipe and config.backend != "bitproof":
+            model.to(self.device)  # other stacks choose their kernels by the weights' device
+        convert()
+        if config.torch_compile:
+            torch._dynamo.config.fail_on_recompile_limit_hit = True  # and not run eager instead
+            torch._dynamo.config.recompile_limit = 64
+            for block in blocks.values() or [model]:
+                block.forward = torch.compile(block.forward)
+        shape = (config.dp_replicate_size or 1, config.dp_shard_size or 1)
+        mesh = init_device_mesh(self.device.type, shape, mesh_dim_names=("replicate", "shard"))
+        getattr(self.backend, "shard", parallel.shard)(
+            model,
+            groups,
+            mesh=mesh if shape[0] > 1 else mesh["shard"],
+            param_dtype=torch.bfloat16 if config.bf16 else None,
+            reshard_after_forward=fsdp.reshard_after_forward,
+            offload=fsdp.offload_params,
+            quantized_gather=config.fp8 and config.fp8_enable_fsdp_float8_all_gather,
+        )
+        if fsdp.cpu_ram_efficient_loading:
+            self._scatter(model, whole)
+        return model
+
+    @torch.no_grad()
+    def _scatter(self, model: nn.Module, whole: dict[str, Tensor]) -> None:
+        for name, shard in model.named_parameters():
+            assert isinstance(shard, DTensor)
+            tensor = whole.pop(name) if self.rank == 0 else torch.empty(shard.shape)
+            tensor = tensor.to(self.device)
+            dist.broadcast(tensor, 0)
+            own = distribute_tensor(tensor, shard.device_mesh, shard.placements, src_data_rank=None)
+            shard.to_local().copy_(own.to_local())
+
+    def clip(self, model: nn.Module, max_norm: float) -> float:
+        return parallel.clip_grad_norm_(model.parameters(), max_norm)
+
+    def step(self, optimizer: torch.optim.Optimizer) -> None:
+        optimizer.step()
+
+    def sum(self, values: Iterable[float]) -> float:
+        """Over all ranks. It is a barrier too."""
+        total = torch.tensor(sum(values), dtype=torch.float64)
+        dist.all_reduce(total)
+        return total.item()
+
+    def whole_weights(self, model: nn.Module) -> dict[str, Tensor]:
+        """On rank 0's host. Other ranks take part, and get nothing."""
+        options = StateDictOptions(full_state_dict=True, cpu_offload=True)
+        return get_model_state_dict(model, options=options)  # type: ignore[return-value]
+
+    def save(self, state: dict[str, Any], folder: Path) -> None:
+        """Each rank writes its own shards."""
+        try:
+            dcp.save(state, checkpoint_id=folder)
+        except dcp.CheckpointException as failure:
+            raise OSError(_first(failure)) from None
+
+    def load(self, state: dict[str, Any], folder: Path) -> None:
+        """In place, from any number of ranks. A key that the folder lacks is an error."""
+        try:
+            dcp.load(state, checkpoint_id=folder)
+        except dcp.CheckpointException as failure:
+            raise BadInput(f"cannot resume from {folder.parent}: {_first(failure)}") from None
+
+    def close(self) -> None:
+        self.sum([])
+        dist.destroy_process_group()
+
+
+def _first(failure: dcp.CheckpointException) -> str:
+    return brief(next(iter(failure.failures.values()))[0])

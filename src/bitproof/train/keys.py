@@ -1,0 +1,95 @@
+"""axolotl's keys that are not honoured: why each has no effect here, or is refused."""
+
+from fnmatch import fnmatchcase
+
+# Older or mistaken spellings of keys in the config.
+ALIASES = {
+    "pad_to_seq_len": "pad_to_sequence_len",
+    "evaluation_strategy": "eval_strategy",
+    "type_of_model": "model_type",
+    "model_revision": "revision_of_model",
+    "float16": "fp16",
+}
+# These switch on an attention kernel, as `attn_implementation` does.
+ATTENTION = {
+    "sdp_attention": "sdpa",
+    "eager_attention": "eager",
+    "flash_attention": "flash_attention_2",
+    "flex_attention": "flex_attention",
+    "xformers_attention": "xformers",
+}
+SAME_ATTENTION = "flash_attention_* flex_attention xformers */*flash-attn*"
+SAME_PLUGINS = "*.LigerPlugin *.CutCrossEntropyPlugin *.KernelsPlugin *.SwanLabPlugin"
+
+NO_EFFECT = {
+    "no logging service is used": "wandb_* use_wandb mlflow_* use_mlflow hf_mlflow_* comet_* "
+    "use_comet trackio_* use_trackio swanlab_* use_swanlab otel_* use_otel_metrics",
+    "nothing is uploaded": "hub_model_id hub_strategy push_dataset_to_hub hf_use_auth_token",
+    "it speeds up the same maths": "liger_* cut_cross_entropy chunked_cross_entropy* use_kernels "
+    "flash_attn_* flex_attn_compile_kwargs torch_compile_backend torch_compile_mode tiled_mlp* "
+    "use_scattermoe use_sonicmoe experts_implementation fused_attn_kernel",
+    "it saves memory, and changes no result": "activation_offloading layer_offloading gc_steps "
+    "experimental_skip_move_to_device low_cpu_mem_usage torch_empty_cache_steps "
+    "gpu_memory_limit max_memory device_map",
+    "data are read whole and tokenized on each run": "dataset_prepared_path dataset_processes "
+    "dataset_num_proc dataset_keep_in_memory dataloader_num_workers dataloader_pin_memory "
+    "dataloader_prefetch_factor streaming streaming_multipack_buffer_size "
+    "skip_prepare_dataset remove_unused_columns sample_packing_eff_est",
+    "no samples or profiles are made": "eval_table_size eval_max_new_tokens debug profiler_steps* "
+    "include_tokens_per_second include_tkps generate_samples",
+    "torchrun sets up the ranks": "local_rank world_size ddp ddp_*",
+    "the model and tokenizer say so themselves": "is_*_derived_model tokenizer_use_fast "
+    "tokenizer_save_jinja_files",
+    "it is always so here": "save_safetensors average_tokens_across_devices bfloat16",
+    "it applies only with `adapter`": "lora_* peft_* loraplus_* qlora_sharded_model_loading",
+    "FSDP2 has no such setting": "fsdp_config.limit_all_gathers fsdp_config.sync_module_states "
+    "fsdp_config.use_orig_params fsdp_config.backward_prefetch fsdp_config.forward_prefetch "
+    "fsdp_config.cpu_offload_pin_memory",
+    "`reshard_after_forward` and `dp_replicate_size` say how to shard": (
+        "fsdp_config.sharding_strategy"
+    ),
+    "the final model is always whole": "fsdp_config.final_state_dict_type "
+    "fsdp_final_state_dict_type",
+    "data sets run no code": "*datasets.trust_remote_code",
+}
+
+# Refused when they are on. Blank, false, 0 or empty, they are off.
+LACKING = {
+    "bitproof trains all weights, with no adapter": "adapter lora_model_dir relora* merge_lora "
+    "unfrozen_parameters lisa_* freeze_* unsloth_* spectrum_*",
+    "bitproof keeps float32 master weights": "load_in_8bit load_in_4bit gptq bnb_config_kwargs "
+    "model_quantization_config* quantize_moe_experts qat quantization",
+    "bitproof shards with FSDP2 only": "deepspeed deepcompile use_ray ray_* "
+    "tensor_parallel_size context_parallel_size sequence_parallel_degree expert_parallel_size "
+    "heads_k_stride ring_attn_func fsdp_config.mixed_precision_policy",
+    "bitproof has no loss scaling: use bf16": "fp16",
+    "bitproof does supervised fine-tuning only": "rl rl_beta trl vllm dpo_* orpo_* kto_* simpo_* "
+    "cpo_* reward_model process_reward_model num_labels center_rewards_coefficient kd_* "
+    "diffusion* pretraining_dataset pretrain_multipack_* use_eaft use_dynamic_finetuning",
+    "bitproof trains on text only": "processor_type image_size image_resize_algorithm",
+    "bitproof loads the model as it is": "base_model_config overrides_of_model_config "
+    "overrides_of_model_kwargs model_config model_kwargs reinit_weights rope_scaling "
+    "resize_token_embeddings_to_32x shrink_embeddings added_tokens_overrides "
+    "fix_untrained_tokens neftune_noise_alpha s2_attention sage_attention scaling_softmax* "
+    "output_router_logits tokenizer_legacy tokenizer_use_mistral_common",
+    "bitproof has no such schedule": "lr_scheduler_kwargs lr_quadratic_warmup lr_div_factor "
+    "lr_groups embedding_lr* optim_args optim_target_modules jagged_restart_* adam_beta3 "
+    "adam_epsilon2 early_stopping_patience load_best_model_at_end metric_for_best_model "
+    "greater_is_better auto_find_batch_size batch_size do_bench_eval do_causal_lm_eval",
+    "bitproof has no such data option": "group_by_length curriculum_sampling min_sample_len "
+    "dataset_exact_deduplication dataset_shard_* shuffle_before_merging_datasets "
+    "default_system_message chat_template_kwargs batch_flattening multipack_real_batches "
+    "dataloader_drop_last eval_sequence_len *datasets.shards* *datasets.field_* "
+    "*datasets.message_field_train* *datasets.split_thinking *datasets.template_thinking_key "
+    "*datasets.drop_system_message *datasets.train_on_eot *datasets.conversation",
+}
+# For these, 1 is off too.
+SIZES = "*_parallel_size sequence_parallel_degree"
+
+
+def matches(name: str, globs: str) -> bool:
+    return any(fnmatchcase(name, glob) for glob in globs.split())
+
+
+def reason(name: str, table: dict[str, str]) -> str | None:
+    return next((why for why, globs in table.items() if matches(name, globs)), None)

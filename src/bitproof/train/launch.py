@@ -1,0 +1,124 @@
+"""Starts this machine's ranks under torchrun, and turns their end into one message."""
+
+import json
+import logging
+import os
+import signal
+import sys
+import tempfile
+import traceback
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import transformers
+from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+from torch.distributed.launcher.api import LaunchConfig, elastic_launch
+
+from bitproof import backends
+from bitproof.cluster import JOIN_SECONDS, Cluster
+from bitproof.errors import BadInput, BitproofError, CannotRun, Failed, brief
+from bitproof.train.config import Config
+from bitproof.train.engine import Engine
+from bitproof.train.loop import Job, Trainer
+
+_ERRORS = {kind.exit_code: kind for kind in (Failed, BadInput, CannotRun)}
+
+
+def load_backend(config: Config) -> Any:
+    """Without low precision, a backend has no part in the run."""
+    return backends.load(config.backend, ("convert", "linear")) if config.recipe else None
+
+
+def run_rank(job: Job) -> None:
+    """In a process whose environment torchrun has set."""
+    quiet()
+    backend = load_backend(job.config)
+    engine = Engine(job.config, job.device, backend)
+    Trainer(job, engine, backend).run()
+    engine.close()
+
+
+def quiet() -> None:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    for name in ("torchao", "torch.utils._pytree", "torch.distributed.elastic"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
+
+
+def launch(job: Job, cluster: Cluster, per_node: int) -> None:
+    threads = os.environ.get("OMP_NUM_THREADS") or max(torch.get_num_threads() // per_node, 1)
+    os.environ.update(cluster.environment() | {"OMP_NUM_THREADS": str(threads)})
+    store, node = _meet(cluster)
+    with tempfile.TemporaryDirectory(prefix="bitproof-") as scratch:
+        config = LaunchConfig(
+            min_nodes=cluster.nnodes,
+            max_nodes=cluster.nnodes,
+            nproc_per_node=per_node,
+            run_id=cluster.rdzv_id,
+            rdzv_backend="static",
+            rdzv_endpoint=cluster.endpoint,
+            rdzv_configs={"rank": node, "timeout": JOIN_SECONDS},
+            local_addr=cluster.local_addr or cluster.host,
+            max_restarts=0,
+            start_method="fork" if job.device == "cpu" else "spawn",  # a GPU's state does not fork
+            logs_specs=DefaultLogsSpecs(log_dir=scratch),
+        )
+        sys.stdout.flush()
+        try:
+            elastic_launch(config, _rank)(job, Path(scratch))
+        except SignalException:
+            raise KeyboardInterrupt from None
+        except ChildFailedError as error:
+            raise _cause(error, Path(scratch)) from None
+    del store
+
+
+def _meet(cluster: Cluster) -> tuple[Any, int]:
+    """The store that torchrun will share, and this node's rank."""
+    listener = cluster.claim()
+    cluster.port = listener.getsockname()[1] if listener else cluster.port
+    try:
+        store = dist.TCPStore(  # type: ignore[attr-defined]
+            cluster.host,
+            cluster.port,
+            is_master=bool(listener),
+            timeout=timedelta(seconds=JOIN_SECONDS),
+            wait_for_workers=False,
+            multi_tenant=True,
+            master_listen_fd=listener.detach() if listener else None,
+        )
+    except dist.DistError as error:
+        raise CannotRun(f"no answer from {cluster.endpoint}: {brief(error)}") from None
+    return store, 0 if listener else cluster.node_rank or store.add("bitproof/nodes", 1)
+
+
+def _rank(job: Job, scratch: Path) -> None:
+    # Python's handlers would wait for a collective. SIGINT is what an orphaned rank gets.
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, signal.SIG_DFL)
+    torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
+    try:
+        run_rank(job)
+    except Exception as error:
+        said = f"rank {os.environ['RANK']} failed:\n{traceback.format_exc()}"
+        report = (error.exit_code, str(error)) if isinstance(error, BitproofError) else (1, said)
+        with (scratch / "errors").open("a") as errors:
+            errors.write(json.dumps(report) + "\n")
+        sys.stdout.flush()
+        os._exit(1)
+
+
+def _cause(error: ChildFailedError, scratch: Path) -> BitproofError:
+    """The first thing that went wrong. The other ranks only lose their peer."""
+    for rank, failure in error.failures.items():
+        if failure.exitcode < 0 and failure.exitcode != -signal.SIGTERM:
+            return Failed(f"rank {rank} died with {signal.Signals(-failure.exitcode).name}")
+    if not (scratch / "errors").exists():
+        rank, failure = error.get_first_failure()
+        return Failed(f"rank {rank} ended with code {failure.exitcode}")
+    code, message = json.loads((scratch / "errors").read_text().splitlines()[0])
+    return _ERRORS[code](message)

@@ -1,0 +1,81 @@
+"""What rank 0 tells people and TensorBoard."""
+
+import math
+import re
+import socket
+import statistics
+import time
+from collections import defaultdict
+
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+from torch.utils.tensorboard import SummaryWriter
+
+from bitproof.train.config import Config
+from bitproof.train.state import LayerUse, State, Summary
+
+
+class Log:
+    def __init__(self, config: Config, state: State, total: int, *, shown: bool) -> None:
+        self.state, self.total, self.logged = state, total, state.global_step
+        self.console = Console(quiet=not shown, markup=False, highlight=False, soft_wrap=True)
+        self.bar = Progress(
+            *Progress.get_default_columns(),
+            MofNCompleteColumn(),
+            console=self.console,
+            transient=True,
+            disable=not (shown and self.console.is_terminal),
+        )
+        self.task = self.bar.add_task("training", total=total, completed=state.global_step)
+        self.board, self.began = None, time.monotonic()
+        if shown and config.use_tensorboard:
+            name = f"{time.strftime('%b%d_%H-%M-%S')}_{socket.gethostname()}"
+            self.board = SummaryWriter(config.output_dir / "runs" / name)
+
+    def say(self, text: str) -> None:
+        self.console.print(text)
+
+    def advance(self) -> None:
+        self.bar.update(self.task, completed=self.state.global_step)
+
+    def train(self, epoch: float) -> None:
+        steps, self.logged = self.state.steps[self.logged :], self.state.global_step
+        last, loss = steps[-1], statistics.fmean(step.loss for step in steps)
+        self._scalars("train", loss=loss, ppl=_perplexity(loss), epoch=epoch)
+        self._scalars("train", grad_norm=last.grad_norm, learning_rate=last.learning_rate)
+        self.say(
+            f"step {self.logged}/{self.total}: loss {loss:.4f}, grad norm {last.grad_norm:.4g}, "
+            f"learning rate {last.learning_rate:.3g}, {last.seconds:.2f} s"
+        )
+
+    def evaluation(self, loss: float) -> None:
+        self._scalars("eval", loss=loss, ppl=_perplexity(loss))
+        self.say(f"step {self.state.global_step}/{self.total}: validation loss {loss:.4f}")
+
+    def finish(self, summary: Summary) -> None:
+        loss = statistics.fmean(step.loss for step in summary.steps)
+        self._scalars("train", train_loss=loss, train_runtime=time.monotonic() - self.began)
+        seconds = statistics.median(step.seconds for step in summary.steps[1:] or summary.steps)
+        self.say(
+            f"{len(summary.steps)} steps: mean loss {loss:.4f}, {seconds:.2f} s a step, "
+            f"peak memory {summary.peak_memory / 2**30:.2f} GiB on rank 0"
+        )
+
+    def precision(self, layers: dict[str, LayerUse], how: str) -> None:
+        alike = defaultdict(list)
+        for name, use in layers.items():
+            alike[use.precision, use.why].append(name)
+        for (precision, why), names in alike.items():
+            kinds = dict.fromkeys(re.sub(r"\.\d+\.", ".*.", name) for name in names)
+            which = f"{', '.join(names if len(names) == 1 else kinds)}: {why}" if why else how
+            self.say(f"{len(names)} of {len(layers)} linear layers ran in {precision} ({which})")
+
+    def _scalars(self, group: str, **values: float) -> None:
+        if self.board:
+            for name, value in values.items():
+                self.board.add_scalar(f"{group}/{name}", value, self.state.global_step)
+            self.board.flush()
+
+
+def _perplexity(loss: float) -> float:
+    return math.exp(min(loss, 88))  # the event holds a float32

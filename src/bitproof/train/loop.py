@@ -1,0 +1,227 @@
+"""The training loop of one rank."""
+
+import math
+import resource
+import time
+import uuid
+from contextlib import nullcontext
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from safetensors.torch import save_file
+from torch import Tensor
+
+from bitproof.errors import BadInput, Failed
+from bitproof.parallel.grad_norm import to_local_if_dtensor
+from bitproof.train import model as models
+from bitproof.train.batches import IGNORED, Batches, MicroBatch, Position, Row
+from bitproof.train.checkpoint import Saver
+from bitproof.train.config import Config
+from bitproof.train.engine import Engine
+from bitproof.train.log import Log
+from bitproof.train.optimizer import make_optimizer
+from bitproof.train.precision import Precision
+from bitproof.train.samples import Data
+from bitproof.train.schedule import Schedule
+from bitproof.train.state import SUMMARY, State, Step, Summary, read_state
+
+
+@dataclass(frozen=True)
+class Job:
+    config: Config
+    data: Data
+    device: str
+    resume: Path | None
+    capture: Path | None
+
+
+class Trainer:
+    def __init__(self, job: Job, engine: Engine, backend: Any) -> None:
+        self.job, self.engine = job, engine
+        config = self.config = job.config
+        data, pad = job.data, job.data.tokenizer.pad_token_id
+        self.batches = Batches(data.train, config, pad, engine.world, training=True)
+        self.held_out = Batches(data.validation, config, pad, engine.world, training=False)
+        state = self.state = self._initial_state()
+        per_epoch = self.batches.steps_per_epoch
+        seen = state.epoch * per_epoch + state.row // self.batches.per_step
+        self.schedule = Schedule(config, per_epoch, ahead=state.global_step - seen)
+        self.log = Log(config, state, self.schedule.total, shown=engine.rank == 0)
+
+        empty = config.fsdp.cpu_ram_efficient_loading and engine.rank > 0
+        weights = job.resume if state.weights == "whole" else None
+        model = models.load_model(config, data.tokenizer, weights, empty=empty)
+        if engine.rank == 0 and (config.sample_packing or config.eval_sample_packing):
+            models.check_isolation(model)
+        self.saver = Saver(config, engine, model, data.tokenizer)
+        self.precision = Precision(config, backend, model)
+        self.model = engine.prepare(model, self.precision.convert).train()
+        self.optimizer = make_optimizer(self.model, config)
+        self.audit = self.precision.audit(capture=bool(job.capture))
+        if job.resume:
+            self.saver.restore(job.resume, state, self.optimizer)
+
+    def _initial_state(self) -> State:
+        digest = f"{self.job.data.train.digest()}-{len(self.batches.rows)}-{self.config.seed}"
+        if not self.job.resume:
+            return State(run=uuid.uuid4().hex, data=digest)
+        if (state := read_state(self.job.resume)).data != digest:
+            raise BadInput(
+                f"cannot resume from {self.job.resume}: it had other data, packing or seed. "
+                "To go on with these, give a whole checkpoint as base_model"
+            )
+        return state
+
+    def run(self) -> None:
+        state, schedule, log = self.state, self.schedule, self.log
+        start = state.global_step
+        self._announce()
+        self.evaluate()
+        remaining = max(schedule.total - start, 0)
+        with log.bar:
+            for rows, after in islice(
+                self.batches.steps(Position(state.epoch, state.row)), remaining
+            ):
+                state.steps.append(self.step(rows, audited=state.global_step == start))
+                state.global_step, state.epoch, state.row = len(state.steps), after.epoch, after.row
+                log.advance()
+                if schedule.logs(state.global_step):
+                    log.train(state.epoch + state.row / len(self.batches.rows))
+                self._watch_loss()
+                self.evaluate()
+                if schedule.saves(state.global_step):
+                    self._require_finite_weights()
+                    self.saver.save(state, self.optimizer)
+        self._require_finite_weights()
+        self.saver.export()
+        self._summarize(start)
+
+    def step(self, rows: list[Row], *, audited: bool) -> Step:
+        engine, number = self.engine, self.state.global_step + 1
+        began, tokens = time.monotonic(), self.batches.labels(rows)
+        micro_batches = list(self.batches.share(rows, engine.rank))
+        if audited and self.config.torch_compile:
+            self._rehearse(micro_batches[0], tokens)
+        # Dropout and stochastic rounding follow from this, so a checkpoint needs no RNG state.
+        torch.manual_seed(
+            np.random.default_rng([self.config.seed, number, engine.rank]).integers(2**63)
+        )
+        losses = []
+        for i, batch in enumerate(micro_batches):
+            watched = audited and i == 0 and not self.config.torch_compile
+            with self.audit.watching() if watched else nullcontext():
+                losses.append(self.backward(batch, tokens))
+        if audited:
+            self._take_audit()
+        grad_norm = engine.clip(self.model, self.config.max_grad_norm)
+        loss = engine.sum(part.item() for part in losses)
+        if not (math.isfinite(loss) and math.isfinite(grad_norm)):
+            raise self._stop(f"at step {number} the loss is {loss}, and the grad norm {grad_norm}")
+        rate = self.schedule.learning_rate(number)
+        for group in self.optimizer.param_groups:
+            group["lr"] = rate
+        engine.step(self.optimizer)
+        self.optimizer.zero_grad()
+        took = time.monotonic() - began
+        return Step(loss=loss, grad_norm=grad_norm, learning_rate=rate, tokens=tokens, seconds=took)
+
+    def backward(self, batch: MicroBatch, tokens: int) -> Tensor:
+        """This micro batch's share of the step's mean. `tokens` counts the whole step's labels."""
+        share = self.loss(batch) / tokens
+        (share * self.engine.loss_scale).backward()
+        return share.detach()
+
+    def loss(self, batch: MicroBatch) -> Tensor:
+        """The sum over labelled tokens."""
+        batch = MicroBatch(*(tensor.to(self.engine.device) for tensor in vars(batch).values()))
+        logits = models.logits(self.model, batch).flatten(0, 1).float()
+        return F.cross_entropy(
+            logits, batch.targets.flatten(), ignore_index=IGNORED, reduction="sum"
+        )
+
+    @torch.no_grad()
+    def evaluate(self) -> None:
+        batches, step = self.held_out, self.state.global_step
+        if not (batches.rows and self.schedule.evaluates(step)) or step in self.state.eval_loss:
+            return
+        self.model.eval()
+        with torch.compiler.set_stance("force_eager"):
+            own = [
+                self.loss(batch).item() for batch in batches.share(batches.rows, self.engine.rank)
+            ]
+        self.model.train()
+        loss = self.engine.sum(own) / batches.labels(batches.rows)
+        if not math.isfinite(loss):
+            raise self._stop(f"at step {step} the validation loss is {loss}")
+        self.state.eval_loss[step] = loss
+        self.log.evaluation(loss)
+
+    def _rehearse(self, batch: MicroBatch, tokens: int) -> None:
+        """Compiled code cannot be watched, so the audit gets an eager pass that leaves no trace."""
+        buffers = [(buffer, buffer.clone()) for buffer in self.model.buffers()]
+        with self.audit.watching():
+            self.backward(batch, tokens)
+        self.optimizer.zero_grad()
+        for buffer, before in buffers:
+            buffer.copy_(before)
+
+    def _take_audit(self) -> None:
+        self.precision.uses(self.audit)
+        if self.job.capture:
+            weights, tensors = self.engine.whole_weights(self.model), self.audit.tensors
+            if self.engine.rank == 0:
+                own = {
+                    k: v for k, v in weights.items() if k.rpartition(".")[0] in self.audit.captured
+                }
+                save_file({k: v.contiguous() for k, v in (tensors | own).items()}, self.job.capture)
+
+    def _watch_loss(self) -> None:
+        limit, patience = self.config.loss_watchdog_threshold, self.config.loss_watchdog_patience
+        if limit and sum(step.loss > limit for step in self.state.steps[-patience:]) == patience:
+            raise self._stop(f"the loss was over loss_watchdog_threshold for {patience} steps")
+
+    @torch.no_grad()
+    def _require_finite_weights(self) -> None:
+        own = (to_local_if_dtensor(weight) for weight in self.model.parameters())
+        if self.engine.sum(not weight.isfinite().all() for weight in own):
+            raise self._stop(f"after step {self.state.global_step} some weights are not finite")
+
+    def _stop(self, why: str) -> Failed:
+        return Failed(f"{why}. Stopped: earlier checkpoints in {self.config.output_dir} are kept")
+
+    def _announce(self) -> None:
+        batches, say = self.batches, self.log.say
+        say(
+            f"{self.schedule.total} steps of {batches.per_step} rows on {self.engine.world} "
+            f"rank(s), {batches.steps_per_epoch} in an epoch of {len(batches.rows)} rows"
+            + (f", less {batches.left_out} that fill no step" if batches.left_out else "")
+        )
+        if self.job.resume:
+            say(f"resuming from {self.job.resume}")
+
+    def _summarize(self, start: int) -> None:
+        device, trained = self.engine.device, self.state.global_step > start
+        host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        summary = Summary(
+            ranks=self.engine.world,
+            backend=self.config.backend,
+            arithmetic=self.precision.arithmetic(device),
+            layers=self.precision.uses(self.audit) if trained else {},
+            gathered_bytes=self.audit.gathered,
+            compiled_graphs=torch._dynamo.utils.counters["stats"]["unique_graphs"],
+            peak_memory=torch.cuda.max_memory_allocated() if device.type == "cuda" else host,
+            dropped_rows=self.job.data.dropped,
+            resumed_from=start,
+            steps=self.state.steps,
+            eval_loss=self.state.eval_loss,
+        )
+        self.log.precision(summary.layers, f"{summary.backend}, {summary.arithmetic}")
+        self.log.finish(summary)
+        if self.engine.rank == 0:
+            (self.config.output_dir / SUMMARY).write_text(summary.model_dump_json(indent=1))
+        self.log.say(f"saved in {self.config.output_dir}")

@@ -1,0 +1,28 @@
+"""The optimizer, with its state in place from the start."""
+
+import torch
+from torch import nn
+
+from bitproof.train.config import Config
+
+
+def make_optimizer(model: nn.Module, config: Config) -> torch.optim.Optimizer:
+    """Biases and norm weights, which are the vectors, get no decay."""
+    parameters = list(model.parameters())
+    groups = [
+        {"params": [p for p in parameters if p.ndim > 1], "weight_decay": config.weight_decay},
+        {"params": [p for p in parameters if p.ndim <= 1], "weight_decay": 0.0},
+    ]
+    if config.optimizer == "sgd":
+        return torch.optim.SGD(groups)
+    fused = config.optimizer == "adamw_torch_fused"
+    betas = config.adam_beta1, config.adam_beta2
+    optimizer = torch.optim.AdamW(groups, betas=betas, eps=config.adam_epsilon, fused=fused or None)
+    # A checkpoint is loaded into these, and holds them even for a weight that had no gradient yet.
+    for p in parameters:
+        optimizer.state[p] = {
+            "step": torch.zeros((), device=p.device if fused else "cpu"),
+            "exp_avg": torch.zeros_like(p),
+            "exp_avg_sq": torch.zeros_like(p),
+        }
+    return optimizer
