@@ -32,3 +32,9 @@ def grad_norm(session: nox.Session) -> None:
 def all_gather(session: nox.Session) -> None:
     """Low-precision gathers on 2 to 4 ranks, against BF16 ones, bit for bit."""
     check(session)
+
+
+@nox.session(name="e2e-fp8")
+def e2e_fp8(session: nox.Session) -> None:
+    """Trains a small model on 2 ranks, and proves that FP8 ran."""
+    check(session)

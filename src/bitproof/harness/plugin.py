@@ -26,6 +26,8 @@ from bitproof.harness.ranks.worker import Worker
 from bitproof.harness.report.model import Case
 from bitproof.harness.stack import describe_device
 from bitproof.harness.verdicts import conclude
+from bitproof.train.command import require_packages
+from bitproof.train.resolve import load_config
 
 MAX_SAVED_VECTORS = 20
 
@@ -92,6 +94,12 @@ class Reporter(Collector):
     def prepare(self, session: pytest.Session) -> None:
         if self.listener is not None:
             self.pool = Pool(self.options, self.listener, self.scratch, self.heartbeat)
+        if self.options.suite == "e2e-fp8":
+            require_packages()
+        if self.options.config:
+            config = load_config(self.options.config)
+            self.options.backend = self.options.backend or [config.backend]
+            self.options.recipe = self.options.recipe or [config.recipe or "current"]
         super().prepare(session)
         self.send(stack={"device": describe_device(self.options.device)})
         if self.pool:

@@ -4,6 +4,7 @@ import argparse
 import os
 import sys
 import tempfile
+from importlib.util import find_spec
 from pathlib import Path
 from typing import NoReturn
 
@@ -127,9 +128,17 @@ def _backend_problems(config: Config) -> list[str]:
     return []
 
 
+def require_packages() -> None:
+    if absent := [
+        name for name in ("transformers", "datasets", "tensorboard") if not find_spec(name)
+    ]:
+        raise CannotRun(f"training needs {', '.join(absent)}: install bitproof's extra [train]")
+
+
 def _train(
     args: argparse.Namespace, config: Config, cluster: Cluster, per_node: int, resume: Path | None
 ) -> None:
+    require_packages()
     import torch
 
     from bitproof.train import launch

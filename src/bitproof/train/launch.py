@@ -21,22 +21,16 @@ from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 from bitproof import backends
 from bitproof.cluster import JOIN_SECONDS, Cluster
 from bitproof.errors import BadInput, BitproofError, CannotRun, Failed, brief
-from bitproof.train.config import Config
 from bitproof.train.engine import Engine
 from bitproof.train.loop import Job, Trainer
 
 _ERRORS = {kind.exit_code: kind for kind in (Failed, BadInput, CannotRun)}
 
 
-def load_backend(config: Config) -> Any:
-    """Without low precision, a backend has no part in the run."""
-    return backends.load(config.backend, ("convert", "linear")) if config.recipe else None
-
-
 def run_rank(job: Job) -> None:
     """In a process whose environment torchrun has set."""
     quiet()
-    backend = load_backend(job.config)
+    backend = backends.load(job.config.backend, ("convert", "linear"))
     engine = Engine(job.config, job.device, backend)
     Trainer(job, engine, backend).run()
     engine.close()
@@ -82,7 +76,7 @@ def _meet(cluster: Cluster) -> tuple[Any, int]:
     listener = cluster.claim()
     cluster.port = listener.getsockname()[1] if listener else cluster.port
     try:
-        store = dist.TCPStore(  # type: ignore[attr-defined]
+        store = dist.TCPStore(
             cluster.host,
             cluster.port,
             is_master=bool(listener),

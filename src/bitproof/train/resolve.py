@@ -12,6 +12,7 @@ from bitproof.errors import BadInput, unknown
 from bitproof.recipes import RECIPES
 from bitproof.train import keys, sources, templates
 from bitproof.train.config import Config, Dataset, Fsdp, Recompute, Section, SpecialTokens
+from bitproof.train.document import read_document
 
 MAX_SHOWN = 100
 _SECTIONS: dict[str, type[Section]] = {
@@ -27,6 +28,13 @@ _STAND_INS = {
     "learning_rate": 0,
     "datasets": [{"path": "?", "type": "alpaca"}],
 }
+
+
+def load_config(path: Path) -> Config:
+    resolver = Resolver()
+    config = resolver.resolve(read_document(path, resolver.notes), {})
+    resolver.refuse_if_any(path)
+    return config
 
 
 class Resolver:

@@ -1,0 +1,62 @@
+"""Gives each check its backend, recipe and config. Checks share the runs that they have in common.
+
+Quick level trains with `current`, and `@pytest.mark.also(name)` adds a recipe to one check.
+"""
+
+import pytest
+import transformers
+from runs import Trainings
+from workbench import REAL_MODEL, make_config
+
+from bitproof.backends import Unsupported
+from bitproof.errors import brief
+from bitproof.harness.collection import PLAN
+from bitproof.harness.plan import param
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_generate_tests(metafunc):
+    plan = metafunc.config.stash[PLAN]
+    options, also = plan.options, metafunc.definition.get_closest_marker("also")
+    usual = ["current", *(also.args if also else ())]
+    offered = [(s, r) for s, r in plan.offered if options.full or options.recipe or r.name in usual]
+    with_recipe = "recipe" in metafunc.fixturenames
+    if not with_recipe:
+        offered = [(subject, None) for subject in plan.subjects.values()]
+    cases = []
+    for subject, recipe in offered:
+        name = recipe and recipe.name
+        real = options.full and not options.config and name in (None, "current")
+        for model in ["config" if options.config else "small", *["real"] * real]:
+            values = (subject, model, recipe) if with_recipe else (subject, model)
+            label = "-".join(filter(None, (name, model)))
+            cases.append(param(*values, backend=subject.name, recipe=name, label=label))
+    metafunc.parametrize(["subject", "model", *["recipe"] * with_recipe], cases)
+
+
+@pytest.fixture(scope="session")
+def made():
+    return {}
+
+
+@pytest.fixture
+def trainings(subject, model, options, made, tmp_path_factory):
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    if model not in made:
+        folder = tmp_path_factory.mktemp(model)
+        base_model = _real_model() if model == "real" else None
+        made[model] = options.config or make_config(folder, options.seed, base_model)
+    if (subject.name, model) not in made:
+        ranks, scratch = max(options.ranks, default=2), tmp_path_factory.mktemp("runs")
+        made[subject.name, model] = Trainings(made[model], subject, options.device, ranks, scratch)
+    return made[subject.name, model]
+
+
+def _real_model():
+    try:
+        transformers.AutoModelForCausalLM.from_pretrained(REAL_MODEL)
+    except OSError as error:
+        why = f"{REAL_MODEL} needs the network or a mounted HF_HOME: {brief(error)}"
+        raise Unsupported(why) from None
+    return REAL_MODEL

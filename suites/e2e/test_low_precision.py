@@ -1,0 +1,132 @@
+"""Low precision ran, in every layer that was meant to have it, and it computed the right thing."""
+
+import math
+
+import numpy as np
+import torch
+import transformers
+from runs import check_gap
+from safetensors.torch import load_file
+
+from bitproof import oracle
+from bitproof.backends import Unsupported
+from bitproof.harness.arrays import to_numpy
+from bitproof.harness.check import Mismatch
+from bitproof.oracle import bounds
+from bitproof.oracle.tensor import stored_tile
+from bitproof.recipes import is_stochastic, transposes
+
+
+def skeleton(trainings, run):
+    """The trained model with no weights, and the layers that `fp8: true` promises."""
+    trust = {"trust_remote_code": trainings.config.trust_remote_code}
+    config = transformers.AutoConfig.from_pretrained(run.file("config.json").parent, **trust)
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config, **trust)
+    linear = [(n, m) for n, m in model.named_modules() if isinstance(m, torch.nn.Linear)]
+    return model, {n: m for n, m in linear[1:-1] if not any(s % 16 for s in m.weight.shape)}
+
+
+def test_quantized_gemms(check, trainings, recipe):
+    """One in the forward pass and two in the backward pass, and none in any other layer."""
+    run, _ = trainings.main(recipe)
+    promised, uses = skeleton(trainings, run)[1], run.summary.layers
+    if promised and all(name in uses and uses[name].forward is None for name in promised):
+        raise Unsupported("its GEMMs are no torch operators, so they cannot be counted")
+    seen = {name: (use.forward, use.backward) for name, use in uses.items()}
+    want = dict.fromkeys(uses, (0, 0)) | dict.fromkeys(promised, (1, 2))
+    wrong = [f"{n} has {seen.get(n)}, not {want[n]}" for n in want if seen.get(n) != want[n]]
+    check.notes["quantized layers"] = f"{len(promised)} of {len(uses)}"
+    why = "Low precision did not run as promised. Quantized GEMMs, forward and backward: "
+    check.at_most("layers with other GEMMs", len(wrong), 0, why + "; ".join(wrong[:3]))
+
+
+def test_gathered_bytes(check, trainings, recipe):
+    """FSDP2 sends a group of mixed dtypes as uint8, so the dtype proves nothing and the size does."""
+    run, world, spec = trainings.main(recipe)[0], trainings.ranks, recipe.weight
+    if world == 1 or not trainings.gathers(recipe):
+        raise Unsupported("no weights are gathered as codes: not asked for, offered or sharded")
+    model, promised = skeleton(trainings, run)
+    quantized = {id(layer.weight) for layer in promised.values()}
+    least = most = 0
+    for weight in model.parameters():
+        rows, columns = world * math.ceil(len(weight) / world), weight[0].numel()
+        if id(weight) not in quantized:
+            size = rows * columns * (2 if trainings.config.bf16 else 4)
+            least, most = least + size, most + size
+            continue
+        copies, (down, across) = 2 - transposes(spec), (s or math.inf for s in stored_tile(spec))
+        codes = copies * rows * columns * spec.format.bits // 8
+        # Each shard may touch two more tiles than it fills, and a scale has at most 4 bytes.
+        shard = rows // world, columns
+        tiles = max((m // down + 2) * (k // across + 2) for m, k in (shard, shard[::-1]))
+        least, most = least + codes + (copies - 1), most + codes + copies * world * 4 * tiles
+    gathered = run.summary.gathered_bytes
+    check.at_most("bytes gathered", gathered, most, "The gather was not low precision")
+    if gathered < least:
+        raise Mismatch(f"{gathered} bytes were gathered, and codes and scales need {least}")
+
+
+@np.errstate(all="ignore")
+def test_captured_step(check, trainings, subject, recipe):
+    """y, dgrad and wgrad of the last block in step 1, from its own inputs, against the oracle."""
+    run, file = trainings.main(recipe)
+    tensors = {name: to_numpy(tensor) for name, tensor in load_file(file).items()}
+    layers = [name for name in skeleton(trainings, run)[1] if f"{name}.x" in tensors]
+    if not layers:
+        raise Mismatch("low precision did not run: no quantized layer was captured")
+    for layer in layers:
+        x, dy, master = (tensors[f"{layer}.{role}"] for role in ("x", "dy", "weight"))
+        try:
+            compare(check, subject, recipe, tensors, layer, x, master.astype(x.dtype), dy)
+        except Mismatch as rounded:
+            if not trainings.gathers(recipe):
+                raise
+            check.measures.clear()
+            try:  # a gather may quantize the float32 shard itself
+                compare(check, subject, recipe, tensors, layer, x, master, dy)
+            except Mismatch:
+                raise rounded from None
+            check.notes["weights"] = "quantized from their float32 shards"
+
+
+def compare(check, subject, recipe, tensors, layer, x, w, dy):
+    native = subject.arithmetic(recipe) != "emulated"
+    bits = bounds.TENSOR_CORE_BITS if native else bounds.FLOAT32_BITS
+    bias = tensors.get(f"{layer}.bias")
+    want = bounds.layer_step(
+        oracle.Linear(recipe).operands(x, w, dy),
+        None if bias is None else bias.astype(x.dtype),
+        dy,
+        lambda terms: bounds.summation_error(terms, bits),
+        rounds_before_bias=subject.rounds_before_bias,
+    )
+    for name in ("y",) if is_stochastic(recipe.grad_output) else ("y", "dgrad", "wgrad"):
+        check.within(f"{name} of {layer}", tensors[f"{layer}.{name}"], want[name])
+
+
+def test_twin(check, trainings, recipe):
+    """The same run in high precision."""
+    losses, twin = trainings.main(recipe)[0].losses, trainings.twin().losses
+    check.curve(f"loss: {recipe.name}", losses)
+    check.curve("loss: high-precision twin", twin)
+    check_gap(check, recipe, "the twin's loss", losses, twin)
+    same = sum(a == b for a, b in zip(losses, twin, strict=True))
+    check.at_most(
+        "steps with the twin's very loss", same, len(twin) - 1, "Low precision did not run"
+    )
+
+
+def test_compiled(check, trainings, recipe):
+    """The compiler moves bf16 roundings, and each may flip a code: the twin's gap applies."""
+    if not trainings.config.torch_compile:
+        raise Unsupported("the config has no torch_compile")
+    flags = trainings.low_precision(recipe) | {"torch_compile": True}
+    eager, run = trainings.main(recipe)[0], trainings.train(f"{recipe.name}-compiled", **flags)
+    check.curve("loss: compiled", run.losses)
+    check.curve("loss: eager twin", eager.losses)
+    if not run.summary.compiled_graphs:
+        raise Mismatch("nothing was compiled")
+    if renamed := sorted(run.weights().keys() ^ eager.weights().keys()):
+        raise Mismatch(f"compiling changes the names of saved weights, as {renamed[0]}")
+    check_gap(check, recipe, "the eager loss", run.losses, eager.losses)
