@@ -6,6 +6,41 @@ torch_wheels=${PIP_FIND_LINKS:-https://download.pytorch.org/whl/cpu/torch/}
 
 say() { printf '%s: %s\n' "${0##*/}" "$*" >&2; }
 
+# refuse CODE MESSAGE: 2 is wrong use, 3 is something missing on this machine.
+refuse() {
+  say "$2"
+  exit "$1"
+}
+
+# For -h or --help, prints the comment at the top of the script.
+offer_help() {
+  [[ ${1:-} == -h || ${1:-} == --help ]] || return 0
+  sed -n '2,/^[^#]/s/^# \{0,1\}//p' "scripts/${0##*/}"
+  exit 0
+}
+
+need_engine() { docker info >/dev/null 2>&1 || refuse 3 "no Docker engine answers"; }
+
+image_name() {
+  case $1 in
+    cpu) echo appliance ;;
+    cuda | tpu) echo "appliance:$1" ;;
+    *) refuse 2 "unknown image '$1'. Choose from: cpu, cuda, tpu" ;;
+  esac
+}
+
+# in_image IMAGE RESULTS COMMAND...: offline and as this user, with the reports in RESULTS.
+# `docker_options` holds any more options for docker run.
+docker_options=()
+in_image() {
+  local image=$1 results=$2
+  shift 2
+  mkdir -p "$results"
+  docker run --rm --network none --user "$(id -u):$(id -g)" --volume "$results:/results" \
+    --env "BITPROOF_IMAGE=$(docker image inspect --format '{{.Id}}' "$image")" \
+    ${docker_options[@]+"${docker_options[@]}"} "$image" "$@"
+}
+
 # Makes .venv hold the given lock files and this checkout, and puts it first on PATH.
 use_venv() {
   if [[ $(uname -sm) != "Linux x86_64" ]]; then

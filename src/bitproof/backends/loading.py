@@ -15,7 +15,13 @@ BUILT_IN = {
     "bitproof": "bitproof.backends.runtime:Runtime",
     "torchao": "bitproof.backends.torchao:TorchAO",
     "torch": "bitproof.backends.torch:StockTorch",
+    "transformer_engine": "bitproof.backends.transformer_engine:TransformerEngine",
 }
+
+
+def for_device(names: Sequence[str], device: str) -> list[str]:
+    """Of a suite's default backends, those that belong on this type of device."""
+    return [name for name in names if name != "transformer_engine" or device == "cuda"]
 
 
 def load(name: str, methods: Sequence[str] = ("quantize",)) -> Backend:

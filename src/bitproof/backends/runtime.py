@@ -13,7 +13,7 @@ from bitproof.backends.protocol import Unsupported
 from bitproof.errors import BadInput
 from bitproof.formats import Format
 from bitproof.parallel import grad_norm
-from bitproof.quant import Quantized, layouts, quantizers
+from bitproof.quant import Quantized, layouts, native, quantizers
 from bitproof.quant.delayed import DelayedState, amax_of
 from bitproof.recipes import DelayedScaling, Recipe, Spec
 
@@ -28,7 +28,7 @@ class Runtime:
 
     def is_native(self, recipe: Recipe, device: torch.device) -> bool:
         """Whether the recipe's GEMMs run on low-precision hardware."""
-        return False
+        return native.supports_recipe(recipe, device)
 
     def quantize(self, x: Tensor, spec: Spec, columnwise: bool) -> Quantized:
         """As `bitproof.quantize`. Under delayed scaling this is a first step, with scale 1."""

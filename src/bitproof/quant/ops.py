@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from bitproof.errors import BadInput
+from bitproof.quant import native
 from bitproof.quant.elements import check_input
 from bitproof.quant.matmul import emulate
 from bitproof.quant.quantizers import quantize_matrix
@@ -105,6 +106,8 @@ def _gemm(
 ) -> Tensor:
     a = unflatten(left, spec_from_key(left_key), depth)
     b = unflatten(right, spec_from_key(right_key), depth)
+    if native.supports(a.spec, b.spec, a.codes.device):
+        return native.gemm(a, b, bias, dtype)
     return emulate(a, b, bias, dtype)
 
 

@@ -44,6 +44,11 @@ class Vector:
         redefined = any(candidate.define(spec) != spec for spec in self.specs())
         if redefined and not self._oracle_matches(candidate.define):
             raise Unsupported(f"{candidate.name} documents another definition of this recipe")
+        if isinstance(self.params, params.Linear) and isinstance(candidate, Subject):
+            recipe = candidate.recipe(self.params.as_recipe())
+            if candidate.arithmetic(recipe) != "emulated":
+                self._bound(check, self.compute(candidate, candidate.define))
+                return
         try:
             self._compare(check, self.compute(candidate, candidate.define))
         except Mismatch:
@@ -122,6 +127,16 @@ class Vector:
         except Mismatch:
             return False
         return True
+
+    def _bound(self, check: Check, products: dict[str, Array]) -> None:
+        """A vector's last bits are a float32 sum's, which tensor cores do not promise."""
+        for name, got in products.items():
+            (left, right), want = self._operands(name, ORACLE, ORACLE.define), self.expected[name]
+            error = bounds.summation_error(left.shape[1], bounds.TENSOR_CORE_BITS) + GEMM_BOUND
+            slack = bounds.product(left, right, error).slack
+            near = bounds.Estimate(want.astype(np.float64), slack)
+            check.output(name, got, want)
+            check.within(name, got, near.rounded(want.dtype).rounded(want.dtype))  # theirs, ours
 
     def _compare(self, check: Check, outputs: dict[str, Array]) -> None:
         for name, want in self.expected.items():
