@@ -1,6 +1,7 @@
 """Which device to run on. Importing this loads no torch."""
 
 import os
+import sys
 from typing import TYPE_CHECKING
 
 from bitproof.errors import BadInput, CannotRun, brief
@@ -21,7 +22,7 @@ def open_device(name: str) -> "torch.device":
     try:
         device = torch.device(name)
     except RuntimeError as error:
-        raise BadInput(f"unknown device {name!r}: use cpu, cuda or cuda:N") from error
+        raise BadInput(f"unknown device {name!r}: use cpu, cuda, cuda:N or xla") from error
     if device.type == "cuda" and not torch.cuda.is_available():
         why = (
             "no GPU is visible. Check the driver, and give docker run --gpus all"
@@ -29,8 +30,50 @@ def open_device(name: str) -> "torch.device":
             else f"torch {torch.__version__} is built without CUDA, so it sees no GPU"
         )
         raise CannotRun(f"--device {name}: {why}")
+    if device.type == "xla":
+        find_xla()
     try:
         torch.ones(1, device=device).item()
     except Exception as error:
         raise CannotRun(f"--device {name} does not work: {brief(error)}") from error
     return device
+
+
+def xla_platform() -> str:
+    """torch-xla's name for what is behind its devices."""
+    return os.environ.get("PJRT_DEVICE") or "TPU"
+
+
+def find_xla() -> None:
+    """Import torch-xla and see that its platform is here. This claims no chip and loads no libtpu.
+
+    Left to itself, torch-xla falls back to the CPU when there is no TPU.
+    """
+    platform = xla_platform()
+    if platform not in ("CPU", "TPU"):
+        raise BadInput(f"PJRT_DEVICE={platform} is not supported: use TPU or CPU")
+    os.environ["PJRT_DEVICE"] = platform
+    try:
+        from torch_xla._internal import tpu
+    except Exception as error:
+        missing = isinstance(error, ModuleNotFoundError) and "torch_xla" in (error.name or "")
+        why = "is not installed" if missing else f"does not load ({brief(error)})"
+        raise CannotRun(
+            f"torch-xla {why}. Use the image appliance:tpu, or install torch-xla and torch "
+            "of the same version"
+        ) from error
+    if platform == "TPU" and not tpu.num_available_chips():
+        raise CannotRun(
+            "no TPU is visible. On a TPU VM, give docker run --privileged --network host. "
+            "To run XLA on the CPU instead, set PJRT_DEVICE=CPU"
+        )
+
+
+def manual_seed(seed: int) -> None:
+    """Seed every generator in use. torch's own function leaves out XLA's."""
+    import torch
+
+    torch.manual_seed(seed)
+    xla = sys.modules.get("torch_xla")
+    if xla and xla._XLAC._xla_runtime_is_initialized():
+        xla.manual_seed(seed)

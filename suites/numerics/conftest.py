@@ -36,6 +36,8 @@ def pytest_generate_tests(metafunc):
 
 def formats(plan):
     pairs = {(s, spec.format): None for s, recipe in plan.offered for spec in recipe.specs}
+    for s in plan.subjects.values():  # a backend that has casts and no recipes
+        pairs |= {(s, fmt): None for fmt in getattr(s.backend, "formats", ())}
     return [param(s, fmt, backend=s.name, recipe=None, label=fmt.name) for s, fmt in pairs]
 
 

@@ -16,6 +16,7 @@ BUILT_IN = {
     "torchao": "bitproof.backends.torchao:TorchAO",
     "torch": "bitproof.backends.torch:StockTorch",
     "transformer_engine": "bitproof.backends.transformer_engine:TransformerEngine",
+    "torch_xla": "bitproof.backends.torch_xla:TorchXLA",
 }
 
 

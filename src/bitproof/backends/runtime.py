@@ -14,6 +14,7 @@ from bitproof.errors import BadInput
 from bitproof.formats import Format
 from bitproof.parallel import grad_norm
 from bitproof.quant import Quantized, layouts, native, quantizers
+from bitproof.parallel.xla_fsdp import XLAFSDPStrategy
 from bitproof.quant.delayed import DelayedState, amax_of
 from bitproof.recipes import DelayedScaling, Recipe, Spec
 
@@ -95,6 +96,8 @@ class Runtime:
     clip_grad_norm = staticmethod(grad_norm.clip_grad_norm_)
     # (parameters, max_norm, fsdp_group, tp_group, pp_group, norm_type, offload_params).
     fsdp2_clip_grad_norm = staticmethod(grad_norm.fsdp2_clip_grad_norm)
+    # A class with the interface of Lightning Fabric's XLAFSDPStrategy.
+    xla_strategy: type[XLAFSDPStrategy] = XLAFSDPStrategy
 
     def all_gather(self, x: Tensor, spec: Spec, mesh: DeviceMesh, columnwise: bool) -> Quantized:
         """As `quantize` of the rows of all ranks of a 1D mesh, which travel as codes."""

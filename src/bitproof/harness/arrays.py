@@ -19,10 +19,10 @@ def torch_dtype(dtype: np.dtype) -> torch.dtype:
 
 
 def to_torch(x: Array, device: torch.device | str = "cpu") -> Tensor:
-    """A copy with the same strides, so that a non-contiguous input stays one."""
+    """A copy with the same strides, so that a non-contiguous input stays one. XLA has none."""
     bits = x.view(np.int16) if x.dtype == BF16 else x
     source = torch.from_numpy(np.array(bits, order="C")).view(torch_dtype(x.dtype))
-    if x.flags.c_contiguous or min(x.strides) <= 0:
+    if x.flags.c_contiguous or min(x.strides) <= 0 or torch.device(device).type == "xla":
         return source.to(device)
     strides = [stride // x.itemsize for stride in x.strides]
     return torch.empty_strided(x.shape, strides, dtype=source.dtype, device=device).copy_(source)
@@ -30,6 +30,10 @@ def to_torch(x: Array, device: torch.device | str = "cpu") -> Tensor:
 
 def to_numpy(x: Tensor) -> Array:
     """A copy. One-byte floats come back as their uint8 codes."""
+    if x.device.type == "xla":
+        import torch_xla
+
+        torch_xla.sync()  # or each read compiles and runs its own graph, from the very start
     x = x.detach().to("cpu", copy=True)
     if x.dtype == torch.bfloat16:
         return x.view(torch.int16).numpy().view(BF16)

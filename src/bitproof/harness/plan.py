@@ -7,13 +7,15 @@ import torch
 from _pytest.mark import ParameterSet
 
 from bitproof.backends import BUILT_IN
-from bitproof.devices import open_device
+from bitproof.devices import find_xla, open_device, xla_platform
 from bitproof.errors import BadInput, CannotRun, unknown
 from bitproof.harness.golden.folder import read_golden
 from bitproof.harness.options import SUITES, Options
 from bitproof.harness.subject import Subject, open_subjects
 from bitproof.harness.tensors import list_tensors
 from bitproof.recipes import RECIPES, Recipe
+
+MAX_CPU_DEVICES = 16
 
 
 def param(
@@ -32,8 +34,14 @@ class Plan:
         self.recipes = [recipe for recipe in RECIPES.values() if recipe.name in names]
         self.tensors = list_tensors(options.tensors) if options.tensors else []
         self.golden = read_golden(options.golden) if options.golden else []
-        device = open_device(options.device)
-        self.worlds = _worlds(options, device) if suite.ranks else []
+        self.worlds: list[int] = []
+        self.xla_worlds: list[int] = []  # counts of XLA devices, which torchrun does not start
+        if options.suite == "xla" or (options.suite == "grad-norm" and "xla" in options.device):
+            self.xla_worlds, options.device = _xla_worlds(options), "xla"
+            device = torch.device("xla")  # not opened: a TPU serves one process
+        else:
+            device = open_device(options.device)
+            self.worlds = _worlds(options, device) if suite.ranks else []
         subjects, self.absent = open_subjects(options.backend, device, suite)
         self.subjects = {subject.name: subject for subject in subjects}
         self.offered: list[tuple[Subject, Recipe]] = []
@@ -44,7 +52,7 @@ class Plan:
             for recipe in self.recipes
         }
         for subject in subjects:
-            for recipe in self.recipes:
+            for recipe in self.recipes if hasattr(subject.backend, "quantize") else ():
                 if reason := subject.unavailable(recipe):
                     self.unavailable[subject.name, recipe.name] = reason
                 else:
@@ -78,6 +86,8 @@ def _worlds(options: Options, device: torch.device) -> list[int]:
     nodes, usual = options.cluster.nnodes, SUITES[options.suite].ranks
     if device.type == "cpu":
         return options.ranks or ([nodes] if nodes > 1 else list(usual))
+    if device.type == "xla":
+        raise BadInput(f"{options.suite} checks FSDP2, which does not run on XLA: see nox -s xla")
     if options.device != "cuda":
         raise BadInput("ranks take --device cpu or cuda: choose GPUs with CUDA_VISIBLE_DEVICES")
     gpus = nodes * torch.cuda.device_count()
@@ -85,3 +95,20 @@ def _worlds(options: Options, device: torch.device) -> list[int]:
     if (needed := max(worlds, default=min(usual))) > gpus:
         raise CannotRun(f"{needed} ranks need {needed} GPUs, and there are {gpus}")
     return worlds
+
+
+def _xla_worlds(options: Options) -> list[int]:
+    """The CPU makes as many XLA devices as it is asked for. A TPU host runs on all of its own."""
+    if options.device not in ("xla", "cpu") or options.cluster.nnodes > 1:
+        raise BadInput(f"on XLA, {options.suite} takes --device xla and one machine")
+    find_xla()
+    if xla_platform() == "CPU":
+        if max(options.ranks, default=0) > MAX_CPU_DEVICES:
+            raise BadInput(f"--ranks: at most {MAX_CPU_DEVICES} XLA devices share one CPU")
+        return options.ranks or ([1, 2, 3, 4] if options.full else [1, 2, 4])
+    from torch_xla._internal import tpu
+
+    here = tpu.num_available_devices()
+    if set(options.ranks) - {here}:
+        raise BadInput(f"a TPU host runs on all of its {here} devices: leave out --ranks")
+    return [here]

@@ -14,8 +14,8 @@ from typing import Any
 
 import numpy as np
 import pytest
-import torch
 
+from bitproof.devices import manual_seed
 from bitproof.errors import BitproofError, brief
 from bitproof.harness.check import Check, Mismatch
 from bitproof.harness.collection import CASE, CHECK, PLAN, Collector, world_of
@@ -60,7 +60,7 @@ def rng(request: pytest.FixtureRequest, options: Options) -> np.random.Generator
     """From `--seed` and the case's id alone, so a case repeats on its own. Seeds torch too."""
     case_id = request.node.stash[CASE].id
     generator = np.random.default_rng([options.seed, zlib.crc32(case_id.encode())])
-    torch.manual_seed(int(generator.integers(2**63)))
+    manual_seed(int(generator.integers(2**63)))
     return generator
 
 

@@ -13,7 +13,7 @@ import torch
 
 from bitproof import backends, oracle, quant
 from bitproof.backends import Backend, Unsupported
-from bitproof.errors import CannotRun
+from bitproof.errors import BadInput, CannotRun
 from bitproof.formats import Format
 from bitproof.harness.arrays import to_numpy, to_torch, torch_dtype
 from bitproof.harness.check import Mismatch
@@ -76,7 +76,7 @@ class Subject:
 
     def quantize(self, x: Array, spec: Spec, columnwise: bool = False) -> Quantized:
         tensor = self.tensor(x)
-        q = from_backend(self.backend.quantize(tensor, spec, columnwise), spec)
+        q = from_backend(self.method("quantize")(tensor, spec, columnwise), spec)
         if to_numpy(tensor).tobytes() != x.tobytes():
             raise Mismatch("quantize changed its input")
         return q
@@ -130,10 +130,16 @@ def open_subjects(
     """The backends asked for, or else the suite's own that load, and why the others do not."""
     asked = list(names)
     subjects, absent = [], {}
-    for name in asked or suite.backends:
+    usual = suite.backends
+    if device.type == "xla":  # torch-xla takes the place of the other third parties
+        usual = tuple(dict.fromkeys(name if name == "bitproof" else "torch_xla" for name in usual))
+    for name in asked or usual:
+        if name == "torch_xla" and device.type != "xla":
+            raise BadInput("the torch_xla backend needs --device xla")
+        methods = ("cast",) if name == "torch_xla" else suite.methods
         try:
             with _quiet():
-                subjects.append(Subject(name, backends.load(name, suite.methods), device))
+                subjects.append(Subject(name, backends.load(name, methods), device))
         except CannotRun as error:
             if asked:
                 raise

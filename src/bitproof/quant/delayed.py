@@ -14,9 +14,11 @@ from torch import Tensor, nn
 from bitproof.quant.elements import FLOAT32_MAX
 from bitproof.quant.quantizers import divide
 from bitproof.quant.tiles import as_matrix, tile_amax
+from bitproof.quant.xla import ieee
 from bitproof.recipes import DelayedScaling
 
 
+@ieee
 def amax_of(x: Tensor) -> Tensor:
     """The float32 amax that delayed scaling records. It skips NaN."""
     return tile_amax(as_matrix(x.detach()), (None, None), skip_nan=True).float().reshape(())
@@ -39,9 +41,15 @@ class DelayedState(nn.Module):
         self.scale.fill_(1)
         self.amax_history.zero_()
 
+    @property
+    def device(self) -> torch.device:
+        return self.scale.device
+
+    @ieee
     def record(self, amax: Tensor) -> None:
         self.amax_history[:1].clamp_(min=amax)
 
+    @ieee
     def update(self) -> None:
         """End the step. If it recorded nothing above zero, the state stays as it was."""
         history, spec = self.amax_history, self.spec

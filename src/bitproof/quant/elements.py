@@ -9,6 +9,7 @@ from torch import Tensor
 
 from bitproof.errors import BadInput
 from bitproof.formats import E2M1, E4M3, E5M2, E8M0, Format, element_format
+from bitproof.quant.xla import ieee, on_xla
 from bitproof.recipes import RANDOM_BITS
 
 INPUT_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -24,6 +25,7 @@ def check_input(x: Tensor) -> None:
         raise BadInput(f"cannot quantize {x.dtype}: convert it to float32, bfloat16 or float16")
 
 
+@ieee
 def cast(x: Tensor, fmt: Format | str, *, stochastic: bool = False) -> Tensor:
     """One uint8 code per element: the nearest value with ties to even, or a random neighbour.
 
@@ -48,6 +50,7 @@ def cast(x: Tensor, fmt: Format | str, *, stochastic: bool = False) -> Tensor:
     return codes.masked_fill_(x.isnan(), 0x7 if fmt.nan_code is None else fmt.nan_code)
 
 
+@ieee
 def decode(codes: Tensor, fmt: Format) -> Tensor:
     """The float32 value of each code."""
     if fmt == E8M0:
@@ -56,6 +59,8 @@ def decode(codes: Tensor, fmt: Format) -> Tensor:
         return bits.view(torch.float32).masked_fill(codes == 255, torch.nan)
     if fmt == E2M1:
         return torch.tensor(_E2M1_VALUES, dtype=torch.float32, device=codes.device)[codes.int()]
+    if on_xla(codes):  # torch-xla can reinterpret bytes as float8 only on the host
+        return decode(torch.arange(256).byte(), fmt).to(codes.device)[codes.int()]
     return codes.view(FP8_DTYPES[fmt]).float()
 
 

@@ -9,9 +9,11 @@ from torch import Tensor
 from bitproof.quant.quantizers import divide
 from bitproof.quant.tensor import NVFP4_RANGE, Quantized
 from bitproof.quant.tiles import spread
+from bitproof.quant.xla import ieee
 from bitproof.recipes import FloatScaling, MXScaling, NVFP4Scaling
 
 
+@ieee
 def emulate(left: Quantized, right: Quantized, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     with torch.autocast(left.codes.device.type, enabled=False):
         match left.spec:
@@ -65,8 +67,10 @@ def fma(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
     total = product + c
     from_c = total - product
     lost = (product - (total - from_c)) + (c - from_c)
-    nudge = total.isfinite() & (lost != 0) & (total.view(torch.int64) & 1 == 0)
-    return torch.where(nudge, total.nextafter(lost.sign() * torch.inf), total).float()
+    bits = total.view(torch.int64)
+    nudge = total.isfinite() & (lost != 0) & (bits & 1 == 0)
+    odd = bits + torch.where((lost > 0) == (total > 0), 1, -1)
+    return torch.where(nudge, odd.view(torch.float64), total).float()
 
 
 def _nvfp4(left: Quantized, right: Quantized) -> Tensor:

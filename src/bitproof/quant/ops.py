@@ -14,6 +14,7 @@ from bitproof.quant.matmul import emulate
 from bitproof.quant.quantizers import quantize_matrix
 from bitproof.quant.tensor import Quantized, stored_tile
 from bitproof.quant.tiles import as_matrix, grid
+from bitproof.quant.xla import on_xla
 from bitproof.recipes import DelayedScaling, Recipe, Spec, as_spec, rotates, spec_from_key
 
 
@@ -37,7 +38,10 @@ def quantize(
             raise BadInput("only delayed scaling takes a scale: other specs compute their own")
         scale = torch.as_tensor(scale, dtype=torch.float32, device=x.device)
     matrix = as_matrix(x.detach())
-    codes, *scales = _quantize(matrix, spec.key, columnwise, scale)
+    if on_xla(x):  # inside an operator, torch-xla can run no in-place operation
+        codes, *scales = quantize_matrix(matrix, spec, columnwise, scale)
+    else:
+        codes, *scales = _quantize(matrix, spec.key, columnwise, scale)
     shape = _stored_shape(matrix, spec, columnwise) if columnwise else tuple(x.shape)
     codes = codes.reshape((*shape[:-1], codes.shape[1]) if shape else ())
     return Quantized(codes, dict(zip(spec.scale_names, scales, strict=True)), spec, shape)
@@ -55,6 +59,8 @@ def gemm(
         raise BadInput(f"cannot multiply {left.shape} by the transpose of {right.shape}")
     if type(left.spec) is not type(right.spec) or left.spec.tile[1] != right.spec.tile[1]:
         raise BadInput(f"the operands' blocks do not line up: {left.spec} and {right.spec}")
+    if on_xla(left):
+        return emulate(left, right, bias, dtype)
     return _gemm(flatten(left), left.spec.key, flatten(right), right.spec.key, depth, bias, dtype)
 
 

@@ -10,6 +10,7 @@ from bitproof.formats import E2M1, E4M3
 from bitproof.quant.elements import FLOAT32_MAX, cast, decode, e8m0_reciprocal, pack
 from bitproof.quant.tensor import NVFP4_RANGE
 from bitproof.quant.tiles import spread, tile_amax
+from bitproof.quant.xla import ieee
 from bitproof.recipes import (
     HADAMARD_SIGNS,
     DelayedScaling,
@@ -28,12 +29,14 @@ Scaled = tuple[Tensor, list[Tensor]]  # the elements just before their cast, and
 Share = Callable[[Tensor, Tile], Tensor]
 
 
+@ieee
 def divide(a: Tensor | float, b: Tensor | float, *, like: Tensor) -> Tensor:
     """A true division. With a Python number on one side, torch may multiply by a reciprocal."""
     a, b = (v if isinstance(v, Tensor) else torch.full_like(like, v) for v in (a, b))
     return a / b
 
 
+@ieee
 def quantize_matrix(
     x: Tensor,
     spec: Spec,
@@ -59,6 +62,7 @@ def quantize_matrix(
     return [tensor.contiguous() for tensor in (codes, *scales)]
 
 
+@ieee
 def hadamard(x: Tensor) -> Tensor:
     """Transform each run of 16 along a row, and round to bf16. A short run is padded with zeros.
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from bitproof.formats import E2M1, E4M3, E8M0
 from bitproof.quant.elements import decode, pack, unpack
 from bitproof.quant.tiles import as_matrix, spread
+from bitproof.quant.xla import ieee
 from bitproof.recipes import NVFP4Scaling, Spec, Tile
 
 NVFP4_RANGE = E4M3.max * E2M1.max
@@ -35,6 +36,10 @@ class Quantized:
     @property
     def matrix_shape(self) -> tuple[int, int]:
         return math.prod(self.shape[:-1]), self.shape[-1] if self.shape else 1
+
+    @property
+    def device(self) -> torch.device:
+        return self.codes.device
 
     def values(self) -> Tensor:
         """The float32 value of each code, unscaled, as [M, K]."""
@@ -69,6 +74,7 @@ class Quantized:
             codes, self.scales | {name: tiles.contiguous()}, self.spec, (columns, rows)
         )
 
+    @ieee
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The values that the codes stand for. A Hadamard transform is not undone."""
         if "scale" in self.scales:

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Sequence
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from bitproof.quant.xla import ieee
 from bitproof.recipes import Tile
 
 
@@ -21,6 +21,7 @@ def grid(shape: Sequence[int], tile: Tile) -> tuple[int, int]:
     return down, across
 
 
+@ieee
 def tile_amax(x: Tensor, tile: Tile, *, skip_nan: bool) -> Tensor:
     """The largest magnitude in each tile. Edge tiles are smaller, and an empty one gives 0."""
     down, across = grid(x.shape, tile)
@@ -28,7 +29,7 @@ def tile_amax(x: Tensor, tile: Tile, *, skip_nan: bool) -> Tensor:
         return x.new_zeros(down, across)
     size = x.abs()
     if skip_nan:
-        size.nan_to_num_(nan=0.0, posinf=torch.inf)
+        size.masked_fill_(size.isnan(), 0)
     height, width = (min(t or n, n) for n, t in zip(x.shape, tile, strict=True))
     padding = (0, across * width - x.shape[1], 0, down * height - x.shape[0])
     if any(padding):

@@ -1,0 +1,159 @@
+"""One rank for each XLA device, and what the ranks tell each other."""
+
+import io
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+
+from bitproof.devices import find_xla, xla_platform
+from bitproof.errors import brief
+
+T = TypeVar("T")
+
+
+def launch(function: Callable[..., object], *args: Any, start_method: str = "spawn") -> None:
+    """Call `function(*args)` on every device of this host. Both must pickle.
+
+    Each TPU chip gets a process. The CPU's devices (CPU_NUM_DEVICES) are threads of one process.
+    """
+    find_xla()
+    import torch_xla
+
+    torch_xla.launch(_run, args=(function, args), start_method=start_method)
+
+
+def _run(index: int, function: Callable[..., object], args: tuple[Any, ...]) -> None:
+    with in_turns():
+        function(*args)
+
+
+def on_cpu() -> bool:
+    return xla_platform() == "CPU"
+
+
+_setup = threading.Lock()
+
+
+@contextmanager
+def in_turns() -> Iterator[None]:
+    """The stretch in which a rank uses its device. Only several CPU devices need it."""
+    import torch_xla.runtime as xr
+
+    with _setup:
+        shared = on_cpu() and xr.addressable_device_count() > 1
+        turns = _turns(xr.addressable_device_count()) if shared else None
+    with turns.take() if turns else nullcontext():
+        yield
+
+
+class _Turns:
+    """Runs the threads of the CPU's devices one at a time, from one `torch_xla.sync` to the next.
+
+    There, a collective joins only ranks that run the very same executable. Threads that reach a
+    graph together compile one each, and wait for ever. In turns, the first one's is found cached.
+    Turns also keep the threads apart in torch-xla's global flag for activation checkpointing.
+    """
+
+    def __init__(self, count: int) -> None:
+        self.count, self.arrivals, self.ended = count, 0, 0
+        self.failure: str | None = None
+        self.turn = threading.Condition(threading.Lock())
+
+    @contextmanager
+    def take(self) -> Iterator[None]:
+        with self.turn:
+            try:
+                yield
+            except BaseException as error:
+                self.failure = self.failure or brief(error)
+                raise
+            finally:
+                self.ended += 1
+                if self.ended == self.count:
+                    self.arrivals, self.ended, self.failure = 0, 0, None
+                self.turn.notify_all()
+
+    def meet(self) -> None:
+        goal = (self.arrivals // self.count + 1) * self.count
+        self.arrivals += 1
+        self.turn.notify_all()
+        self.turn.wait_for(lambda: self.arrivals >= goal or self.ended)
+        if self.arrivals < goal and self.failure:
+            raise RuntimeError(f"another rank failed with {self.failure}")
+
+
+@cache
+def _turns(count: int) -> _Turns:
+    from torch_xla import _XLAC
+
+    turns, start_graph = _Turns(count), _XLAC._xla_step_marker
+
+    def start_together(*args: Any, **kwargs: Any) -> None:
+        turns.meet()  # XLA aborts the process if a rank is 10 s late for a collective
+        start_graph(*args, **kwargs | {"wait": False})
+        turns.meet()  # to wait for a result before all have started would keep the turn for ever
+        _XLAC._xla_wait_device_ops([])
+
+    _XLAC._xla_step_marker = start_together
+    return turns
+
+
+def exchange(value: T) -> list[T]:
+    """Every rank's value, in the order of ranks. It is a barrier too, and ends the graph."""
+    import torch_xla.runtime as xr
+
+    if xr.world_size() == 1:
+        return [value]
+    buffer = io.BytesIO()
+    torch.save(value, buffer)
+    data = torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8)
+    sizes = _gather(torch.tensor([len(data)], dtype=torch.int32)).flatten().tolist()
+    # Each length is a graph to compile, so lengths are powers of two.
+    padded = torch.nn.functional.pad(data, (0, 2 ** max(sizes).bit_length() - len(data)))
+    rows = _gather(padded.view(torch.int32)).view(torch.uint8)
+    files = (io.BytesIO(row[:n].numpy().tobytes()) for row, n in zip(rows, sizes, strict=True))
+    return [torch.load(file, weights_only=False) for file in files]  # from this job's own ranks
+
+
+class Gather(torch.autograd.Function):
+    """Along the first dimension. torch-xla's own always pins layouts, which the CPU cannot."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor) -> torch.Tensor:
+        import torch_xla.core.xla_model as xm
+        import torch_xla.runtime as xr
+
+        ctx.rows = slice(xr.global_ordinal() * len(x), (xr.global_ordinal() + 1) * len(x))
+        return xm.all_gather(x, pin_layout=not on_cpu())
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> torch.Tensor:
+        import torch_xla.core.xla_model as xm
+
+        total = xm.all_reduce(xm.REDUCE_SUM, grad.float(), pin_layout=not on_cpu())
+        return total[ctx.rows].to(grad.dtype)
+
+
+def _gather(x: torch.Tensor) -> torch.Tensor:
+    import torch_xla
+
+    gathered = Gather.apply(x[None].to(torch_xla.device()))
+    torch_xla.sync()
+    return gathered.cpu()
+
+
+def together(action: Callable[[], T]) -> T:
+    """Do something on the host. If it fails on one rank it fails on all, and none is stranded."""
+    try:
+        result = action()
+    except Exception as error:
+        exchange(error)
+        raise
+    errors: list[Exception | None] = exchange(None)
+    for elsewhere in filter(None, errors):
+        raise elsewhere
+    return result
