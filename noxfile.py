@@ -38,3 +38,9 @@ def all_gather(session: nox.Session) -> None:
 def e2e_fp8(session: nox.Session) -> None:
     """Trains a small model on 2 ranks, and proves that FP8 ran."""
     check(session)
+
+
+@nox.session
+def faults(session: nox.Session) -> None:
+    """The other suites, on backends with a planted fault each: all must be caught."""
+    check(session)

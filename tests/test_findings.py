@@ -1,15 +1,19 @@
 """Known findings are real, and excuse no more than themselves."""
 
+import re
 import traceback
 
 import numpy as np
 import pytest
 import torch
-from planted import SkipsNaN
+from helpers import ROOT
 from ranks import on_ranks
 
+from bitproof.backends import Unsupported
+from bitproof.errors import BadInput
+from bitproof.faults.quantizers import SkipsNaN
 from bitproof.harness.check import Check, Mismatch
-from bitproof.harness.findings import all_findings, findings_for
+from bitproof.harness.findings import all_findings, findings_for, read_findings, with_own
 from bitproof.harness.quantizer import check_quantizer
 from bitproof.harness.report.model import Case
 from bitproof.harness.subject import Subject
@@ -17,6 +21,8 @@ from bitproof.harness.verdicts import conclude
 from bitproof.recipes import MXScaling
 
 TORCHAO = findings_for("torchao", "0.18.0", "cpu")
+OWN = (ROOT / "examples/my_findings.toml").read_text()
+DOCS = (ROOT / "docs/findings.md").read_text()
 
 
 def failing_line(reproducer):
@@ -31,7 +37,6 @@ def failing_line(reproducer):
 @pytest.mark.parametrize("finding", all_findings(), ids=lambda finding: finding.id)
 def test_the_reproducer_fails_on_its_last_line(finding):
     assert "bitproof" not in finding.reproducer
-    assert bool(finding.trigger) != bool(finding.message)
     lines = on_ranks(finding.ranks, failing_line, finding.reproducer)
     assert set(lines) - {None} == {len(finding.reproducer.splitlines())}
 
@@ -65,3 +70,69 @@ def test_a_fault_outside_the_trigger_is_not_excused():
 
 def test_a_case_that_compares_nothing_is_an_error():
     assert conclude(Case(id="empty/case"), Check(), None, []).verdict == "error"
+
+
+def test_the_docs_list_every_finding_with_its_versions():
+    rows = re.findall(r"^\| `(\S+)` \| ([\d.]+) \| .+ \| .+ \| .+ \|$", DOCS, re.MULTILINE)
+    assert sorted(rows) == sorted((f.id, f.versions.strip("=.*")) for f in all_findings())
+    assert OWN in DOCS
+
+
+def own(tmp_path, text, **options):
+    (tmp_path / "own.toml").write_text(text, **options)
+    return read_findings(tmp_path / "own.toml")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
+    assert own(tmp_path, f"\n{OWN}\n\n", encoding=encoding, newline="\r\n") == own(tmp_path, OWN)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (
+            OWN.replace("message", "mesage"),
+            "finding 1: unknown key 'mesage'. Did you mean 'message'",
+        ),
+        (OWN.replace("[[finding]]", "[[findings]]"), "Did you mean 'finding'"),
+        (OWN.replace("[[finding]]", "[finding]"), "must start with [[finding]]"),
+        (OWN.replace("message =", "#"), "either a message or a trigger"),
+        (OWN.replace("message =", "trigger ="), "unknown trigger"),
+        (OWN.replace("summary =", "#"), "summary: Field required"),
+        (OWN.replace("relative", "("), "not a regular expression"),
+        (OWN.replace("my_clipping:clip", "torchoa"), "Did you mean 'torchao'"),
+        (OWN.replace("version = 1", "version = 2"), "schema_version is 2"),
+        (OWN + 'versions = "==1"', "versions needs a package"),
+        (OWN + 'package = "torch"\nversions = "two"', "Invalid specifier"),
+        (OWN + OWN.partition("\n")[2], "is used twice"),
+        (OWN + "fatal", "line 9|end of document"),
+        ("a = " + "[" * 10**5, "nest"),
+        ("#" * 2**21, "over the limit of 1 MB"),
+    ],
+    ids=lambda value: value[-25:],
+)
+def test_a_bad_file_is_refused_with_its_cause(tmp_path, text, message):
+    with pytest.raises(BadInput, match=re.escape(message).replace(r"\|", "|")):
+        own(tmp_path, text)
+
+
+@pytest.mark.parametrize(
+    ("more", "backend", "applies"),
+    [
+        ("", "my_clipping:clip", True),
+        ("", "torch", False),
+        ('devices = "cuda"', "my_clipping:clip", False),
+        ('package = "torch"\nversions = ">=2"', "my_clipping:clip", True),
+        ('package = "torch"\nversions = "<2"', "my_clipping:clip", False),
+    ],
+)
+def test_an_own_finding_applies_where_it_says(tmp_path, more, backend, applies):
+    found = own(tmp_path, OWN + more)
+    assert with_own(TORCHAO, found, backend, "cpu") == TORCHAO + found * applies
+
+
+def test_a_skip_is_never_taken_for_a_finding(tmp_path):
+    case = Case(id="layout/x-plain_among_shards-2ranks-p2")
+    skip = Unsupported("no relative error of the norm here")
+    assert conclude(case, Check(), skip, own(tmp_path, OWN)).verdict == "skipped"

@@ -67,6 +67,36 @@ def test_below_threshold(check, clip, layout, device, rng):
     call(clip, build(layout, device, rng), fraction=1.01)(check)
 
 
+@pytest.mark.once
+@pytest.mark.layouts("fsdp")
+def test_zero_gradients(check, clip, layout, device, rng):
+    grads = build(layout, device, rng, size=0)
+    check.at_most("norm", abs(clip(grads, 1.0)), 0)
+    for grad in grads.local():
+        check.same_bits("gradient", abs(grad), np.zeros_like(grad))
+
+
+@pytest.mark.once
+@pytest.mark.layouts("fsdp")
+def test_many_tensors(check, clip, layout, device, rng):
+    """More than one launch of a fused kernel takes."""
+
+    def repeated(grads, world):
+        for _ in range(75):
+            layout(grads, world)
+
+    call(clip, build(repeated, device, rng))(check)
+
+
+@pytest.mark.once
+@pytest.mark.layouts("replicas", "plain_shards")
+def test_strided_gradients(check, clip, layout, device, rng):
+    grads = build(layout, device, rng)
+    for parameter in grads.parameters:
+        parameter.grad = parameter.grad.t().contiguous().t()
+    call(clip, grads)(check)
+
+
 @pytest.mark.layouts("uneven")
 @pytest.mark.parametrize("p", [2.0, math.inf], ids="p{:g}".format)
 def test_norm_as_number(check, clip, layout, p, device, rng):
@@ -136,6 +166,15 @@ def test_rank_without_gradients(check, clip, layout, device, rng):
     grads, world = build(layout, device, rng), dist.get_world_size()
     grads.whole = [whole[: -(-len(whole) // world) * (world - 1)] for whole in grads.whole]
     for parameter in grads.parameters if dist.get_rank() == world - 1 else ():
+        parameter.grad = None
+    call(clip, grads)(check)
+
+
+@pytest.mark.layouts("pipeline")
+def test_frozen_stage(check, clip, layout, device, rng):
+    grads = build(layout, device, rng)
+    del grads.whole[0]
+    for parameter in grads.parameters if dist.get_rank(grads.pp_group) == 0 else ():
         parameter.grad = None
     call(clip, grads)(check)
 

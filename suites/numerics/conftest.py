@@ -4,13 +4,14 @@
 the backend offers, in the backend's own definition.
 """
 
+from dataclasses import replace
 from functools import partial
 
 import accumulator
 import numpy as np
 import pytest
 import torch
-from variants import label, variants
+from variants import label, nearest, variants
 
 from bitproof.harness.collection import PLAN
 from bitproof.harness.golden.manifest import Damage
@@ -86,6 +87,12 @@ def poisoned_memory():
     torch.use_deterministic_algorithms(True, warn_only=True)
     yield
     torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture
+def exact_recipe(recipe):
+    """With stochastic rounding off; test_stochastic_layer has it on."""
+    return replace(recipe, grad_output=nearest(recipe.grad_output))
 
 
 @pytest.fixture

@@ -9,7 +9,12 @@ from bitproof import oracle
 from bitproof.harness.arrays import DTYPES
 from bitproof.oracle import bounds
 
-SIZES = {"aligned": (160, 144, 384), "few_rows": (3, 128, 64), "ragged": (131, 17, 150)}
+SIZES = {
+    "aligned": (160, 144, 384),
+    "few_rows": (3, 128, 64),
+    "ragged": (131, 17, 150),
+    "deep": (1, 5, 4256),  # where a kernel splits the sum, and takes its path for vectors
+}
 each_gemm = pytest.mark.parametrize("gemm", ["fprop", "dgrad", "wgrad"])
 
 
@@ -41,12 +46,29 @@ def test_gemm_exact(check, subject, recipe, gemm, sizes, rng):
 
 
 @each_gemm
-@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
-def test_gemm_bounded(check, subject, recipe, gemm, dtype, relative_error, rng):
+@pytest.mark.parametrize(
+    ("dtype", "magnitudes"),
+    [("fp32", (3, 0.02)), ("bf16", (3, 0.02)), ("fp32", (2.0**-30, 2.0**20))],
+    ids=["fp32", "bf16", "far_apart"],
+)
+def test_gemm_bounded(check, subject, recipe, gemm, dtype, magnitudes, relative_error, rng):
     m, n, k = SIZES["aligned"]
     left, right = (
         oracle.quantize((rng.standard_t(3, (rows, k)) * size).astype(np.float32), spec)
-        for rows, size, spec in zip((m, n), (3, 0.02), specs_of(recipe, gemm), strict=True)
+        for rows, size, spec in zip((m, n), magnitudes, specs_of(recipe, gemm), strict=True)
     )
     want = bounds.product(left, right, relative_error(k)).rounded(DTYPES[dtype])
     check.within("product", subject.gemm(left, right, DTYPES[dtype]), want)
+
+
+@pytest.mark.only(lambda recipe: recipe.input.format.nan_code is not None)
+def test_gemm_nan(check, subject, recipe, relative_error, rng):
+    """A NaN code spoils its own row or column of the product, and no other."""
+    left, right = (
+        oracle.quantize(rng.standard_normal((32, 256)).astype(np.float32), spec)
+        for spec in specs_of(recipe, "fprop")
+    )
+    for q in (left, right):
+        q.codes[rng.integers(32), rng.integers(256)] = q.spec.format.nan_code
+    want = bounds.product(left, right, relative_error(256)).rounded(np.float32)
+    check.within("product", subject.gemm(left, right, DTYPES["fp32"]), want)

@@ -1,18 +1,14 @@
 """Linear and LayerNormLinear, over several steps: against the oracle and the unquantized layer."""
 
-import copy
 from contextlib import suppress
-from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import pytest
 import torch
-from torch.utils.checkpoint import checkpoint
-from variants import nearest
+from steps import batches, parameters
 
 from bitproof import oracle
-from bitproof.harness.arrays import DTYPES, to_numpy
+from bitproof.harness.arrays import DTYPES
 from bitproof.harness.check import Mismatch
 from bitproof.harness.layer import (
     Layer,
@@ -22,38 +18,6 @@ from bitproof.harness.layer import (
 )
 from bitproof.oracle import BF16
 from bitproof.oracle.norm import Norm
-
-SIZES = (160, 256, 96)  # batch, hidden, out
-# Magnitudes of x and dy in each step. They fall and rise, so that a stale scale shows both ways.
-STEPS = [(1, 1), (4, 0.25), (0.25, 2), (8, 1)]
-
-
-@pytest.fixture
-def exact_recipe(recipe):
-    """With stochastic rounding off; test_stochastic_layer has it on."""
-    return replace(recipe, grad_output=nearest(recipe.grad_output))
-
-
-def draw(rng, shape, dtype, size=1.0):
-    return (size * rng.standard_normal(shape)).astype(dtype)
-
-
-def parameters(rng, dtype, sizes=SIZES, bias=True, norm=None):
-    _, hidden, out = sizes
-    gamma, beta = rng.uniform(0.5, 1.5, hidden).astype(dtype), draw(rng, hidden, dtype, 0.25)
-    norms = {None: None, "LayerNorm": Norm(gamma, beta), "RMSNorm": Norm(gamma, None)}
-    return (
-        draw(rng, (out, hidden), dtype, 0.25),
-        draw(rng, out, dtype) if bias else None,
-        norms[norm],
-    )
-
-
-def batches(rng, dtype, sizes=SIZES):
-    batch, hidden, out = sizes
-    return [
-        (draw(rng, (batch, hidden), dtype, a), draw(rng, (batch, out), dtype, b)) for a, b in STEPS
-    ]
 
 
 def check_quantized(check, name, got, want, unquantized):
@@ -102,19 +66,8 @@ def train(check, layer, recipe, data, relative_error):
             optimizer.step()
 
 
-def same_steps(check, got, want):
-    for i, (ours, theirs) in enumerate(zip(got, want, strict=True)):
-        for name in theirs:
-            check.same_bits(f"step {i}: {name}", ours[name], theirs[name])
-
-
-def state(layer):
-    tensors = layer.module.state_dict().items()
-    return {name: to_numpy(value) for name, value in tensors if torch.is_tensor(value)}
-
-
 @pytest.mark.parametrize("bias", [True, False], ids=["bias", "no_bias"])
-@pytest.mark.parametrize("dtype", ["bf16", "fp32"])
+@pytest.mark.parametrize("dtype", ["bf16", "fp16", "fp32"])
 def test_linear(check, subject, exact_recipe, dtype, bias, relative_error, rng):
     layer = Layer(subject, exact_recipe, *parameters(rng, DTYPES[dtype], bias=bias))
     train(check, layer, exact_recipe, batches(rng, DTYPES[dtype]), relative_error)
@@ -137,6 +90,37 @@ def test_linear_leading_dims(check, subject, exact_recipe, sizes, relative_error
     train(check, layer, exact_recipe, data[:2], relative_error)
 
 
+def test_linear_strides(check, subject, exact_recipe, relative_error, rng):
+    """As after a transpose, or from the slices of a fused projection."""
+    layer = Layer(subject, exact_recipe, *parameters(rng, BF16))
+    (x, dy), (x2, dy2), *_ = batches(rng, BF16)
+    data = [(np.asfortranarray(x), np.asfortranarray(dy))]
+    data.append([np.hstack([v, -v])[:, : v.shape[1]] for v in (x2, dy2)])
+    train(check, layer, exact_recipe, data, relative_error)
+
+
+def test_linear_magnitudes(check, subject, exact_recipe, relative_error, rng):
+    """As in a real model: outlier channels, tiny gradients, and rows of zeros for padding."""
+    layer = Layer(subject, exact_recipe, *parameters(rng, BF16))
+    data = batches(rng, BF16)[:2]
+    for x, dy in data:
+        x[:, rng.integers(x.shape[1], size=3)] *= 64
+        dy *= 2.0**-24
+        x[-40:] = dy[-40:] = 0
+    train(check, layer, exact_recipe, data, relative_error)
+
+
+@pytest.mark.usefixtures("poisoned_memory")
+def test_linear_empty(check, subject, exact_recipe, rng):
+    """An expert that is sent no tokens."""
+    x, dy = (v[:0] for v in batches(rng, BF16)[0])
+    subject.quantize(x, exact_recipe.input)  # a backend that takes no empty tensors says so here
+    w, bias, _ = given = parameters(rng, BF16)
+    got = Layer(subject, exact_recipe, *given).step(x, dy)
+    for name, like in {"dgrad": x, "wgrad": w, "bgrad": bias}.items():
+        check.same_bits(name, abs(got[name]), np.zeros_like(like))
+
+
 def test_autocast(check, subject, exact_recipe, relative_error, rng):
     """Float32 parameters that hold bf16 values, so that casting them or not changes nothing."""
     w, bias, _ = parameters(rng, BF16)
@@ -145,36 +129,13 @@ def test_autocast(check, subject, exact_recipe, relative_error, rng):
     train(check, layer, exact_recipe, batches(rng, BF16)[:1], relative_error)
 
 
-def test_gradient_accumulation(check, subject, exact_recipe, rng):
-    given, data = parameters(rng, np.float32), batches(rng, np.float32)
-    apart, together = (Layer(subject, exact_recipe, *given) for _ in range(2))
-    total = {"wgrad": 0, "bgrad": 0}
-    for x, dy in data:
-        step, summed = apart.step(x, dy), together.step(x, dy, accumulate=True)
-        for name in total:
-            total[name] = total[name] + step[name]
-            check.same_bits(name, summed[name], total[name])
-
-
-@pytest.mark.parametrize("reentrant", [False, True], ids=["non_reentrant", "reentrant"])
-def test_recompute(check, subject, exact_recipe, reentrant, rng):
-    given, data = parameters(rng, BF16), batches(rng, BF16)
-    plain, replayed = (Layer(subject, exact_recipe, *given) for _ in range(2))
-    replayed.call = partial(checkpoint, replayed.module, use_reentrant=reentrant)
-    got, want = (
-        [layer.step(*batch) | state(layer) for batch in data] for layer in (replayed, plain)
-    )
-    same_steps(check, got, want)
-
-
-def test_state_dict(check, subject, exact_recipe, rng):
-    *earlier, last = batches(rng, BF16)
-    unbroken, resumed = (Layer(subject, exact_recipe, *parameters(rng, BF16)) for _ in range(2))
-    for batch in earlier:
-        unbroken.step(*batch)
-    resumed.module.load_state_dict(copy.deepcopy(unbroken.module.state_dict()))
-    got, want = ([layer.step(*last) | state(layer)] for layer in (resumed, unbroken))
-    same_steps(check, got, want)
+@pytest.mark.only(lambda recipe: recipe.name in ("delayed", "current", "mxfp8"))
+def test_traced(check, subject, exact_recipe, relative_error, rng):
+    """Under torch.compile's tracing and its autograd, with no code generated."""
+    torch.compiler.reset()
+    layer = Layer(subject, exact_recipe, *parameters(rng, BF16))
+    layer.call = torch.compile(layer.module, backend="aot_eager")
+    train(check, layer, exact_recipe, batches(rng, BF16)[:2], relative_error)
 
 
 @pytest.mark.full

@@ -13,6 +13,7 @@ from bitproof.harness.arrays import DTYPES
 from bitproof.harness.check import Mismatch
 from bitproof.harness.golden.reference import ORACLE
 from bitproof.harness.quantizer import check_quantizer, describe, wrong_elements
+from bitproof.harness.subject import from_backend
 from bitproof.harness.tensors import FLOAT_TYPES
 from bitproof.oracle import bounds
 from bitproof.recipes import DelayedScaling, FloatScaling, rotates
@@ -57,6 +58,22 @@ def test_shape(check, subject, recipe, shape, rng):
         both_copies(
             check, subject, SHAPES[shape](inputs.heavy_tailed(rng, spec, oracle.BF16)), spec
         )
+
+
+def test_buffers(check, subject, recipe, rng):
+    """Two calls on one view into a flat buffer, refilled in between. The second has less range."""
+    spec, shape = nearest(recipe.weight), (64, 256)
+    tensors = [(rng.standard_normal(shape) * size).astype(oracle.BF16) for size in (5, 0.3)]
+    view, results = subject.tensor(np.ones(64 * 257, oracle.BF16))[64:].view(shape), []
+    for x in tensors:
+        view.data.copy_(subject.tensor(x))
+        results.append(subject.backend.quantize(view, spec, False))
+    for name, x, q in zip(("first call", "second call"), tensors, results, strict=True):
+        got, want = from_backend(q, spec), oracle.quantize(x, spec)
+        wrong = wrong_elements(check, name, got, want)
+        check.measure(name, int(wrong.sum()), 0)
+        if wrong.any():
+            raise Mismatch(describe(name, x, got, want, wrong))
 
 
 @pytest.mark.full

@@ -7,6 +7,7 @@ import pytest
 
 from bitproof.errors import BadInput, BitproofError, CannotRun
 from bitproof.harness.check import Check
+from bitproof.harness.findings import read_findings, with_own
 from bitproof.harness.options import Options
 from bitproof.harness.plan import Plan
 from bitproof.harness.report.model import Case, clean
@@ -32,7 +33,10 @@ class Collector:
         raise NotImplementedError
 
     def prepare(self, session: pytest.Session) -> None:
+        own = read_findings(self.options.findings) if self.options.findings else []
         self.plan = session.config.stash[PLAN] = Plan(self.options)
+        for name, subject in self.plan.subjects.items():
+            subject.findings = with_own(subject.findings, own, name, subject.device.type)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self, session: pytest.Session) -> None:

@@ -1,11 +1,12 @@
 """A backend's layer, driven from NumPy, and what the oracle expects of it."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from bitproof import oracle
 from bitproof.harness.arrays import to_numpy
@@ -61,23 +62,44 @@ class Layer:
         """Forward and backward: the outputs and every gradient."""
         if not accumulate:
             self.module.zero_grad()
-        tensor = self.subject.tensor(x).requires_grad_()
+        return self.forward(x).backward(dy)
+
+    def forward(self, x: Array, *, needs_dgrad: bool = True) -> "Pass":
+        tensor = self.subject.tensor(x).requires_grad_(needs_dgrad)
         result = self.call(tensor)
         outputs = {"y": result}
         if "gamma_grad" in self.parameters:
             outputs = dict(zip(("y", "ln_out"), result, strict=True))
-        grad = self.subject.tensor(dy)
-        if (outputs["y"].shape, outputs["y"].dtype) != (grad.shape, grad.dtype):
+        return Pass(self, x, tensor, outputs)
+
+
+@dataclass
+class Pass:
+    """A forward pass, whose backward pass is still to come."""
+
+    layer: Layer
+    x: Array
+    tensor: Tensor
+    outputs: dict[str, Tensor]
+
+    def backward(self, dy: Array) -> dict[str, Array]:
+        """The outputs as they are afterwards, and the gradient of all that is not frozen."""
+        y, grad = self.outputs["y"], self.layer.subject.tensor(dy)
+        if (y.shape, y.dtype) != (grad.shape, grad.dtype):
             raise Mismatch(
-                f"y is {outputs['y'].dtype} {list(outputs['y'].shape)}, "
-                f"expected {grad.dtype} {list(grad.shape)}"
+                f"y is {y.dtype} {list(y.shape)}, expected {grad.dtype} {list(grad.shape)}"
             )
-        outputs["y"].backward(grad)
-        for name, source in {"dgrad": tensor, **self.parameters}.items():
-            if source.grad is None:
+        y.backward(grad)
+        for name, tensor, given in (("x", self.tensor, self.x), ("dy", grad, dy)):
+            if to_numpy(tensor).tobytes() != given.tobytes():
+                raise Mismatch(f"the layer changed {name} in place")
+        results = dict(self.outputs)
+        for name, source in {"dgrad": self.tensor, **self.layer.parameters}.items():
+            if source.grad is not None:
+                results[name] = source.grad
+            elif source.requires_grad:
                 raise Mismatch(f"the backward pass left no {name}")
-            outputs[name] = source.grad
-        return {name: to_numpy(value) for name, value in outputs.items()}
+        return {name: to_numpy(value) for name, value in results.items()}
 
 
 def expected_step(

@@ -38,6 +38,7 @@ SUITES = {
     ),
     "all-gather": Suite("all_gather", ranks=(2, 3, 4), timeouts=(60, 600)),
     "e2e-fp8": Suite("e2e", backends=("bitproof",), methods=("quantize",), timeouts=(900, 3600)),
+    "faults": Suite("faults", backends=("bitproof",), timeouts=(3600, 36_000)),
 }
 
 

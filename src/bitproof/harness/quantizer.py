@@ -8,10 +8,10 @@ import numpy as np
 
 from bitproof import oracle
 from bitproof.formats import E4M3, E8M0, Format
-from bitproof.harness import triggers
 from bitproof.harness.check import Check, Mismatch, differing, first, show
 from bitproof.harness.golden.writing import save_quantizer_case
 from bitproof.harness.subject import Subject
+from bitproof.harness.triggers import TRIGGERS
 from bitproof.oracle import Array, Quantized
 from bitproof.oracle.tensor import as_matrix, spread, stored_tile
 from bitproof.recipes import Spec, rotates
@@ -45,7 +45,7 @@ def _compare(check: Check, subject: Subject, x: Array, spec: Spec, columnwise: b
     unexplained = wrong.copy()
     for finding in subject.findings:
         if finding.trigger:
-            excused = getattr(triggers, finding.trigger)(matrix.astype(np.float32), want)
+            excused = TRIGGERS[finding.trigger](matrix.astype(np.float32), want)
             if (wrong & excused).any():
                 check.findings.add(finding.id)
                 unexplained &= np.logical_not(excused)

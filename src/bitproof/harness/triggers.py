@@ -44,3 +44,12 @@ def nvfp4_multiplier_overflow(x: Array, want: Quantized) -> Array | bool:
         return False
     multiplier = (1 / want.scales["tensor_scale"]) / decode(want.scales["scale_e4m3"], E4M3)
     return (x == 0) & spread(np.isinf(multiplier), (1, 16), x.shape)
+
+
+TRIGGERS = {
+    trigger.__name__: trigger
+    for trigger in (
+        *(mx_smallest_scale, mx_rceil_boundary, pow2_boundary),
+        *(nvfp4_zero_tensor_scale, nvfp4_multiplier_overflow),
+    )
+}

@@ -19,7 +19,7 @@ def conclude(
 ) -> Case:
     seen = set(check.findings)
     expected = [finding for finding in findings if finding.expects(case.id)]
-    for finding in expected:
+    for finding in [] if isinstance(error, Unsupported) else expected:
         if error and finding.message and re.search(finding.message, str(error)):
             seen, error = seen | {finding.id}, None
     verdict, message = _verdict(check, error, findings, seen, [f.id for f in expected])

@@ -39,6 +39,9 @@ class Measure(BaseModel):
         finite = [float(value) if math.isfinite(value) else None for value in (error, bound)]
         return cls(name=name, error=finite[0], bound=finite[1], floor=floor)
 
+    def broken(self) -> bool:
+        return not self.closeness() <= 1 or (self.error or 0) < (self.floor or -math.inf)
+
     def closeness(self) -> float:
         if self.error is None or (self.error and not self.bound):
             return math.inf

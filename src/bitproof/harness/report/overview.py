@@ -106,9 +106,17 @@ def tightest(cases: list[Case]) -> list[tuple[Case, Measure, int]]:
     rows = []
     for _, some in sorted(kinds.items()):
         pairs = ((case, measure) for case in some for measure in case.measures)
-        case, measure = max(pairs, key=lambda pair: (pair[0].failed, pair[1].closeness()))
+        case, measure = max(pairs, key=lambda pair: _nearness(pair[1]))
         rows.append((case, measure, len(some)))
     return rows
+
+
+def worst_measures(case: Case) -> list[Measure]:
+    return sorted(case.measures, key=_nearness, reverse=True)
+
+
+def _nearness(measure: Measure) -> tuple[bool, float]:
+    return measure.broken(), measure.closeness()
 
 
 def planted(cases: list[Case]) -> dict[str, list[Case]]:

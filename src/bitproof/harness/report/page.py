@@ -14,7 +14,8 @@ MAX_TEXT = 3000  # characters of any one value on the page
 
 
 def publish(path: Path) -> int:
-    reports = files.read(path)
+    # What went wrong comes first.
+    reports = dict(sorted(files.read(path).items(), key=lambda item: overview.passed(item[1])))
     folder = path if path.is_dir() else path.parent
     for name, text in (("report.html", html(reports)), ("summary.md", markdown(reports))):
         try:

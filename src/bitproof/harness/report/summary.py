@@ -17,8 +17,7 @@ def markdown(reports: dict[str, Report]) -> str:
     ]
     text = f"# bitproof: {overview.verdict(reports)}\n\n"
     text += _table(["session", "verdict", "cases"], rows[:_ROWS])
-    # What went wrong comes first, in case the rest does not fit.
-    for name, report in sorted(reports.items(), key=lambda item: overview.passed(item[1])):
+    for name, report in reports.items():
         for block in _blocks(name, report):
             if len(text.encode()) + len(block.encode()) > MAX_BYTES - 100:
                 return f"{text}\n\nThe rest is in report.html.\n"

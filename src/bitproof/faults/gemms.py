@@ -1,0 +1,50 @@
+"""Faults in the product of two quantized operands."""
+
+import torch
+from torch import Tensor
+
+from bitproof.backends.runtime import Runtime
+from bitproof.faults import planted
+from bitproof.quant import Quantized
+
+FP8 = "--recipe delayed"
+
+
+@planted("numerics", FP8, says="keeps 8 bits|product: ")
+class NarrowAccumulator(Runtime):
+    """Partial sums are kept in bf16."""
+
+    def gemm(self, left: Quantized, right: Quantized, dtype: torch.dtype) -> Tensor:
+        a, b = left.dequantize(), right.dequantize()
+        total = a.new_zeros(len(a), len(b), dtype=torch.bfloat16)
+        for k in range(0, a.shape[1], 32):
+            total = (total + a[:, k : k + 32] @ b[:, k : k + 32].t()).bfloat16()
+        return total.to(dtype)
+
+
+@planted("numerics", FP8, says="product: .* differ")
+class SplitLosesItsTail(Runtime):
+    """A long sum is split into equal parts, and what is left over is dropped."""
+
+    def gemm(self, left: Quantized, right: Quantized, dtype: torch.dtype) -> Tensor:
+        if (depth := left.shape[1]) < 1024:
+            return super().gemm(left, right, dtype)
+        a, b = (q.dequantize()[:, : depth - depth % 512] for q in (left, right))
+        return (a @ b.t()).to(dtype)
+
+
+@planted("numerics", "--recipe current", says="out of bounds")
+class ScalesInHalf(Runtime):
+    """The scales reach the GEMM with the range of float16."""
+
+    def gemm(self, left: Quantized, right: Quantized, dtype: torch.dtype) -> Tensor:
+        lost = any((q.block_factors().half() == 0).any() for q in (left, right))
+        return super().gemm(left, right, dtype) * (not lost)
+
+
+@planted("numerics", FP8, says="expected nan")
+class SwallowsNaN(Runtime):
+    """The GEMM's result is made finite, so that an overflow is never noticed."""
+
+    def gemm(self, left: Quantized, right: Quantized, dtype: torch.dtype) -> Tensor:
+        return super().gemm(left, right, dtype).nan_to_num()
