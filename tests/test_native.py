@@ -104,7 +104,11 @@ def test_what_each_gpu_runs_natively(capability, cuda, recipes, monkeypatch):
     gpu, cpu = torch.device("cuda"), torch.device("cpu")
     assert [n for n, r in RECIPES.items() if native.supports_recipe(r, gpu)] == recipes.split()
     assert not any(native.supports_recipe(recipe, cpu) for recipe in RECIPES.values())
-    for no_kernel in (FloatScaling(format=E5M2), RECIPES["block"].weight, FloatScaling(tile=(1, 8))):
+    for no_kernel in (
+        FloatScaling(format=E5M2),
+        RECIPES["block"].weight,
+        FloatScaling(tile=(1, 8)),
+    ):
         assert not native.supports(no_kernel, no_kernel, gpu)
 
 

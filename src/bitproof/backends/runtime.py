@@ -13,9 +13,10 @@ from bitproof.backends.protocol import Unsupported
 from bitproof.errors import BadInput
 from bitproof.formats import Format
 from bitproof.parallel import grad_norm
-from bitproof.quant import Quantized, layouts, native, quantizers
 from bitproof.parallel.xla_fsdp import XLAFSDPStrategy
-from bitproof.quant.delayed import DelayedState, amax_of
+from bitproof.quant import Quantized, layouts, native, quantizers
+from bitproof.quant.delayed import DelayedState
+from bitproof.quant.quantizers import amax_of
 from bitproof.recipes import DelayedScaling, Recipe, Spec
 
 

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from bitproof.backends.runtime import Runtime
 from bitproof.faults import planted
 from bitproof.formats import E4M3, E5M2, Format
-from bitproof.quant import Quantized
-from bitproof.quant.elements import decode
+from bitproof.quant import Quantized, quantizers
+from bitproof.quant.elements import decode, random_bytes
 from bitproof.recipes import NVFP4Scaling, Recipe, Spec
 
 FP8, FP4 = "--recipe delayed", "--recipe nvfp4"
@@ -85,10 +85,8 @@ class SameBitsEachRow(Runtime):
     """Every row of a tensor is rounded with the same random bits."""
 
     def quantize(self, x: Tensor, spec: Spec, columnwise: bool) -> Quantized:
-        draw = torch.randint
+        def one_row(like: Tensor) -> Tensor:
+            return random_bytes(like[:1]).expand(like.shape).contiguous()
 
-        def one_row(high: int, shape: torch.Size, **options: object) -> Tensor:
-            return draw(high, shape[1:], **options).expand(shape).clone()  # type: ignore[call-overload]
-
-        with patch.object(torch, "randint", one_row):
+        with patch.object(quantizers, "random_bytes", one_row):
             return super().quantize(x, spec, columnwise)

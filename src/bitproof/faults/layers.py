@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from bitproof.backends.runtime import Runtime
 from bitproof.faults import planted
-from bitproof.quant.delayed import DelayedState, amax_of
+from bitproof.quant.delayed import DelayedState
+from bitproof.quant.quantizers import amax_of
 from bitproof.recipes import Recipe
 
 Forward = Callable[[Tensor], Tensor]

@@ -11,7 +11,8 @@ from bitproof.faults import planted
 from bitproof.formats import E8M0
 from bitproof.quant import Quantized, cast
 from bitproof.quant.elements import decode
-from bitproof.quant.tiles import as_matrix, tile_amax
+from bitproof.quant.plain import tile_amax
+from bitproof.quant.tiles import as_matrix
 from bitproof.recipes import DelayedScaling, FloatScaling, MXScaling, NVFP4Scaling, Spec
 
 TE = "NVIDIA/TransformerEngine"

@@ -18,10 +18,11 @@ from bitproof.errors import BadInput
 from bitproof.parallel.gather import Shard, Split, all_gather_rows, reduce_scatter_rows
 from bitproof.parallel.grad_norm import to_local_if_dtensor
 from bitproof.quant import Linear, Quantized, gemm, quantize
-from bitproof.quant.delayed import DelayedState, amax_of
+from bitproof.quant.delayed import DelayedState
 from bitproof.quant.elements import check_input
 from bitproof.quant.function import States, end_step
 from bitproof.quant.ops import flatten, unflatten
+from bitproof.quant.quantizers import amax_of
 from bitproof.quant.tiles import as_matrix
 from bitproof.quant.weight import quantize_weight
 from bitproof.recipes import Recipe, Spec, transposes

@@ -10,6 +10,10 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup, ReduceOp
 
+from bitproof.quant.cpu.norms import squares
+from bitproof.quant.passes import has_memory
+
+_KERNEL_DTYPES = torch.float32, torch.bfloat16
 # Elements widened at a time: a cache's worth on the CPU, and enough to fill a GPU elsewhere.
 _CPU_CHUNK, _DEVICE_CHUNK = 2**17, 2**24
 # Up to this power, every float32 stays a normal float64: 2^(-149 * 6) > 2^-1022.
@@ -32,8 +36,12 @@ def local_norm(tensors: Iterable[Tensor], p: float) -> float:
     """Waits for each device once."""
     parts: dict[torch.device, list[Tensor]] = defaultdict(list)
     for tensor in tensors:
-        flat = (tensor.coalesce().values() if tensor.is_sparse else tensor).detach().reshape(-1)
-        if flat.numel():
+        dense = (tensor.coalesce().values() if tensor.is_sparse else tensor).detach()
+        # In the order of memory, so that a transposed gradient is not copied.
+        flat = dense.permute(sorted(range(dense.ndim), key=dense.stride, reverse=True)).reshape(-1)
+        if p == 2 and flat.is_cpu and flat.dtype in _KERNEL_DTYPES and has_memory(flat):
+            parts[flat.device].append(squares(flat).sum().sqrt())
+        elif flat.numel():
             chunks = flat.split(_CPU_CHUNK if flat.is_cpu else _DEVICE_CHUNK)
             parts[flat.device] += [_chunk_norm(chunk, p) for chunk in chunks]
     return norm_of((norm for some in parts.values() for norm in torch.stack(some).tolist()), p)

@@ -13,15 +13,8 @@ from torch import Tensor, nn
 
 from bitproof.quant.elements import FLOAT32_MAX
 from bitproof.quant.quantizers import divide
-from bitproof.quant.tiles import as_matrix, tile_amax
 from bitproof.quant.xla import ieee
 from bitproof.recipes import DelayedScaling
-
-
-@ieee
-def amax_of(x: Tensor) -> Tensor:
-    """The float32 amax that delayed scaling records. It skips NaN."""
-    return tile_amax(as_matrix(x.detach()), (None, None), skip_nan=True).float().reshape(())
 
 
 class DelayedState(nn.Module):

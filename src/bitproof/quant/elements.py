@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bitproof.errors import BadInput
-from bitproof.formats import E2M1, E4M3, E5M2, E8M0, Format, element_format
+from bitproof.formats import E2M1, E4M3, E5M2, E8M0, Format
 from bitproof.quant.xla import ieee, on_xla
 from bitproof.recipes import RANDOM_BITS
 
@@ -25,25 +25,25 @@ def check_input(x: Tensor) -> None:
         raise BadInput(f"cannot quantize {x.dtype}: convert it to float32, bfloat16 or float16")
 
 
-@ieee
-def cast(x: Tensor, fmt: Format | str, *, stochastic: bool = False) -> Tensor:
-    """One uint8 code per element: the nearest value with ties to even, or a random neighbour.
+def random_bytes(like: Tensor) -> Tensor:
+    """For stochastic rounding, from torch's default generator for the device."""
+    if not like.is_cpu:
+        return torch.randint(2**RANDOM_BITS, like.shape, device=like.device, dtype=torch.uint8)
+    words = like.new_empty(-(-like.numel() // 8), dtype=torch.int64).random_(-(2**63), None)
+    return words.view(torch.uint8)[: like.numel()].view(like.shape)  # a quarter of the draws
 
-    Overflow and infinity saturate, and a zero keeps its sign. E2M1 has no NaN, and gives +6.
-    Random bits come from torch's default generator for the device.
-    """
-    check_input(x)
-    fmt = element_format(fmt)
-    x = x.detach().float()
+
+@ieee
+def rounded(x: Tensor, fmt: Format, noise: Tensor | None) -> Tensor:
+    """The code of each float32: the nearest, or with `random_bytes` one of its neighbours."""
     size = x.abs().clamp_(max=fmt.max).nan_to_num_(nan=fmt.max)
     # Within one binade, and among the subnormals, codes count equal steps up from a base.
     exponent = (size.view(torch.int32) >> 23).clamp_(min=fmt.emin + 127)
     steps = size.mul_(((254 + fmt.mantissa_bits - exponent) << 23).view(torch.float32))
-    if stochastic:
-        noise = torch.randint(2**RANDOM_BITS, x.shape, device=x.device, dtype=torch.float32)
-        steps.add_(noise / 2**RANDOM_BITS).floor_()
-    else:
+    if noise is None:
         steps.round_()
+    else:
+        steps.add_(noise.float() / 2**RANDOM_BITS).floor_()
     base = exponent.sub_(fmt.emin + 127) << fmt.mantissa_bits
     codes = base.add_(steps.int()).to(torch.uint8)
     codes |= x.signbit().to(torch.uint8) << (fmt.bits - 1)
@@ -62,6 +62,10 @@ def decode(codes: Tensor, fmt: Format) -> Tensor:
     if on_xla(codes):  # torch-xla can reinterpret bytes as float8 only on the host
         return decode(torch.arange(256).byte(), fmt).to(codes.device)[codes.int()]
     return codes.view(FP8_DTYPES[fmt]).float()
+
+
+def every_byte(like: Tensor) -> Tensor:
+    return torch.arange(256, device=like.device).byte()
 
 
 def e8m0_reciprocal(codes: Tensor) -> Tensor:

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bitproof.quant.delayed import DelayedState, amax_of
+from bitproof.quant.delayed import DelayedState
 from bitproof.quant.ops import flatten, gemm, quantize, unflatten
+from bitproof.quant.quantizers import amax_of
 from bitproof.quant.weight import quantize_weight
 from bitproof.recipes import Recipe
 

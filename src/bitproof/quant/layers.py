@@ -7,9 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from bitproof.errors import BadInput, unknown
-from bitproof.quant.delayed import DelayedState, amax_of
+from bitproof.quant.delayed import DelayedState
 from bitproof.quant.elements import check_input
 from bitproof.quant.function import QuantizedLinear, States
+from bitproof.quant.quantizers import amax_of
 from bitproof.quant.tiles import as_matrix
 from bitproof.recipes import DelayedScaling, Recipe, as_recipe
 

@@ -6,15 +6,19 @@ Float32 matmuls here see at most six significant bits per element, so TF32 chang
 import torch
 from torch import Tensor
 
+from bitproof.quant.cpu import matmul as cpu
+from bitproof.quant.passes import has_memory
 from bitproof.quant.quantizers import divide
 from bitproof.quant.tensor import NVFP4_RANGE, Quantized
-from bitproof.quant.tiles import spread
+from bitproof.quant.tiles import as_matrix, spread
 from bitproof.quant.xla import ieee
 from bitproof.recipes import FloatScaling, MXScaling, NVFP4Scaling
 
 
 @ieee
 def emulate(left: Quantized, right: Quantized, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    if all(map(_fits_kernel, (left, right))):
+        return _on_cpu(left, right, bias, dtype)
     with torch.autocast(left.codes.device.type, enabled=False):
         match left.spec:
             case NVFP4Scaling():
@@ -26,6 +30,44 @@ def emulate(left: Quantized, right: Quantized, bias: Tensor | None, dtype: torch
             case _:
                 product = _whole_rows(left, right)
     return (product if bias is None else product + bias.float()).to(dtype)
+
+
+def _fits_kernel(q: Quantized) -> bool:
+    if not (q.codes.is_cpu and has_memory(q.codes)):
+        return False
+    return "scale_e8m0" not in q.scales or cpu.mx_fits_float32(
+        as_matrix(q.codes), q.scales["scale_e8m0"]
+    )
+
+
+def _on_cpu(left: Quantized, right: Quantized, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """The same operations as below, in one kernel. Only MXFP8 differs: it sums in float32."""
+    (m, depth), (n, _), width = left.matrix_shape, right.matrix_shape, left.spec.tile[1]
+    microscaled = isinstance(left.spec, MXScaling | NVFP4Scaling)
+    a, b = (
+        cpu.panels(
+            as_matrix(q.codes),
+            depth,
+            q.spec.format,
+            q.block_factors() if microscaled else None,
+            (1, width),
+        )
+        for q in (left, right)
+    )
+    runs, scales, factors = None, None, None
+    if isinstance(left.spec, NVFP4Scaling):
+        runs, factors = width, (_nvfp4_factor(left, right), a.new_ones(1))
+    elif width is None:
+        factors = _row_factors(left), _row_factors(right)
+    elif not microscaled:
+        runs, scales = width, (_row_factors(left).expand(m, -1), _row_factors(right).expand(n, -1))
+    total = cpu.multiply(a, b, m, depth, runs, scales, right_first=_right_first(left, right))
+    return cpu.finish(total, (m, n), factors, bias, dtype)
+
+
+def _right_first(left: Quantized, right: Quantized) -> bool:
+    """The scale of a strip is applied before that of a square."""
+    return left.spec.tile[0] != 1 and right.spec.tile[0] == 1
 
 
 def _row_factors(q: Quantized) -> Tensor:
@@ -51,7 +93,7 @@ def _blockwise(left: Quantized, right: Quantized, width: int) -> Tensor:
     total = a.new_zeros(len(a), len(b))
     for block, k in enumerate(range(0, a.shape[1], width)):
         first, second = a_scales[:, block, None], b_scales[None, :, block]
-        if left.spec.tile[0] != 1 and right.spec.tile[0] == 1:
+        if _right_first(left, right):
             first, second = second, first
         partial = (a[:, k : k + width] @ b[:, k : k + width].t()).mul_(first)
         if all(isinstance(q.spec, FloatScaling) and q.spec.pow2 for q in (left, right)):
@@ -78,7 +120,11 @@ def _nvfp4(left: Quantized, right: Quantized) -> Tensor:
     total = a.new_zeros(len(a), len(b))
     for k in range(0, a.shape[1], 16):
         total += a[:, k : k + 16] @ b[:, k : k + 16].t()  # a block's sum is exact in any order
+    return total * _nvfp4_factor(left, right)
+
+
+def _nvfp4_factor(left: Quantized, right: Quantized) -> Tensor:
     if "amax" in left.scales and "amax" in right.scales:
         both = left.scales["amax"] * right.scales["amax"]
-        return total * divide(both, NVFP4_RANGE**2, like=both)
-    return total * (left.tensor_factor().float() * right.tensor_factor().float())
+        return divide(both, NVFP4_RANGE**2, like=both)
+    return left.tensor_factor().float() * right.tensor_factor().float()

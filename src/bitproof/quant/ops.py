@@ -12,8 +12,8 @@ from bitproof.quant import native
 from bitproof.quant.elements import check_input
 from bitproof.quant.matmul import emulate
 from bitproof.quant.quantizers import quantize_matrix
-from bitproof.quant.tensor import Quantized, stored_tile
-from bitproof.quant.tiles import as_matrix, grid
+from bitproof.quant.tensor import Quantized, layout
+from bitproof.quant.tiles import as_matrix
 from bitproof.quant.xla import on_xla
 from bitproof.recipes import DelayedScaling, Recipe, Spec, as_spec, rotates, spec_from_key
 
@@ -90,14 +90,8 @@ def _quantize(x: Tensor, key: str, columnwise: bool, scale: Tensor | None) -> li
 @_quantize.register_fake
 def _(x: Tensor, key: str, columnwise: bool, scale: Tensor | None) -> list[Tensor]:
     spec = spec_from_key(key)
-    rows, columns = _stored_shape(x, spec, columnwise)
-    block, *per_tensor = spec.scale_names
-    block_dtype = torch.uint8 if block in ("scale_e8m0", "scale_e4m3") else torch.float32
-    return [
-        x.new_empty(rows, (columns * spec.format.bits + 7) // 8, dtype=torch.uint8),
-        x.new_empty(grid((rows, columns), stored_tile(spec)), dtype=block_dtype),
-        *(x.new_empty(1, 1, dtype=torch.float32) for _ in per_tensor),
-    ]
+    parts = layout(spec, _stored_shape(x, spec, columnwise))
+    return [x.new_empty(shape, dtype=dtype) for shape, dtype in parts]
 
 
 @torch.library.custom_op("bitproof::gemm", mutates_args=())
@@ -112,6 +106,8 @@ def _gemm(
 ) -> Tensor:
     a = unflatten(left, spec_from_key(left_key), depth)
     b = unflatten(right, spec_from_key(right_key), depth)
+    a.check()
+    b.check()
     if native.supports(a.spec, b.spec, a.codes.device):
         return native.gemm(a, b, bias, dtype)
     return emulate(a, b, bias, dtype)

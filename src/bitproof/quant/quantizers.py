@@ -1,18 +1,24 @@
-"""The quantizers, in plain torch. Every operation is one float32 operation, unless it says not."""
+"""The quantizers: from amax to scales. Each operation is one in float32, unless it says not."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from bitproof.formats import E2M1, E4M3
-from bitproof.quant.elements import FLOAT32_MAX, cast, decode, e8m0_reciprocal, pack
+from bitproof.formats import E2M1, E4M3, Format, element_format
+from bitproof.quant.elements import (
+    FLOAT32_MAX,
+    check_input,
+    decode,
+    e8m0_reciprocal,
+    every_byte,
+    random_bytes,
+)
+from bitproof.quant.passes import passes_for
 from bitproof.quant.tensor import NVFP4_RANGE
-from bitproof.quant.tiles import spread, tile_amax
+from bitproof.quant.tiles import as_matrix, spread
 from bitproof.quant.xla import ieee
 from bitproof.recipes import (
-    HADAMARD_SIGNS,
     DelayedScaling,
     FloatScaling,
     MXScaling,
@@ -24,7 +30,8 @@ from bitproof.recipes import (
 )
 
 _FRACTION = 0x7FFFFF  # the mantissa field of a float32
-Scaled = tuple[Tensor, list[Tensor]]  # the elements just before their cast, and the scales
+_WHOLE = (None, None)
+Scaled = tuple[Tensor, list[Tensor]]  # the multiplier of each tile, and the scales that are stored
 # Given the amax of each tile of a shard, returns that of the same tiles of the whole matrix.
 Share = Callable[[Tensor, Tile], Tensor]
 
@@ -45,45 +52,61 @@ def quantize_matrix(
     share: Share = lambda amax, tile: amax,
 ) -> list[Tensor]:
     """The codes, then the scales in the order of `spec.scale_names`."""
-    matrix = (x.t() if columnwise else x).contiguous().float()
-    if columnwise and rotates(spec):
-        matrix = hadamard(matrix).float()
-    match spec:
-        case FloatScaling():
-            scaled, scales = _float(matrix, spec, x.dtype, share)
-        case DelayedScaling():
-            scale = matrix.new_ones(1, 1) if scale is None else scale.reshape(1, 1)
-            scaled, scales = matrix * scale, [scale.reciprocal()]
-        case MXScaling():
-            scaled, scales = _mx(matrix, spec, share)
-        case NVFP4Scaling():
-            scaled, scales = _nvfp4(matrix, spec, share)
-    codes = pack(cast(scaled, spec.format, stochastic=is_stochastic(spec)), spec.format)
+    passes = passes_for(x, spec.tile)
+    matrix = passes.operand(x, columnwise, columnwise and rotates(spec))
+    torchao = getattr(spec, "convention", None) == "torchao"
+    if isinstance(spec, DelayedScaling):
+        multiplier = _one(x) if scale is None else scale.reshape(1, 1)
+        scales = [multiplier.reciprocal()]
+    else:
+        skip_nan = not (torchao or isinstance(spec, MXScaling))
+        amax = share(passes.tile_amax(matrix, spec.tile, skip_nan=skip_nan), spec.tile)
+        match spec:
+            case FloatScaling():
+                multiplier, scales = _float(amax, spec, x.dtype)
+            case MXScaling():
+                multiplier, scales = _mx(amax, spec)
+            case NVFP4Scaling():
+                multiplier, scales = _nvfp4(amax, spec, matrix.shape, share)
+    noise = random_bytes(matrix) if is_stochastic(spec) else None
+    keep_zeros = torchao and isinstance(spec, NVFP4Scaling)
+    codes = passes.encode(matrix, multiplier, spec.tile, spec.format, noise, keep_zeros=keep_zeros)
     return [tensor.contiguous() for tensor in (codes, *scales)]
 
 
 @ieee
-def hadamard(x: Tensor) -> Tensor:
-    """Transform each run of 16 along a row, and round to bf16. A short run is padded with zeros.
+def cast(x: Tensor, fmt: Format | str, *, stochastic: bool = False) -> Tensor:
+    """One uint8 code per element: the nearest value with ties to even, or a random neighbour.
 
-    The sum is written out, since a matmul's order and precision differ between devices.
+    Overflow and infinity saturate, and a zero keeps its sign. E2M1 has no NaN, and gives +6.
+    Random bits come from torch's default generator for the device.
     """
-    padded = F.pad(x.float(), (0, -x.shape[1] % 16))
-    runs = padded.reshape(padded.numel() // 16, 16)
-    weights = runs.new_tensor(
-        [
-            [sign * (-1) ** (i & j).bit_count() / 4 for j in range(16)]
-            for i, sign in enumerate(HADAMARD_SIGNS)
-        ]
-    )
-    total = torch.zeros_like(runs)
-    for i in range(16):
-        total += runs[:, i : i + 1] * weights[i]
-    return total.view(padded.shape).bfloat16()
+    check_input(x)
+    passes, fmt = passes_for(x), element_format(fmt)
+    matrix = passes.operand(as_matrix(x.detach()), False, False)
+    noise = random_bytes(matrix) if stochastic else None
+    return passes.encode(matrix, _one(x), _WHOLE, fmt, noise, packed=False).reshape(x.shape)
 
 
-def _float(x: Tensor, spec: FloatScaling, dtype: torch.dtype, share: Share) -> Scaled:
-    amax = share(tile_amax(x, spec.tile, skip_nan=spec.convention == "te"), spec.tile)
+@ieee
+def hadamard(x: Tensor) -> Tensor:
+    """NVFP4's transform of each run of 16 along a row, as bf16."""
+    return passes_for(x).operand(x.t(), True, True).bfloat16()
+
+
+@ieee
+def amax_of(x: Tensor) -> Tensor:
+    """The float32 amax that delayed scaling records. It skips NaN."""
+    passes = passes_for(x)
+    matrix = passes.operand(as_matrix(x.detach()), False, False)
+    return passes.tile_amax(matrix, _WHOLE, skip_nan=True).reshape(())
+
+
+def _one(like: Tensor) -> Tensor:
+    return like.new_ones(1, 1, dtype=torch.float32)
+
+
+def _float(amax: Tensor, spec: FloatScaling, dtype: torch.dtype) -> Scaled:
     if spec.convention == "te":
         amax = amax.clamp(min=spec.epsilon)
         largest = torch.finfo(dtype).max if spec.max_scale == "input" else FLOAT32_MAX
@@ -96,14 +119,11 @@ def _float(x: Tensor, spec: FloatScaling, dtype: torch.dtype, share: Share) -> S
         floored = (scale.view(torch.int32) & ~_FRACTION).view(torch.float32)
         scale = torch.where(scale.isnan(), scale, floored)
     stored = scale.reciprocal() if spec.convention == "te" else scale
-    return x * spread(scale, spec.tile, x.shape), [stored]
+    return scale, [stored]
 
 
-def _mx(x: Tensor, spec: MXScaling, share: Share) -> Scaled:
+def _mx(amax: Tensor, spec: MXScaling) -> Scaled:
     fmt = spec.format
-    amax = share(tile_amax(x, spec.tile, skip_nan=False), spec.tile)
-    nan, infinite = amax.isnan(), amax.isinf()
-    amax = amax.masked_fill(nan, 0)
     if spec.rule == "rceil":
         bits = (amax * (1 / fmt.max)).view(torch.int32)
         # Up to the subnormal 2^-127, whose bits are 1 << 22, the smallest scale is enough.
@@ -111,30 +131,30 @@ def _mx(x: Tensor, spec: MXScaling, share: Share) -> Scaled:
     else:
         carry = {"floor": 0, "ceil": _FRACTION, "even": 1 << (22 - fmt.mantissa_bits)}[spec.rule]
         exponent = (amax.view(torch.int32) + carry) >> 23
-        if spec.rule == "even":
-            infinite = exponent == 255
-        exponent = exponent - fmt.emax
+    nan = amax.isnan()
     if spec.on_inf == "nan":
-        nan = nan | infinite
+        nan = nan | (exponent == 255 if spec.rule == "even" else amax.isinf())
+    if spec.rule != "rceil":
+        exponent = exponent - fmt.emax
     stored = exponent.clamp(0, 254).to(torch.uint8).masked_fill(nan, 255)
-    return x * spread(e8m0_reciprocal(stored), spec.tile, x.shape), [stored]
+    return passes_for(stored).look_up(e8m0_reciprocal(every_byte(stored)), stored), [stored]
 
 
-def _nvfp4(x: Tensor, spec: NVFP4Scaling, share: Share) -> Scaled:
-    block_amax = share(tile_amax(x, spec.tile, skip_nan=spec.convention == "te"), spec.tile)
-    amax = share(tile_amax(block_amax, (None, None), skip_nan=False), (None, None))
+def _nvfp4(block_amax: Tensor, spec: NVFP4Scaling, shape: Sequence[int], share: Share) -> Scaled:
+    passes, decoded = passes_for(block_amax), decode(every_byte(block_amax), E4M3)
+    amax = share(passes.tile_amax(block_amax, _WHOLE, skip_nan=False), _WHOLE)
     if spec.convention == "te":
         encode = divide(NVFP4_RANGE, amax, like=amax).clamp(max=FLOAT32_MAX)
         encode = encode.masked_fill((amax == 0) | (encode == 0), 1.0)
-        block = cast(block_amax * (encode * (1 / E2M1.max)), E4M3)
-        multiplier = (decode(block, E4M3) * encode.reciprocal()).reciprocal().clamp(max=FLOAT32_MAX)
-        scaled, second = x * spread(multiplier, spec.tile, x.shape), amax
+        block = passes.encode(block_amax, encode * (1 / E2M1.max), _WHOLE, E4M3)
+        multipliers = (decoded * encode.reciprocal()).reciprocal().clamp(max=FLOAT32_MAX)
+        second = amax
     else:
         second = divide(amax, NVFP4_RANGE, like=amax)
         sixth = divide(block_amax, E2M1.max, like=block_amax)
         # Zeros stay zeros where the formula gives 0 / 0 or 0 * inf.
         ratio = (sixth / second).masked_fill((sixth == 0) & (second == 0), 0)
         block = cast(ratio.clamp(min=2.0**E4M3.emin), E4M3)
-        multiplier = second.reciprocal() / decode(block, E4M3)
-        scaled = torch.where(x == 0, x, x * spread(multiplier, spec.tile, x.shape))
-    return scaled, [spread(block, (spec.tile[0], 1), x.shape), second]
+        multipliers = second.reciprocal() / decoded
+    stored = spread(block, (spec.tile[0], 1), shape)
+    return passes.look_up(multipliers.flatten(), block), [stored, second]

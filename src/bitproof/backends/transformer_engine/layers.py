@@ -33,7 +33,9 @@ class _Autocast(nn.Module):
         """Holds the Parameter objects of `linear`. `group` shares the amax of delayed scaling."""
         support.check_gpu(recipe.input)
         features = linear.in_features, linear.out_features
-        support.check_sizes("features", tuple(linear.weight.shape), support.depth_unit(recipe.input))
+        support.check_sizes(
+            "features", tuple(linear.weight.shape), support.depth_unit(recipe.input)
+        )
         options |= {"bias": linear.bias is not None, "params_dtype": linear.weight.dtype}
         super().__init__(*features, device="meta", **options)
         self.weight, self.bias = linear.weight, linear.bias

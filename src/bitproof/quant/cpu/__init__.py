@@ -1,0 +1,1 @@
+"""The tuned path on a CPU: SIMD kernels, compiled by LLVM on first use. See docs/performance.md."""

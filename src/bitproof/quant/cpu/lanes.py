@@ -1,0 +1,173 @@
+"""The language of the CPU kernels: Python operators that emit LLVM instructions.
+
+A kernel's function runs once, to be traced. Python's own `for` and `if` therefore unroll and
+specialise it, and `loop` and `when` are the ones that remain. No fast-math flag is ever set, so
+each float operation is the IEEE one that it reads as. LLVM splits a vector to fit any CPU.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from contextvars import ContextVar
+from typing import Any, TypeAlias
+
+from llvmlite import ir
+
+LANES = 16
+I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
+F32, F64 = ir.FloatType(), ir.DoubleType()
+BUILDER: ContextVar[Any] = ContextVar("builder")
+Operand: TypeAlias = "Value | float"
+
+
+def _operator(on_integers: str, on_floats: str = "") -> Callable[["Value", Operand], "Value"]:
+    def emit(self: "Value", other: Operand) -> "Value":
+        a, b = _alike(self, other)
+        return Value(getattr(BUILDER.get(), on_floats if a.is_float else on_integers)(a.ir, b.ir))
+
+    return emit
+
+
+def _comparison(sign: str) -> Callable[["Value", Operand], "Value"]:
+    def emit(self: "Value", other: Operand) -> "Value":
+        (a, b), builder = _alike(self, other), BUILDER.get()
+        compare = builder.fcmp_ordered if a.is_float else builder.icmp_signed
+        return Value(compare(sign, a.ir, b.ir))
+
+    return emit
+
+
+class Value:
+    """A scalar or a vector. `>>`, `//` and widening take an integer as unsigned."""
+
+    def __init__(self, value: Any) -> None:
+        self.ir = value
+        self.lanes: int = getattr(value.type, "count", 0)
+        self.kind = value.type.element if self.lanes else value.type
+        self.is_float = not isinstance(self.kind, ir.IntType)
+
+    __add__, __sub__ = _operator("add", "fadd"), _operator("sub", "fsub")
+    __mul__, __truediv__ = _operator("mul", "fmul"), _operator("", "fdiv")
+    __floordiv__, __and__, __or__ = _operator("udiv"), _operator("and_"), _operator("or_")
+    __lshift__, __rshift__ = _operator("shl"), _operator("lshr")
+    __lt__, __gt__, equals = _comparison("<"), _comparison(">"), _comparison("==")
+
+    def __bool__(self) -> bool:
+        raise TypeError("a kernel branches with `when` or `where`")
+
+    def to(self, kind: Any) -> "Value":
+        """The same number. Floats round to nearest, or toward zero on the way to an integer."""
+        if kind == self.kind:
+            return self
+        if isinstance(kind, ir.IntType):
+            how = "fptosi" if self.is_float else "zext" if kind.width > self.kind.width else "trunc"
+        else:
+            how = "sitofp" if not self.is_float else "fpext" if kind == F64 else "fptrunc"
+        return Value(getattr(BUILDER.get(), how)(self.ir, vector(kind, self.lanes)))
+
+    def view(self, kind: Any) -> "Value":
+        return Value(BUILDER.get().bitcast(self.ir, vector(kind, self.lanes)))
+
+    def pick(self, indices: Sequence[int], other: "Value | None" = None) -> "Value":
+        """Lanes of this vector followed by `other`."""
+        mask = ir.Constant(vector(I32, len(indices)), list(indices))
+        return Value(
+            BUILDER.get().shuffle_vector(self.ir, (self if other is None else other).ir, mask)
+        )
+
+    def repeat(self, lanes: int) -> "Value":
+        if self.lanes == lanes:
+            return self
+        one = BUILDER.get().insert_element(vector(self.kind, 1)(ir.Undefined), self.ir, I32(0))
+        return Value(one).pick([0] * lanes)
+
+    def reduce(self, combine: Callable[["Value", "Value"], "Value"]) -> "Value":
+        """To a scalar, half against half."""
+        if self.lanes == 1:
+            return Value(BUILDER.get().extract_element(self.ir, I32(0)))
+        half = self.lanes // 2
+        return combine(self.pick(range(half)), self.pick(range(half, self.lanes))).reduce(combine)
+
+
+def vector(kind: Any, lanes: int) -> Any:
+    return ir.VectorType(kind, lanes) if lanes else kind
+
+
+def constant(number: Operand, kind: Any = I64, lanes: int = 0) -> Value:
+    return (number if isinstance(number, Value) else Value(kind(number))).repeat(lanes)
+
+
+def _alike(*operands: Operand) -> list[Value]:
+    values = [operand for operand in operands if isinstance(operand, Value)]
+    return [constant(x, values[0].kind, max(v.lanes for v in values)) for x in operands]
+
+
+def where(condition: Value, yes: Operand, no: Operand) -> Value:
+    return Value(BUILDER.get().select(condition.ir, *(value.ir for value in _alike(yes, no))))
+
+
+def minimum(a: Value, b: Operand) -> Value:
+    return where(a < b, a, b)
+
+
+def maximum(a: Value, b: Operand) -> Value:
+    return where(a > b, a, b)
+
+
+def intrinsic(name: str, result: Any, *arguments: Any) -> Any:
+    builder = BUILDER.get()
+    signature = ir.FunctionType(result, [argument.type for argument in arguments])
+    known = builder.module.globals.get(name)
+    return builder.call(known or ir.Function(builder.module, signature, name), arguments)
+
+
+def fma(a: Value, b: Value, c: Value, *, exact_product: bool = False) -> Value:
+    """a * b + c on float32, rounded once. An exact product needs no FMA unit for that."""
+    a, b, c = _alike(a, b, c)
+    name = f"llvm.{'fmuladd' if exact_product else 'fma'}.v{a.lanes}f32"
+    return Value(intrinsic(name, a.ir.type, a.ir, b.ir, c.ir))
+
+
+def transposed(rows: list[Value]) -> list[Value]:
+    """Of a square of vectors, by interleaving its halves log2(n) times."""
+    n = len(rows)
+    low, high = ([i // 2 + i % 2 * n + start for i in range(n)] for start in (0, n // 2))
+    for _ in range(n.bit_length() - 1):
+        pairs = zip(rows[: n // 2], rows[n // 2 :], strict=True)
+        rows = [a.pick(half, b) for a, b in pairs for half in (low, high)]
+    return rows
+
+
+class Variable:
+    """What a loop carries from one round to the next."""
+
+    def __init__(self, first: Value) -> None:
+        builder = BUILDER.get()
+        with builder.goto_entry_block():
+            self._slot = builder.alloca(first.ir.type)
+        self.value = first
+
+    @property
+    def value(self) -> Value:
+        return Value(BUILDER.get().load(self._slot))
+
+    @value.setter
+    def value(self, new: Value) -> None:
+        BUILDER.get().store(new.ir, self._slot)
+
+
+def loop(start: Operand, stop: Operand, step: int = 1) -> Iterator[Value]:
+    """As `range`, when the kernel runs."""
+    builder, index = BUILDER.get(), Variable(constant(start))
+    test, body, end = (builder.append_basic_block() for _ in range(3))
+    builder.branch(test)
+    builder.position_at_end(test)
+    builder.cbranch((index.value < stop).ir, body, end)
+    builder.position_at_end(body)
+    yield index.value
+    index.value += step
+    builder.branch(test)
+    builder.position_at_end(end)
+
+
+def when(condition: Value) -> AbstractContextManager[None]:
+    return BUILDER.get().if_then(condition.ir)

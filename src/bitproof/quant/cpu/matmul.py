@@ -1,0 +1,196 @@
+"""Emulated GEMMs, straight from the codes.
+
+A product of two codes is exact, and every sum runs in the order of K. The bits therefore depend on
+neither the CPU, the number of threads nor the other rows, as those of a BLAS would.
+"""
+
+import torch
+from torch import Tensor
+
+from bitproof.formats import Format
+from bitproof.quant.cpu import jit
+from bitproof.quant.cpu.codes import decoded, load_codes, of_tile
+from bitproof.quant.cpu.jit import Kernel
+from bitproof.quant.cpu.lanes import (
+    F32,
+    F64,
+    I32,
+    LANES,
+    Value,
+    Variable,
+    constant,
+    fma,
+    loop,
+    minimum,
+    transposed,
+    when,
+)
+from bitproof.quant.cpu.matrix import Matrix
+from bitproof.recipes import Tile
+
+_ROWS = 8  # of the sums that stay in registers
+_PANEL = 32  # rows of an operand that are stored interleaved, k by k
+_DEPTH = 256  # of the part of a panel that stays in the first-level cache
+_BLOCK = 128  # rows and columns of the product that are one thread's at a time
+# E8M0 codes under which a product of two scaled elements is exact, and a long sum finite.
+_MX_LEAST, _MX_MOST = 127 - 50, 127 + 32
+
+
+def panels(codes: Tensor, depth: int, fmt: Format, factors: Tensor | None, tile: Tile) -> Tensor:
+    """The values, times any factors, as [panels, K * _PANEL]. The last row repeats to fill up."""
+    count, padded = -(-len(codes) // _PANEL), depth + -depth % LANES
+    out = codes.new_empty(count, padded * _PANEL, dtype=torch.float32)
+    factors = None if factors is None else factors.contiguous()
+    _interleave(count, out.shape[1], codes.contiguous(), factors, out, depth, fmt=fmt, tile=tile)
+    return out
+
+
+@Kernel
+def _interleave(
+    panel: Value,
+    codes: Matrix,
+    factors: Matrix | None,
+    out: Matrix,
+    depth: Value,
+    *,
+    fmt: Format,
+    tile: Tile,
+) -> None:
+    for k in loop(0, depth, LANES):
+        for half in loop(0, _PANEL, LANES):
+            rows = [minimum(panel * _PANEL + half + i, codes.rows - 1) for i in range(LANES)]
+            square = [decoded(load_codes(codes, row, k, fmt.bits), fmt) for row in rows]
+            if factors:
+                square = [
+                    v * of_tile(factors, tile, r, k) for v, r in zip(square, rows, strict=True)
+                ]
+            for i, line in enumerate(transposed(square)):
+                out[panel, (k + i) * _PANEL + half] = line
+
+
+def multiply(
+    a: Tensor,
+    b: Tensor,
+    rows: int,
+    depth: int,
+    width: int | None,
+    scales: tuple[Tensor, Tensor] | None = None,
+    *,
+    right_first: bool = False,
+) -> Tensor:
+    """Of two `panels`, padded to whole ones. Runs of `width` are summed, and then their sums.
+
+    `scales` are [M, runs] and [N, runs]. One multiplies a run's sum, and the other is fused into
+    the addition.
+    """
+    total = a.new_empty(len(a) * _PANEL, len(b) * _PANEL)
+    left = right = None
+    if scales:
+        left, right = (
+            torch.nn.functional.pad(s.t(), (0, -len(s) % _PANEL)).contiguous() for s in scales
+        )
+    down, across = (-(-size // _BLOCK) for size in total.shape)
+    lanes = _PANEL if "+avx512f" in jit.target()[1] else 8
+    options = {"width": width or _DEPTH, "lanes": lanes, "right_first": right_first}
+    _multiply(
+        down * across, 2**10 * depth, a, b, left, right, total, rows, depth, across, **options
+    )
+    return total
+
+
+@Kernel
+def _multiply(
+    item: Value,
+    a: Matrix,
+    b: Matrix,
+    a_scales: Matrix | None,
+    b_scales: Matrix | None,
+    total: Matrix,
+    rows: Value,
+    depth: Value,
+    across: Value,
+    *,
+    width: int,
+    lanes: int,
+    right_first: bool,
+) -> None:
+    top, left = item // across * _BLOCK, (item - item // across * across) * _BLOCK
+    stride, zero = width * max(_DEPTH // width, 1), constant(0.0, F32, lanes)
+    for start in loop(0, depth, stride):
+        for column in loop(left, minimum(left + _BLOCK, total.columns), lanes):
+            for row in loop(top, minimum(top + _BLOCK, rows), _ROWS):
+                sums = [Variable(zero) for _ in range(_ROWS)]
+                with when(start > 0):
+                    for i, so_far in enumerate(sums):
+                        so_far.value = total.load(row + i, column, lanes)
+                for first in loop(start, minimum(start + stride, depth), width):
+                    parts = [Variable(zero) for _ in range(_ROWS)]
+                    for k in loop(first, minimum(first + width, depth)):
+                        line = b.load(column // _PANEL, k * _PANEL + (column & _PANEL - 1), lanes)
+                        for i, part in enumerate(parts):
+                            value = a[row // _PANEL, k * _PANEL + (row & _PANEL - 1) + i]
+                            part.value = fma(line, value, part.value, exact_product=True)
+                    for i, (so_far, part) in enumerate(zip(sums, parts, strict=True)):
+                        if a_scales and b_scales:
+                            run = first // width
+                            both = a_scales[run, row + i], b_scales.load(run, column, lanes)
+                            one, other = both[::-1] if right_first else both
+                            so_far.value = fma(part.value * one, other, so_far.value)
+                        else:
+                            so_far.value += part.value
+                for i, so_far in enumerate(sums):
+                    total[row + i, column] = so_far.value
+
+
+def finish(
+    total: Tensor,
+    shape: tuple[int, int],
+    factors: tuple[Tensor, Tensor] | None,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+) -> Tensor:
+    """Without the padding, times a float64 factor for each row and each column, plus the bias."""
+    out = total.new_empty(shape, dtype=dtype if dtype == torch.bfloat16 else torch.float32)
+    down = across = None
+    if factors:
+        down, across = (
+            f.double().reshape(1, -1).expand(1, n).contiguous()
+            for f, n in zip(factors, shape, strict=True)
+        )
+    if bias is not None:
+        bias = bias.to(total).expand(1, shape[1]).contiguous()
+    _finish(*shape, total, down, across, bias, out)
+    return out.to(dtype)
+
+
+@Kernel
+def _finish(
+    row: Value,
+    total: Matrix,
+    down: Matrix | None,
+    across: Matrix | None,
+    bias: Matrix | None,
+    out: Matrix,
+) -> None:
+    for column in loop(0, out.columns, LANES):
+        product = total.load(row, column)
+        if down and across:
+            product = (product.to(F64) * (across.load(0, column) * down[0, row])).to(F32)
+        out[row, column] = product + bias.load(0, column) if bias else product
+
+
+def mx_fits_float32(codes: Tensor, scales: Tensor) -> bool:
+    """Whether every block either has an ordinary scale, or is all zeros under a finite one."""
+    extreme = codes.new_zeros(1, 1)
+    _find_extreme(*scales.shape, codes.contiguous(), scales.contiguous(), extreme)
+    return not extreme
+
+
+@Kernel
+def _find_extreme(row: Value, codes: Matrix, scales: Matrix, found: Matrix) -> None:
+    for block in loop(0, scales.columns):
+        scale = scales[row, block].to(I32)
+        with when((scale < _MX_LEAST) | (scale > _MX_MOST)):
+            for column in loop(block * 32, minimum((block + 1) * 32, codes.columns)):
+                with when(((codes[row, column] & 0x7F) > 0) | scale.equals(255)):
+                    found[0, 0] = constant(1)

@@ -1,0 +1,87 @@
+"""A contiguous matrix, as a kernel sees it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from llvmlite import ir
+
+from bitproof.quant.cpu.lanes import (
+    BUILDER,
+    F32,
+    F64,
+    I8,
+    I16,
+    I32,
+    I64,
+    LANES,
+    Operand,
+    Value,
+    constant,
+    intrinsic,
+    vector,
+    where,
+)
+
+INFINITY = 0x7F800000  # as float32 bits. Those of a NaN's magnitude are greater
+MAGNITUDE = 0x7FFFFFFF
+_KINDS = {
+    torch.uint8: I8,
+    torch.int16: I16,
+    torch.int32: I32,
+    torch.bfloat16: I16,
+    torch.float32: F32,
+    torch.float64: F64,
+}
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """bfloat16 is read and written as float32. The kernel answers for staying inside the rows.
+
+    If rows are `ragged`, no multiple of LANES, then lanes past the end read as 0 and are not kept.
+    """
+
+    address: Value
+    rows: Value
+    columns: Value
+    dtype: torch.dtype
+    ragged: bool
+
+    def __getitem__(self, index: tuple[Operand, Operand]) -> Value:
+        return self.load(*index, lanes=0)
+
+    def __setitem__(self, index: tuple[Operand, Operand], value: Value) -> None:
+        """A scalar, or a vector that starts there."""
+        if self.dtype == torch.bfloat16:
+            bits = value.view(I32)
+            nearest = (bits + (bits >> 16 & 1) + 0x7FFF) >> 16
+            value = where((bits & MAGNITUDE) > INFINITY, 0x7FC0, nearest)
+        value, pointer = value.to(_KINDS[self.dtype]), self._pointer(*index, value.lanes)
+        if self.ragged and value.lanes:
+            arguments = value.ir, pointer, I32(1), self._inside(index[1], value.lanes)
+            intrinsic(self._masked("store", value.lanes), ir.VoidType(), *arguments)
+        else:
+            BUILDER.get().store(value.ir, pointer, align=1)
+
+    def load(self, row: Operand, column: Operand, lanes: int = LANES) -> Value:
+        kind, pointer = vector(_KINDS[self.dtype], lanes), self._pointer(row, column, lanes)
+        if self.ragged and lanes:
+            arguments = pointer, I32(1), self._inside(column, lanes), kind(None)
+            value = Value(intrinsic(self._masked("load", lanes), kind, *arguments))
+        else:
+            value = Value(BUILDER.get().load(pointer, align=1))
+        return (value.to(I32) << 16).view(F32) if self.dtype == torch.bfloat16 else value
+
+    def _pointer(self, row: Operand, column: Operand, lanes: int) -> Any:
+        builder, kind = BUILDER.get(), _KINDS[self.dtype]
+        first = builder.inttoptr(self.address.ir, kind.as_pointer())
+        element = builder.gep(first, [(self.columns * row + column).ir])
+        return builder.bitcast(element, vector(kind, lanes).as_pointer())
+
+    def _inside(self, column: Operand, lanes: int) -> Any:
+        offsets = Value(vector(I64, lanes)(list(range(lanes))))
+        return (offsets < self.columns - constant(column)).ir
+
+    def _masked(self, verb: str, lanes: int) -> str:
+        return f"llvm.masked.{verb}.v{lanes}{_KINDS[self.dtype].intrinsic_name}.p0"
