@@ -5,6 +5,7 @@ import nox
 from bitproof.cli import main
 
 nox.options.default_venv_backend = "none"  # the image's environment; nothing is installed
+nox.options.sessions = ["numerics", "grad-norm", "all-gather", "e2e-fp8"]
 
 
 def check(session: nox.Session) -> None:
@@ -37,6 +38,18 @@ def all_gather(session: nox.Session) -> None:
 @nox.session(name="e2e-fp8")
 def e2e_fp8(session: nox.Session) -> None:
     """Trains a small model on 2 ranks, and proves that FP8 ran."""
+    check(session)
+
+
+@nox.session
+def xla(session: nox.Session) -> None:
+    """FSDP on XLA devices, against unsharded training. Needs the TPU image."""
+    check(session)
+
+
+@nox.session
+def bench(session: nox.Session) -> None:
+    """Speed, as ratios to torchao, stock torch and a plain copy."""
     check(session)
 
 

@@ -6,12 +6,12 @@ Quick level trains with `current`, and `@pytest.mark.also(name)` adds a recipe t
 import pytest
 import transformers
 from runs import Trainings
-from workbench import REAL_MODEL, make_config
 
 from bitproof.backends import Unsupported
 from bitproof.errors import brief
 from bitproof.harness.collection import PLAN
 from bitproof.harness.plan import param
+from bitproof.harness.workbench import REAL_MODEL, make_config
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -20,9 +20,9 @@ class Runs:
 
     def cases(self, fault, backend=None):
         """Those of the fault's run, on the fault or on another backend."""
-        if fault.needs and not find_spec(fault.needs):
+        if fault.suite == "xla" and not find_spec("torch_xla"):
             problem = RuntimeError if "all" in self.options.require else Unsupported
-            raise problem(f"the {fault.suite} suite needs {fault.needs}, which is not installed")
+            raise problem("the xla suite needs torch-xla: run these in the TPU image, with -k xla")
         words = self._words(fault)
         if words not in self.reports:
             self.reports[words] = self._run(words)

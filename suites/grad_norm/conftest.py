@@ -11,6 +11,16 @@ from bitproof.harness.plan import param
 @pytest.hookimpl(tryfirst=True)
 def pytest_generate_tests(metafunc):
     plan = metafunc.config.stash[PLAN]
+    if "xla_ranks" in metafunc.fixturenames:
+        methods = {"xla_strategy", "xla_clip_grad_norm"}
+        subjects = [s for s in plan.subjects.values() if methods & set(dir(s.backend))]
+        rows = [
+            param(s, n, backend=s.name, recipe=None, devices=n)
+            for s in subjects
+            for n in plan.xla_worlds
+        ]
+        metafunc.parametrize(["subject", "world"], rows)
+        return
     marker = metafunc.definition.get_closest_marker("layouts")
     layouts = [LAYOUTS[name] for name in (marker.args if marker else LAYOUTS)]
     once = metafunc.definition.get_closest_marker("once") and not plan.options.full

@@ -1,8 +1,10 @@
 """From a `--backend` argument to an instance."""
 
 import inspect
+import logging
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
@@ -22,6 +24,8 @@ BUILT_IN = {
 
 def for_device(names: Sequence[str], device: str) -> list[str]:
     """Of a suite's default backends, those that belong on this type of device."""
+    if device == "xla":  # torch-xla takes the place of the other third parties
+        return list(dict.fromkeys(name if name == "bitproof" else "torch_xla" for name in names))
     return [name for name in names if name != "transformer_engine" or device == "cuda"]
 
 
@@ -36,7 +40,8 @@ def load(name: str, methods: Sequence[str] = ("quantize",)) -> Backend:
     if name not in BUILT_IN and str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
     try:
-        found = getattr(import_module(module), attribute)
+        with _quiet():
+            found = getattr(import_module(module), attribute)
         clips = "clip_grad_norm" in methods and not inspect.isclass(found)
         backend: Backend = _clipper(found) if clips else found()
     except Exception as error:
@@ -45,6 +50,16 @@ def load(name: str, methods: Sequence[str] = ("quantize",)) -> Backend:
     if not any(callable(getattr(backend, method, None)) for method in methods):
         raise BadInput(f"backend {name!r} has no method {' or '.join(methods)}")
     return backend
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    # On import, torchao logs a warning for each GPU library that it cannot load.
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(logging.NOTSET)
 
 
 def _clipper(function: Any) -> Any:

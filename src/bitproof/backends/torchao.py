@@ -258,7 +258,7 @@ class _MXLinear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         for operand in (x, as_matrix(x).t(), self.weight.t()):
             _check_blocks(operand, 32)
-        y: Tensor = mx_mm.apply(x, self.weight, *self.arguments)
+        y: Tensor = mx_mm.apply(x.contiguous(), self.weight, *self.arguments)
         return y if self.bias is None else y + self.bias.to(y.dtype)
 
 

@@ -20,7 +20,6 @@ class Fault:
     says: str  # a pattern. Only a failed comparison whose message matches it counts as a catch
     source: str | None  # a GitHub issue or pull request, as owner/repository#number
     options: str  # of its suite. Faults with the same suite and options share one run
-    needs: str | None  # a module without which the suite cannot run
 
     @property
     def label(self) -> str:
@@ -37,14 +36,13 @@ def planted(
     says: str,
     id: str | None = None,
     source: str | None = None,
-    needs: str | None = None,
 ) -> Callable[[_Backend], _Backend]:
     """Lists a backend class, or a clipping function, as a fault. Its docstring is the summary."""
 
     def register(backend: _Backend) -> _Backend:
         name, summary = backend.__name__, " ".join(inspect.cleandoc(backend.__doc__ or "").split())
         path = f"{backend.__module__}:{name}"
-        _FAULTS.append(Fault(id, name, path, summary, suite, says, source, options, needs))
+        _FAULTS.append(Fault(id, name, path, summary, suite, says, source, options))
         return backend
 
     return register

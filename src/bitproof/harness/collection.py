@@ -68,7 +68,10 @@ class Collector:
         case = item.stash[CASE]
         subject = self.plan.subjects.get(case.backend or "")
         findings = subject.findings if subject else []
-        return world_of(item), any(f.fatal and f.expects(case.id) for f in findings)
+        marker = item.get_closest_marker("ranks")
+        return max(marker.args) if marker else 0, any(
+            f.fatal and f.expects(case.id) for f in findings
+        )
 
     def _case(self, item: pytest.Function) -> Case:
         marker = item.get_closest_marker("about")

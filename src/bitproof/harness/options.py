@@ -21,7 +21,7 @@ from bitproof.recipes import RECIPES
 @dataclass(frozen=True)
 class Suite:
     folder: str  # under suites/
-    backends: tuple[str, ...] = ("bitproof", "torchao")  # unless --backend names others
+    backends: tuple[str, ...] = ("bitproof", "torchao", "transformer_engine")  # the default
     methods: tuple[str, ...] = ("quantize",)  # a backend needs one of these
     ranks: tuple[int, ...] = ()  # the world sizes of its cases, unless --ranks names others
     timeouts: tuple[float, float] = (600, 600)  # seconds for a case, at each level
@@ -32,12 +32,14 @@ SUITES = {
     "grad-norm": Suite(
         "grad_norm",
         backends=("bitproof", "torch"),
-        methods=("clip_grad_norm", "fsdp2_clip_grad_norm"),
+        methods=("clip_grad_norm", "fsdp2_clip_grad_norm", "xla_strategy"),
         ranks=(1, 2, 3, 4),
         timeouts=(30, 120),
     ),
     "all-gather": Suite("all_gather", ranks=(2, 3, 4), timeouts=(60, 600)),
     "e2e-fp8": Suite("e2e", backends=("bitproof",), methods=("quantize",), timeouts=(900, 3600)),
+    "xla": Suite("xla", backends=("bitproof",), methods=("xla_strategy",), timeouts=(300, 300)),
+    "bench": Suite("bench", timeouts=(1800, 1800)),
     "faults": Suite("faults", backends=("bitproof",), timeouts=(3600, 36_000)),
 }
 
@@ -107,7 +109,8 @@ def add_stack_arguments(parser: argparse.ArgumentParser) -> None:
         action="extend",
         default=[],
         metavar="NAME",
-        help="bitproof, torchao, torch or pkg.module:Class; repeatable (default: all that apply)",
+        help="bitproof, torchao, torch, transformer_engine, torch_xla or pkg.module:Class; "
+        "repeatable (default: all that apply)",
     )
     parser.add_argument(
         "--device", default=default_device(), help="cpu, cuda, cuda:N or xla (default: %(default)s)"

@@ -19,11 +19,20 @@ MAX_CPU_DEVICES = 16
 
 
 def param(
-    *values: object, backend: str, recipe: str | None, label: str = "", ranks: int = 0
+    *values: object,
+    backend: str,
+    recipe: str | None,
+    label: str = "",
+    ranks: int = 0,
+    devices: int = 0,
 ) -> ParameterSet:
-    """Parameters of a case, with its id, its cell in the report, and the ranks that run it."""
-    case_id = "-".join(filter(None, (backend, label or recipe, f"{ranks}ranks" if ranks else "")))
-    marks = [pytest.mark.about(backend, recipe), pytest.mark.ranks(ranks)]
+    """Parameters of a case, with its id, its cell in the report, and the ranks that run it.
+
+    `devices` is for ranks on XLA, which the case starts itself, through the `xla_ranks` fixture.
+    """
+    size = f"{ranks or devices}ranks" if ranks or devices else ""
+    case_id = "-".join(filter(None, (backend, label or recipe, size)))
+    marks = [pytest.mark.about(backend, recipe), pytest.mark.ranks(ranks, devices)]
     return pytest.param(*values, id=case_id, marks=marks)
 
 

@@ -7,7 +7,7 @@ import re
 import signal
 import time
 import zlib
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -26,6 +26,7 @@ from bitproof.harness.ranks.worker import Worker
 from bitproof.harness.report.model import Case
 from bitproof.harness.stack import describe_device
 from bitproof.harness.verdicts import conclude
+from bitproof.harness.xla_ranks import XlaRanks
 from bitproof.train.command import require_packages
 from bitproof.train.resolve import load_config
 
@@ -38,7 +39,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "about(backend, recipe): the case's cell in the report")
-    config.addinivalue_line("markers", "ranks(n): the case runs on each of n ranks")
+    config.addinivalue_line("markers", "ranks(n, devices): it runs on n ranks, or XLA devices")
     link = json.loads(config.getoption("bitproof"))
     on_a_rank = "launch" in link
     role = Worker(Options(**link["options"]), link["launch"]) if on_a_rank else Reporter(link)
@@ -48,6 +49,13 @@ def pytest_configure(config: pytest.Config) -> None:
 @pytest.fixture(scope="session")
 def options(pytestconfig: pytest.Config) -> Options:
     return pytestconfig.stash[PLAN].options
+
+
+@pytest.fixture(scope="session")
+def xla_ranks(options: Options) -> Iterator[XlaRanks]:
+    ranks = XlaRanks(options.timeout / 2)  # a hang fails its case before it ends the run
+    yield ranks
+    ranks.close()
 
 
 @pytest.fixture
@@ -94,7 +102,7 @@ class Reporter(Collector):
     def prepare(self, session: pytest.Session) -> None:
         if self.listener is not None:
             self.pool = Pool(self.options, self.listener, self.scratch, self.heartbeat)
-        if self.options.suite == "e2e-fp8":
+        if self.options.suite in ("e2e-fp8", "bench"):
             require_packages()
         if self.options.config:
             config = load_config(self.options.config)

@@ -1,10 +1,8 @@
 """A backend on a device, driven from NumPy."""
 
 import importlib.metadata
-import logging
 import math
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +11,7 @@ import torch
 
 from bitproof import backends, oracle, quant
 from bitproof.backends import Backend, Unsupported
+from bitproof.backends.loading import for_device
 from bitproof.errors import BadInput, CannotRun
 from bitproof.formats import Format
 from bitproof.harness.arrays import to_numpy, to_torch, torch_dtype
@@ -114,32 +113,18 @@ def from_backend(q: quant.Quantized, spec: Spec) -> Quantized:
     return Quantized(codes, scales, spec, q.matrix_shape)
 
 
-@contextmanager
-def _quiet() -> Iterator[None]:
-    # On import, torchao logs a warning for each GPU library that it cannot load.
-    logging.disable(logging.WARNING)
-    try:
-        yield
-    finally:
-        logging.disable(logging.NOTSET)
-
-
 def open_subjects(
     names: Iterable[str], device: torch.device, suite: Suite = SUITES["numerics"]
 ) -> tuple[list[Subject], dict[str, str]]:
     """The backends asked for, or else the suite's own that load, and why the others do not."""
     asked = list(names)
     subjects, absent = [], {}
-    usual = suite.backends
-    if device.type == "xla":  # torch-xla takes the place of the other third parties
-        usual = tuple(dict.fromkeys(name if name == "bitproof" else "torch_xla" for name in usual))
-    for name in asked or usual:
+    for name in asked or for_device(suite.backends, device.type):
         if name == "torch_xla" and device.type != "xla":
             raise BadInput("the torch_xla backend needs --device xla")
         methods = ("cast",) if name == "torch_xla" else suite.methods
         try:
-            with _quiet():
-                subjects.append(Subject(name, backends.load(name, methods), device))
+            subjects.append(Subject(name, backends.load(name, methods), device))
         except CannotRun as error:
             if asked:
                 raise

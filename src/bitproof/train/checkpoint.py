@@ -15,14 +15,18 @@ from bitproof.errors import BadInput, CannotRun, brief
 from bitproof.train.config import Config
 from bitproof.train.engine import Engine
 from bitproof.train.state import STATE, State, checkpoints, read_state
+from bitproof.train.xla import XlaEngine
 
 PARTIAL, SHARDS = ".partial", "shards"
 
 
 class Saver:
-    def __init__(self, config: Config, engine: Engine, model: Any, tokenizer: Any) -> None:
+    def __init__(
+        self, config: Config, engine: Engine | XlaEngine, model: Any, tokenizer: Any
+    ) -> None:
         """Takes the model before it is converted, to learn which tensors transformers knows."""
         self.config, self.engine, self.model, self.tokenizer = config, engine, model, tokenizer
+        self.sharded: nn.Module = model  # or the wrapper that sharding puts around it
         self.architecture = type(model).__name__
         first: dict[int, str] = {}
         # Each name of a tensor, and its first one: tied weights have two.
@@ -53,7 +57,7 @@ class Saver:
         """Whole weights are not read here: the model was loaded from them."""
         shards = self._shards(state, optimizer)
         self.engine.load(shards, folder / SHARDS)
-        self.model.load_state_dict(shards["model"], strict=False)
+        self.sharded.load_state_dict(shards["model"], strict=False)
 
     def export(self) -> None:
         with self._staged() as folder:
@@ -68,15 +72,14 @@ class Saver:
 
     def _shards(self, state: State, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
         """Views of the live tensors. Hyperparameters come from the config, never from here."""
-        model: nn.Module = self.model
-        written = self.stock if state.weights == "whole" else {}
+        model, written = self.sharded, self.stock if state.weights == "whole" else {}
         return {
             "model": {k: v for k, v in model.state_dict().items() if k not in written},
             "optimizer": {name: optimizer.state[p] for name, p in model.named_parameters()},
         }
 
     def _write_model(self, folder: Path) -> None:
-        weights = self.engine.whole_weights(self.model)
+        weights = self.engine.whole_weights(self.sharded)
         if self.engine.rank == 0:
             stock = {name: weights[first] for name, first in self.stock.items()}
             self.model.save_pretrained(folder, state_dict=stock)

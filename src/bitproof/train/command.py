@@ -1,6 +1,7 @@
 """`bitproof train`. Until the config has passed, it loads no torch."""
 
 import argparse
+import logging
 import os
 import sys
 import tempfile
@@ -12,7 +13,7 @@ import yaml
 
 from bitproof import cluster as clusters
 from bitproof.cluster import Cluster
-from bitproof.devices import default_device, open_device
+from bitproof.devices import default_device, find_xla, open_device
 from bitproof.errors import BadInput, CannotRun
 from bitproof.train import flags
 from bitproof.train.config import Config
@@ -60,6 +61,8 @@ def main(arguments: list[str]) -> int:
     world = _world(args, config, cluster, resolver.problems)
     resolver.problems += _mesh(config, world) if world > 0 else []
     resolver.problems += _backend_problems(config)
+    if args.device == "xla":
+        _adapt_to_xla(args, config, world, resolver)
     if os.environ.get("RANK", "0") == "0":
         for note in resolver.notes:
             print(f"note: {note}", file=sys.stderr)
@@ -112,6 +115,23 @@ def _mesh(config: Config, world: int) -> list[str]:
     return [f"dp_shard_size: {replicas} replicas of {shards} shards are not {world} ranks"]
 
 
+def _adapt_to_xla(args: argparse.Namespace, config: Config, world: int, resolver: Resolver) -> None:
+    """There, every device holds a shard, and each shape is a program of its own."""
+    config.dp_replicate_size, config.dp_shard_size = 1, world
+    config.pad_to_sequence_len = True
+    for owner, key, why in (
+        (config, "torch_compile", "XLA compiles every step itself"),
+        (config, "fp8_enable_fsdp_float8_all_gather", "weights travel in high precision"),
+        (config.fsdp, "offload_params", "shards stay on the device"),
+        (config.fsdp, "cpu_ram_efficient_loading", "every rank loads the model"),
+    ):
+        if getattr(owner, key):
+            setattr(owner, key, False)
+            resolver.notes.append(f"{key}: has no effect on XLA, where {why}")
+    if args.capture or args.nnodes not in (None, 1, "1") or _under_torchrun():
+        resolver.problems.append("--device xla takes neither --capture nor torchrun or its options")
+
+
 def _backend_problems(config: Config) -> list[str]:
     if config.backend == "bitproof":
         return []
@@ -139,6 +159,10 @@ def _train(
     args: argparse.Namespace, config: Config, cluster: Cluster, per_node: int, resume: Path | None
 ) -> None:
     require_packages()
+    if args.device == "xla":
+        find_xla()  # before transformers imports it
+    for name in ("torchao", "torch.utils._pytree"):  # on import, they warn of GPU libraries
+        logging.getLogger(name).setLevel(logging.CRITICAL)
     import torch
 
     from bitproof.train import launch
@@ -168,5 +192,7 @@ def _train(
     job = Job(config, data, args.device, resume, args.capture)
     if _under_torchrun():
         launch.run_rank(job)
+    elif args.device == "xla":
+        launch.launch_on_xla(job, per_node)
     else:
         launch.launch(job, cluster, per_node)

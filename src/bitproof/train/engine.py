@@ -73,6 +73,9 @@ class Engine:
             own = distribute_tensor(tensor, shard.device_mesh, shard.placements, src_data_rank=None)
             shard.to_local().copy_(own.to_local())
 
+    def flush(self) -> None:
+        """Nothing is deferred here, as it is on XLA."""
+
     def clip(self, model: nn.Module, max_norm: float) -> float:
         return parallel.clip_grad_norm_(model.parameters(), max_norm)
 

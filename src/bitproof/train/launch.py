@@ -21,8 +21,10 @@ from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 from bitproof import backends
 from bitproof.cluster import JOIN_SECONDS, Cluster
 from bitproof.errors import BadInput, BitproofError, CannotRun, Failed, brief
+from bitproof.parallel import xla_launch
 from bitproof.train.engine import Engine
 from bitproof.train.loop import Job, Trainer
+from bitproof.train.xla import XlaEngine
 
 _ERRORS = {kind.exit_code: kind for kind in (Failed, BadInput, CannotRun)}
 
@@ -36,11 +38,26 @@ def run_rank(job: Job) -> None:
     engine.close()
 
 
+def launch_on_xla(job: Job, ranks: int) -> None:
+    """The CPU makes as many devices as there are ranks. A TPU host runs on all of its own."""
+    os.environ["CPU_NUM_DEVICES"] = str(ranks)
+    xla_launch.launch(_xla_rank, job)
+
+
+def _xla_rank(job: Job) -> None:
+    quiet()
+    backend, engine = (
+        backends.load(job.config.backend, ("convert", "linear")),
+        XlaEngine(job.config),
+    )
+    Trainer(job, engine, backend).run()
+    engine.close()
+
+
 def quiet() -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    for name in ("torchao", "torch.utils._pytree", "torch.distributed.elastic"):
-        logging.getLogger(name).setLevel(logging.CRITICAL)
+    logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
 
 
 def launch(job: Job, cluster: Cluster, per_node: int) -> None:

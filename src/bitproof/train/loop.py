@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 from torch import Tensor
 
+from bitproof.devices import manual_seed
 from bitproof.errors import BadInput, Failed
 from bitproof.parallel.grad_norm import to_local_if_dtensor
 from bitproof.train import model as models
@@ -29,6 +30,7 @@ from bitproof.train.precision import Precision
 from bitproof.train.samples import Data
 from bitproof.train.schedule import Schedule
 from bitproof.train.state import SUMMARY, State, Step, Summary, read_state
+from bitproof.train.xla import XlaEngine
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ class Job:
 
 
 class Trainer:
-    def __init__(self, job: Job, engine: Engine, backend: Any) -> None:
+    def __init__(self, job: Job, engine: Engine | XlaEngine, backend: Any) -> None:
         self.job, self.engine = job, engine
         config = self.config = job.config
         data, pad = job.data, job.data.tokenizer.pad_token_id
@@ -61,6 +63,7 @@ class Trainer:
         self.saver = Saver(config, engine, model, data.tokenizer)
         self.precision = Precision(config, backend, model)
         self.model = engine.prepare(model, self.precision.convert).train()
+        self.saver.sharded = self.model
         self.optimizer = make_optimizer(self.model, config)
         self.audit = self.precision.audit(capture=bool(job.capture))
         if job.resume:
@@ -108,12 +111,13 @@ class Trainer:
         if audited and self.config.torch_compile:
             self._rehearse(micro_batches[0], tokens)
         # Dropout and stochastic rounding follow from this, so a checkpoint needs no RNG state.
-        torch.manual_seed(
-            np.random.default_rng([self.config.seed, number, engine.rank]).integers(2**63)
-        )
+        seeds = np.random.default_rng([self.config.seed, number, engine.rank])
+        manual_seed(int(seeds.integers(2**63)))
         losses = []
         for i, batch in enumerate(micro_batches):
-            watched = audited and i == 0 and not self.config.torch_compile
+            # XLA fuses operators before they run, so there is nothing to watch.
+            eager = not self.config.torch_compile and engine.device.type != "xla"
+            watched = audited and i == 0 and eager
             with self.audit.watching() if watched else nullcontext():
                 losses.append(self.backward(batch, tokens))
         if audited:
@@ -134,6 +138,7 @@ class Trainer:
         """This micro batch's share of the step's mean. `tokens` counts the whole step's labels."""
         share = self.loss(batch) / tokens
         (share * self.engine.loss_scale).backward()
+        self.engine.flush()
         return share.detach()
 
     def loss(self, batch: MicroBatch) -> Tensor:
@@ -150,10 +155,12 @@ class Trainer:
         if not (batches.rows and self.schedule.evaluates(step)) or step in self.state.eval_loss:
             return
         self.model.eval()
+        own = []
         with torch.compiler.set_stance("force_eager"):
-            own = [
-                self.loss(batch).item() for batch in batches.share(batches.rows, self.engine.rank)
-            ]
+            for batch in batches.share(batches.rows, self.engine.rank):
+                part = self.loss(batch)
+                self.engine.flush()
+                own.append(part.item())
         self.model.train()
         loss = self.engine.sum(own) / batches.labels(batches.rows)
         if not math.isfinite(loss):

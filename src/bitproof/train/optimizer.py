@@ -15,7 +15,7 @@ def make_optimizer(model: nn.Module, config: Config) -> torch.optim.Optimizer:
     ]
     if config.optimizer == "sgd":
         return torch.optim.SGD(groups)
-    fused = config.optimizer == "adamw_torch_fused"
+    fused = config.optimizer == "adamw_torch_fused" and parameters[0].device.type != "xla"
     betas = config.adam_beta1, config.adam_beta2
     optimizer = torch.optim.AdamW(groups, betas=betas, eps=config.adam_epsilon, fused=fused or None)
     # A checkpoint is loaded into these, and holds them even for a weight that had no gradient yet.

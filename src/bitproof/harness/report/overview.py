@@ -9,7 +9,9 @@ from bitproof.harness.report.model import Case, Measure, Report
 
 Tone = Literal["bad", "good", "known", "dim"]
 Cell = list[tuple[str, Tone]]
+SPEED_COLUMNS = ["work", "by", "its time over ours (quartiles)", "median"]
 CAUGHT_BY = "caught by "  # how the notes of a planted fault's case name a check
+AGAINST = "against "  # how those of a benchmark name a peer
 
 
 @dataclass
@@ -136,6 +138,17 @@ def catches(case: Case) -> dict[str, str]:
     """For a planted fault's case: each check that caught it, and in how many of its cases."""
     notes = case.notes.items()
     return {name.removeprefix(CAUGHT_BY): n for name, n in notes if name.startswith(CAUGHT_BY)}
+
+
+def speeds(cases: list[Case]) -> list[list[str]]:
+    """For each benchmark: the work, who did it, their time over ours, and their own figures."""
+    rows = []
+    for case in cases:
+        peers = {k.removeprefix(AGAINST): v for k, v in case.notes.items() if k.startswith(AGAINST)}
+        if peers:
+            rows.append([case.id, "bitproof", "", case.notes.get("bitproof", "")])
+        rows += [["", name, *note.partition("; ")[::2]] for name, note in peers.items()]
+    return rows
 
 
 def number(value: float | None) -> str:

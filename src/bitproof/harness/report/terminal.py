@@ -71,6 +71,11 @@ def summarize(report: Report, folder: Path) -> None:
         stack = [f"{name} {report.stack[name]}" for name in shown if name in report.stack]
         out.print(f"\n{report.session}, {report.level}, seed {report.seed}: {', '.join(stack)}")
         out.print(_grid(report.cases))
+        if rows := overview.speeds(report.cases):
+            speeds = table(*overview.SPEED_COLUMNS)
+            for row in rows:
+                speeds.add_row(*row)
+            out.print(speeds)
         print_details(out, report.cases, failures=5)
     if report.cause:
         console(stderr=True).print(f"bitproof: {report.cause}", style="red")

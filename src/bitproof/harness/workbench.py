@@ -1,6 +1,9 @@
 """A small Llama, a tokenizer and data, made on the spot."""
 
 import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,11 +12,15 @@ import yaml
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M"
+_SIZES = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads"
+_NAMES = [*_SIZES.split(), "num_key_value_heads"]
+REAL_SHAPES = dict(zip(_NAMES, (49152, 576, 1536, 30, 9, 3), strict=True))
+SMALL_SHAPES = dict(zip(_NAMES, (512, 128, 256, 2, 4, 2), strict=True))
 EOS = "<|endoftext|>"
 _WORDS = "ant bee cat dog eel fox gnu hen ibis jay koi lynx mole newt owl pig".split()  # noqa: SIM905
 
 
-def rows(seed, count=160):
+def rows(seed: int, count: int = 160) -> Iterator[dict[str, str]]:
     """Answers of 1 to 24 words, so that a mean of means differs from the mean."""
     rng = np.random.default_rng(seed)
     for _ in range(count):
@@ -26,7 +33,7 @@ def rows(seed, count=160):
         }
 
 
-def make_model(folder, seed):
+def make_model(folder: Path, seed: int, shapes: dict[str, Any]) -> None:
     bpe = Tokenizer(models.BPE())
     bpe.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     bpe.decoder = decoders.ByteLevel()
@@ -43,25 +50,22 @@ def make_model(folder, seed):
         folder
     )
     config = transformers.LlamaConfig(
-        vocab_size=512,
-        hidden_size=128,
-        intermediate_size=256,
-        num_hidden_layers=2,
-        num_attention_heads=4,
-        num_key_value_heads=2,
-        tie_word_embeddings=True,
-        bos_token_id=0,
-        eos_token_id=0,
+        **shapes, tie_word_embeddings=True, bos_token_id=0, eos_token_id=0
     )
     torch.manual_seed(seed)
     transformers.LlamaForCausalLM(config).save_pretrained(folder)
 
 
-def make_config(folder, seed=0, base_model=None):
+def make_config(
+    folder: Path,
+    seed: int = 0,
+    base_model: str | None = None,
+    shapes: dict[str, Any] = SMALL_SHAPES,
+) -> Path:
     """The path of a config that trains for over two epochs."""
     transformers.logging.disable_progress_bar()
     if base_model is None:
-        make_model(folder / "model", seed)
+        make_model(folder / "model", seed, shapes)
     (folder / "data.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows(seed)))
     config = {
         "base_model": base_model or str(folder / "model"),

@@ -1,0 +1,86 @@
+"""A rank on an XLA device: the counterpart of `Engine`, on torch-xla's FSDP."""
+
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten_with_path
+
+from bitproof.errors import BadInput
+from bitproof.parallel import xla_checkpoint, xla_launch, xla_state
+from bitproof.parallel.xla_fsdp import XLAFSDPStrategy
+from bitproof.train import model as models
+from bitproof.train.config import Config
+
+
+class XlaEngine:
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.strategy = XLAFSDPStrategy()
+        self.strategy.setup_environment()
+        self.device = self.strategy.root_device
+        self.rank, self.world = self.strategy.global_rank, self.strategy.world_size
+        self.loss_scale = self.world  # FSDP averages gradients
+
+    def prepare(self, model: Any, convert: Callable[[], None]) -> Any:
+        config, names = self.config, models.groups(model, self.config)
+        classes = {type(m) for m in model.modules() if type(m).__name__ in names}
+        recomputed = {type(block) for block in models.blocks(model, config).values()}
+        recomputes = model.is_gradient_checkpointing
+        if recomputes:  # XLA's compiler would undo torch's own
+            model.gradient_checkpointing_disable()
+        convert()
+        self.strategy = XLAFSDPStrategy(
+            precision="bf16-true" if config.bf16 else "32-true",
+            auto_wrap_policy=classes,
+            activation_checkpointing_policy=recomputed if recomputes else None,
+            reshard_after_forward=config.fsdp.reshard_after_forward,
+            buffer_dtype=torch.float32,  # of rotary frequencies and delayed scales
+        )
+        self.strategy.setup_environment()
+        wrapped = self.strategy.setup_module(model)
+        self.flush()
+        return wrapped
+
+    def flush(self) -> None:
+        """Run what has been traced. Every rank must, before it reads a result."""
+        xla_state.to_host(None)
+
+    def clip(self, model: nn.Module, max_norm: float) -> float:
+        norm = self.strategy.clip_gradients_norm(model, None, max_norm, error_if_nonfinite=False)
+        return xla_state.to_host(norm).item()
+
+    def step(self, optimizer: torch.optim.Optimizer) -> None:
+        self.strategy.optimizer_step(optimizer)
+
+    def sum(self, values: Iterable[float]) -> float:
+        return sum(xla_launch.exchange(float(sum(values))))
+
+    def whole_weights(self, model: Any) -> dict[str, Tensor]:
+        shards = xla_launch.exchange(xla_state.to_host(dict(model.state_dict())))
+        return xla_checkpoint.merge(shards, xla_checkpoint.shard_metadata(model, "model"))
+
+    def save(self, state: dict[str, Any], folder: Path) -> None:
+        own, file = (
+            xla_state.to_host(state),
+            xla_checkpoint.shard_file(folder, self.rank, self.world),
+        )
+        xla_launch.together(lambda: xla_checkpoint.write(own, file))
+
+    def load(self, state: dict[str, Any], folder: Path) -> None:
+        if not (file := xla_checkpoint.shard_file(folder, self.rank, self.world)).is_file():
+            raise BadInput(
+                f"cannot resume from {folder.parent}: on XLA, it must have been saved on XLA "
+                f"with the same number of ranks, {self.world}"
+            )
+        saved = dict(tree_flatten_with_path(xla_checkpoint.read(file))[0])
+        for path, tensor in tree_flatten_with_path(state)[0]:
+            if path not in saved or saved[path].shape != tensor.shape:
+                raise BadInput(f"cannot resume from {folder.parent}: it is of another model")
+            tensor.copy_(saved[path])
+        self.flush()
+
+    def close(self) -> None:
+        self.strategy.barrier()
