@@ -42,7 +42,7 @@ def test_quantized_gemms(check, trainings, recipe):
 
 
 def test_gathered_bytes(check, trainings, recipe):
-    """FSDP2 sends a group of mixed dtypes as uint8, so the dtype proves nothing and the size does."""
+    """FSDP2 sends a group of mixed dtypes as uint8, so only the size proves anything."""
     run, world, spec = trainings.main(recipe)[0], trainings.ranks, recipe.weight
     if world == 1 or not trainings.gathers(recipe):
         raise Unsupported("no weights are gathered as codes: not asked for, offered or sharded")

@@ -48,7 +48,7 @@ def clip_on_rank(rank, name, grads, max_norm, p):
 
 def draw(rng, size=1.0):
     """Uneven shards, and a parameter that leaves ranks with only padding."""
-    return [(size * rng.standard_normal(shape)).astype(np.float32) for shape in ((7, 3), (1, 5))]
+    return [(size * rng.standard_normal(shape)).astype(np.float32) for shape in ((37, 25), (1, 5))]
 
 
 def compare(check, xla_ranks, subject, world, grads, p, fraction=0.3):
@@ -79,7 +79,7 @@ def test_xla_magnitude(check, xla_ranks, subject, world, size, rng):
         world,
         draw(rng, size),
         2.0,
-        fraction=2.0**60 if size < 1 else 0.3,
+        fraction=0.3 if size > 1 else 1 / size,
     )
 
 

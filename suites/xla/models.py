@@ -1,10 +1,10 @@
-"""A small model whose sizes no number of ranks divides, and its training with no sharding."""
+"""A small model with uneven shards, and its training with no sharding."""
 
 import numpy as np
 import torch
 from torch import nn
 
-WIDTH, HIDDEN, ROWS, RATE = 6, 7, 4, 0.125
+WIDTH, HIDDEN, ROWS, RATE = 32, 29, 4, 0.125
 STEPS, MICRO = 3, 2
 
 
@@ -29,7 +29,7 @@ def build(weights=None):
 def draw(rng, world):
     """Weights, and x for each step, micro batch and rank. Ranks differ in magnitude."""
     shapes = {name: tensor.shape for name, tensor in build().state_dict().items()}
-    weights = {name: rng.normal(0, 0.3, shape).astype(np.float32) for name, shape in shapes.items()}
+    weights = {name: rng.normal(0, 0.1, shape).astype(np.float32) for name, shape in shapes.items()}
     x = rng.standard_normal((STEPS, MICRO, world, ROWS, WIDTH))
     return weights, (x * (1 + np.arange(world))[:, None, None] / world).astype(np.float32)
 

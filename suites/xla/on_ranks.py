@@ -45,7 +45,7 @@ def train(rank, strategy, options, weights, batches, folder, *how):
         "norms": norms,
         "elements": sum(shard.size for shard in shards(model)),
         "units": sum(type(m) is type(model) for m in model.modules()),
-        "calls": blocks[0].calls,
+        "calls": blocks[-1].calls,
         "dtypes": dtypes,
         "environment": [name for name in os.environ if name.startswith("XLA_USE_")],
     }

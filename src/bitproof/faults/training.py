@@ -141,7 +141,7 @@ class StepsOtherParameters(_Patching):
 
 @planted(SUITE, ONE_RUN, id="F33", source="pytorch/pytorch#101107", says="unexpected weights")
 class SavesWrapperNames(_Patching):
-    """The saved names keep the prefix of the compile wrapper, so a lenient load restores nothing."""
+    """The saved names keep the prefix of the compile wrapper, so a lenient load skips them."""
 
     target = "checkpoint.Saver._write_model"
 

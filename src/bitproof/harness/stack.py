@@ -7,8 +7,12 @@ import sys
 from pathlib import Path
 
 import bitproof
+from bitproof.devices import xla_platform
 
-_PACKAGES = ("torch", "torchao", "numpy", "ml_dtypes", "triton", "transformers")
+_PACKAGES = (
+    *("torch", "torchao", "transformer_engine", "torch_xla", "libtpu"),
+    *("numpy", "ml_dtypes", "llvmlite", "triton", "transformers"),
+)
 
 
 def describe_stack() -> dict[str, str]:
@@ -34,4 +38,6 @@ def describe_device(name: str) -> str:
     if device.type == "cuda":
         major, minor = torch.cuda.get_device_capability(device)
         return f"{name} ({torch.cuda.get_device_name(device)}, sm_{major}{minor})"
+    if device.type == "xla":
+        return f"{name} ({xla_platform()})"
     return f"{name} ({torch.backends.cpu.get_cpu_capability()})" if device.type == "cpu" else name

@@ -16,6 +16,7 @@ from typing import Any
 from bitproof.backends import Unsupported
 from bitproof.harness.check import Mismatch
 from bitproof.harness.verdicts import RankError, with_traceback
+from bitproof.parallel.xla_launch import in_turns, spawn
 
 _START_UP = 120.0  # seconds
 
@@ -85,15 +86,11 @@ class XlaRanks:
 
 def _host(world: int, address: str) -> None:
     os.environ["CPU_NUM_DEVICES"] = str(world)
-    import torch_xla
-
-    torch_xla.launch(_serve, args=(address,), start_method="fork")
+    spawn(_serve, address, start_method="fork")
 
 
 def _serve(index: int, address: str) -> None:
     import torch_xla.runtime as xr
-
-    from bitproof.parallel.xla_launch import in_turns
 
     rank = xr.global_ordinal()
     with Client(address, "AF_UNIX") as link, suppress(EOFError):

@@ -1,6 +1,7 @@
 """One rank for each XLA device, and what the ranks tell each other."""
 
 import io
+import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -20,10 +21,19 @@ def launch(function: Callable[..., object], *args: Any, start_method: str = "spa
 
     Each TPU chip gets a process. The CPU's devices (CPU_NUM_DEVICES) are threads of one process.
     """
+    spawn(_run, function, args, start_method=start_method)
+
+
+def spawn(function: Callable[..., object], *args: Any, start_method: str) -> None:
+    """As `launch`, but `function` gets the device's index first, and takes its turns itself."""
     find_xla()
     import torch_xla
 
-    torch_xla.launch(_run, args=(function, args), start_method=start_method)
+    if on_cpu():  # a rank that waits in a collective holds a thread, and there is one for each core
+        threads = max(int(os.environ.get("CPU_NUM_DEVICES", 1)), os.cpu_count() or 1)
+        for name in ("XLA_THREAD_POOL_SIZE", "PJRT_NPROC"):
+            os.environ.setdefault(name, str(threads))
+    torch_xla.launch(function, args=args, start_method=start_method)
 
 
 def _run(index: int, function: Callable[..., object], args: tuple[Any, ...]) -> None:

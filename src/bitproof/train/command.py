@@ -128,7 +128,7 @@ def _adapt_to_xla(args: argparse.Namespace, config: Config, world: int, resolver
         if getattr(owner, key):
             setattr(owner, key, False)
             resolver.notes.append(f"{key}: has no effect on XLA, where {why}")
-    if args.capture or args.nnodes not in (None, 1, "1") or _under_torchrun():
+    if args.capture or (args.nnodes or 1) > 1 or _under_torchrun():
         resolver.problems.append("--device xla takes neither --capture nor torchrun or its options")
 
 

@@ -51,7 +51,7 @@ class _Autocast(nn.Module):
             raise Unsupported("Transformer Engine rounds the bias of a float32 layer to bfloat16")
         if self.recipe.delayed() and torch._C._current_graph_task_id() != -1:
             raise Unsupported(
-                "under delayed scaling, Transformer Engine recomputes a forward pass with the right "
+                "under delayed scaling, Transformer Engine replays a forward pass with the right "
                 "scales only inside its own checkpoint function"
             )
         with self._region():
