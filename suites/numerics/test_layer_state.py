@@ -9,6 +9,7 @@ import torch
 from steps import batches, parameters
 from torch.utils.checkpoint import checkpoint
 
+from bitproof.backends import Unsupported
 from bitproof.harness.arrays import to_numpy
 from bitproof.harness.layer import Layer
 from bitproof.oracle import BF16
@@ -53,7 +54,13 @@ def test_gradient_accumulation(check, subject, exact_recipe, rng):
 def test_recompute(check, subject, exact_recipe, reentrant, rng):
     given, data = parameters(rng, BF16), batches(rng, BF16)
     plain, replayed = (Layer(subject, exact_recipe, *given) for _ in range(2))
-    replayed.call = partial(checkpoint, replayed.module, use_reentrant=reentrant)
+    recompute = checkpoint
+    if subject.device.type == "xla":
+        from torch_xla.utils.checkpoint import checkpoint as recompute
+
+        if not reentrant:
+            raise Unsupported("torch-xla's checkpoint function is reentrant only")
+    replayed.call = partial(recompute, replayed.module, use_reentrant=reentrant)
     got, want = (
         [layer.step(*batch) | state(layer) for batch in data] for layer in (replayed, plain)
     )

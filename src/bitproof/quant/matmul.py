@@ -11,7 +11,7 @@ from bitproof.quant.passes import has_memory
 from bitproof.quant.quantizers import divide
 from bitproof.quant.tensor import NVFP4_RANGE, Quantized
 from bitproof.quant.tiles import as_matrix, spread
-from bitproof.quant.xla import ieee
+from bitproof.quant.xla import ieee, no_subnormals
 from bitproof.recipes import FloatScaling, MXScaling, NVFP4Scaling
 
 
@@ -118,8 +118,9 @@ def fma(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
 def _nvfp4(left: Quantized, right: Quantized) -> Tensor:
     a, b = (q.values() * q.spread(q.block_factors()) for q in (left, right))
     total = a.new_zeros(len(a), len(b))
-    for k in range(0, a.shape[1], 16):
-        total += a[:, k : k + 16] @ b[:, k : k + 16].t()  # a block's sum is exact in any order
+    with no_subnormals():
+        for k in range(0, a.shape[1], 16):
+            total += a[:, k : k + 16] @ b[:, k : k + 16].t()  # a block's sum is exact in any order
     return total * _nvfp4_factor(left, right)
 
 

@@ -28,16 +28,14 @@ def hadamard(x: Tensor) -> Tensor:
     The sum is written out, since a matmul's order and precision differ between devices.
     """
     padded = F.pad(x.float(), (0, -x.shape[1] % 16))
-    runs = padded.reshape(padded.numel() // 16, 16)
-    weights = runs.new_tensor(
-        [
-            [sign * (-1) ** (i & j).bit_count() / 4 for j in range(16)]
-            for i, sign in enumerate(HADAMARD_SIGNS)
-        ]
-    )
-    total = torch.zeros_like(runs)
-    for i in range(16):
-        total += runs[:, i : i + 1] * weights[i]
+    terms = padded.reshape(padded.numel() // 16, 16) * 0.25
+    negated = [
+        [sign * (-1) ** (i & j).bit_count() < 0 for j in range(16)]
+        for i, sign in enumerate(HADAMARD_SIGNS)
+    ]
+    total = torch.zeros_like(terms)
+    for term, minus in zip(terms.split(1, 1), torch.tensor(negated, device=x.device), strict=True):
+        total += torch.where(minus, -term, term)
     return total.view(padded.shape).bfloat16()
 
 

@@ -8,6 +8,7 @@ All of it stays on the device, where torch-xla would take `view(dtype)` and `sig
 
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from functools import cache, reduce, wraps
 from typing import Any, ParamSpec, TypeVar
@@ -43,6 +44,11 @@ def ieee(function: Callable[P, R]) -> Callable[P, R]:
             _active.reset(token)
 
     return wrapper
+
+
+def no_subnormals() -> AbstractContextManager[object]:
+    """For a stretch of sums that XLA gets right unaided, and compiles much faster so."""
+    return torch._C.DisableTorchFunction() if _active.get() else nullcontext()
 
 
 class _Float32(TorchFunctionMode):
