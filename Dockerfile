@@ -83,6 +83,7 @@ RUN mkdir /wheels \
     /inputs/when cuda pip wheel --verbose --no-deps --no-build-isolation --require-hashes \
       --wheel-dir /wheels -r /inputs/extension.txt
 
+# The lock is complete, and pip's resolver would refuse images/cuda/overrides.in.
 FROM cuda-torch AS cuda-packages
 ARG LARGE
 ARG PIP_INDEX_URL
@@ -90,7 +91,7 @@ COPY --from=cuda-extension /wheels /wheels
 COPY images/build/install images/cuda/requirements.txt /inputs/
 RUN /inputs/when cuda pip install --no-compile --no-deps --no-index --find-links /wheels \
       transformer-engine-torch \
- && /inputs/when cuda /inputs/install
+ && /inputs/when cuda /inputs/install --no-deps
 
 FROM base AS cuda
 COPY --from=cuda-packages /opt/venv /opt/venv
