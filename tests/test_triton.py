@@ -61,7 +61,9 @@ cuda.encode(x.float(), one, (16, 16), E2M1, x.byte(), keep_zeros=True)
 """
 
 
-@pytest.mark.parametrize(("script", "interpret"), [(INTERPRETED, "1"), (COMPILED, "0")], ids=["bits", "ptx"])
+@pytest.mark.parametrize(
+    ("script", "interpret"), [(INTERPRETED, "1"), (COMPILED, "0")], ids=["bits", "ptx"]
+)
 def test_kernels(script, interpret, tmp_path):
     assert find_spec("triton")
     settings = {"TRITON_INTERPRET": interpret, "TRITON_CACHE_DIR": str(tmp_path)}

@@ -49,9 +49,7 @@ def compare(check, xla_ranks, strategy, world, folder, rng, options, p, no_sync)
         equal(check, "FSDP units", own["units"], 3 if "auto_wrap_policy" in options else 1)
         passes = 2 if "activation_checkpointing_policy" in options else 1
         equal(check, "forward passes of a block", own["calls"], passes * STEPS * MICRO)
-        most = sum(
-            math.ceil(w.size / world / 128) * 128 for w in weights.values()
-        )  # as padded
+        most = sum(math.ceil(w.size / world / 128) * 128 for w in weights.values())  # as padded
         check.at_most("elements on a rank", own["elements"], most, "They are not sharded")
     (got,) = consolidate(folder).values()
     equal(check, "saved names", sorted(got), sorted(want))

@@ -98,8 +98,12 @@ def test_scale_layouts(spec, columnwise):
     read.check()
     assert read.shape == ours.shape
     written = to_te(ours)
-    assert tuple(written._rowwise_scale_inv.shape) == tuple(quantizer.get_scale_shape(ours.shape, False))
-    assert all(hasattr(written, name) for name in theirs if "amax" in ours.scales or "amax" not in name)
+    assert tuple(written._rowwise_scale_inv.shape) == tuple(
+        quantizer.get_scale_shape(ours.shape, False)
+    )
+    assert all(
+        hasattr(written, name) for name in theirs if "amax" in ours.scales or "amax" not in name
+    )
 
 
 @pytest.mark.parametrize("spec", SPECS)

@@ -1,0 +1,139 @@
+"""`bitproof train --check`: each key is honoured, noted or refused, however the file was saved."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+import yaml
+from helpers import ROOT, SHARED
+
+from bitproof.cli import main
+
+BASE = """\
+base_model: org/model
+datasets:
+  - path: org/data
+    type: alpaca
+learning_rate: 1.0e-05
+"""
+
+
+@pytest.fixture
+def check(tmp_path, capsys):
+    """The exit code, the resolved config, and what went to stderr."""
+
+    def run(text, *flags, encoding="utf-8"):
+        (tmp_path / "config.yaml").write_bytes(text.encode(encoding))
+        code = main(["train", str(tmp_path / "config.yaml"), "--check", *flags])
+        out, err = capsys.readouterr()
+        return code, yaml.safe_load(out), err
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        (BASE, "utf-8-sig"),
+        (BASE, "utf-16"),
+        (BASE.replace("\n", "\r\n"), "utf-8"),
+        (BASE.replace("\n", "  \n\n").rstrip(), "utf-8"),
+        (BASE.replace("1.0e-05", "1e-5"), "utf-8"),
+        (BASE.replace("1.0e-05", "'0.00001'"), "utf-8"),
+        (f"---\n{BASE}adapter:\nwarmup_steps: null\nload_in_8bit: False\nfsdp_config:\n", "utf-8"),
+    ],
+)
+def test_a_file_as_people_save_it(check, text, encoding):
+    assert check(text, encoding=encoding) == check(BASE)
+
+
+def test_the_resolved_config_resolves_to_itself(check):
+    code, resolved, _ = check(BASE + "fp8: true\nfsdp_version: 2\n", "--num-processes", "2")
+    assert (code, resolved["recipe"], resolved["dp_shard_size"]) == (0, "current", 2)
+    assert check(yaml.safe_dump(resolved))[1] == resolved
+
+
+def test_all_problems_come_at_once(check):
+    wrong = (
+        "adapter: lora\ndeepspeed: z3.json\nsequence_lenght: 8\nmax_steps: many\nrecipe: mxfp9\n"
+    )
+    code, _, err = check(BASE + wrong)
+    assert code == 2
+    assert "5 problems" in err
+    for said in (
+        "adapter: not supported",
+        "deepspeed: not",
+        "mean sequence_len?",
+        "max_steps: exp",
+    ):
+        assert said in err
+
+
+def test_a_key_with_no_effect_is_named(check):
+    code, _, err = check(BASE + "wandb_project: x\nflash_attention: true\n")
+    assert code == 0
+    assert re.findall(r"note: (\w+): no effect", err) == ["flash_attention", "wandb_project"]
+
+
+def test_flags_override_the_file(check):
+    flags = [
+        "--learning-rate",
+        "3e-4",
+        "--recipe=mxfp8",
+        "--no-bf16",
+        "--fsdp-config.offload-params",
+    ]
+    _, resolved, _ = check(BASE, *flags)
+    assert (resolved["learning_rate"], resolved["fp8"], resolved["bf16"]) == (3e-4, True, False)
+    assert resolved["fsdp_config"]["offload_params"]
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("", "is not a config"),
+        ("a:\n\tb: 1", "line 2.*indented with spaces"),
+        ("a: " + "[" * 5000, "over 32 levels"),
+        ("a: &a [x, x]\n" + "".join(f"k{i}: &a [*a, *a]\n" for i in range(40)), "config.yaml"),
+        ("#" * 2**21, "too large"),
+        (BASE.replace("org/data", "./absent.jsonl"), "absent.jsonl does not exist"),
+        (BASE + "recipe: block\nfp8: false\n", "contradicts"),
+        (BASE + "backend: torchao\nrecipe: delayed\n", "no delayed scaling"),
+    ],
+    ids=range(8),
+)
+def test_bad_files_are_refused_by_cause(check, text, said):
+    code, _, err = check(text)
+    assert code == 2
+    assert re.search(said, err)
+
+
+def test_check_loads_no_torch():
+    code = "import sys; from bitproof.cli import main; assert not main(sys.argv[1:])"
+    code += "; assert 'torch' not in sys.modules"
+    config = ROOT / "examples/fp8-fsdp2.yaml"
+    subprocess.run([sys.executable, "-c", code, "train", config, "--check"], check=True)
+
+
+REFUSED = {
+    "distributed-parallel__llama-3_1-8b-hsdp-tp.yaml": "tensor_parallel_size",
+    "gpt-oss__gpt-oss-20b-fft-deepspeed-zero3.yaml": "deepspeed model_quantization_config optimizer"
+    " model_quantization_config_kwargs"
+    " datasets[0].field_thinking datasets[0].template_thinking_key",
+    "llama-3__3b-fp8-fsdp2.yaml": "",
+    "llama-3__fft-8b-liger-fsdp.yaml": "",
+    "llama-3__fft-8b.yaml": "optimizer",
+    "llama-3__qlora-1b.yml": "adapter load_in_4bit optimizer",
+    "qat_nvfp4__Qwen2.5-72B_baseline.yml": "",
+    "streaming__sft.yaml": "",
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_axolotls_own_examples(check, name):
+    if not (file := SHARED / "axolotl-configs" / name).is_file():
+        pytest.skip("axolotl's examples are absent (../shared/axolotl-configs)")
+    code, _, err = check(file.read_text())
+    assert set(re.findall(r"^  (\S+): ", err, re.MULTILINE)) == set(REFUSED[name].split())
+    assert code == (2 if REFUSED[name] else 0)

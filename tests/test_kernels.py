@@ -1,0 +1,145 @@
+"""The CPU's kernels give the bits of the plain path, on any CPU and any number of threads."""
+
+import platform
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import replace
+from unittest.mock import patch
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import bitproof
+from bitproof.errors import BadInput
+from bitproof.parallel.norms import local_norm
+from bitproof.quant import gemm, matmul, passes
+from bitproof.quant.cpu import jit
+from bitproof.quant.ops import flatten
+from bitproof.recipes import RECIPES, FloatScaling, MXScaling, NVFP4Scaling
+
+SPECS = [
+    *dict.fromkeys(spec for recipe in RECIPES.values() for spec in recipe.specs),
+    *(FloatScaling(tile=(3, 48)), FloatScaling(tile=(None, 16), convention="torchao")),
+    *(MXScaling(rule="even", format="e5m2"), NVFP4Scaling(convention="torchao")),
+]
+
+
+@contextmanager
+def plain():
+    with patch.object(passes, "has_memory", lambda _: False):
+        with patch.object(matmul, "has_memory", lambda _: False):
+            yield
+
+
+def same(got, want):
+    for a, b in zip(got, want, strict=True):
+        torch.testing.assert_close(a, b, rtol=0, atol=0, equal_nan=True)
+        assert torch.equal(a.nan_to_num().signbit(), b.nan_to_num().signbit())
+
+
+def round_trip(x, spec, columnwise=False):
+    torch.manual_seed(1)
+    q = bitproof.quantize(x, spec, columnwise=columnwise)
+    return [*flatten(q), q.dequantize(), q.dequantize(torch.bfloat16)]
+
+
+@settings(max_examples=120)
+@given(
+    spec=st.sampled_from(SPECS),
+    shape=st.tuples(st.integers(1, 140), st.integers(1, 270) | st.sampled_from([16, 128, 256])),
+    dtype=st.sampled_from([torch.float32, torch.bfloat16, torch.float16]),
+    exponent=st.sampled_from([0, -14, -130, -145, 120]),
+    special=st.sampled_from([0.0, -0.0, torch.inf, torch.nan]),
+    columnwise=st.booleans(),
+    transposed=st.booleans(),
+)
+def test_quantizers(spec, shape, dtype, exponent, special, columnwise, transposed):
+    torch.manual_seed(0)
+    x = (torch.randn(shape).double() * 2.0**exponent).to(dtype)
+    x[torch.rand(shape) < 0.01] = special
+    x = x.t() if transposed else x
+    got = round_trip(x, spec, columnwise)
+    with plain():
+        same(got, round_trip(x, spec, columnwise))
+
+
+def small_integers(*shape):
+    """Their sums are exact in any order, after any of the recipes' scales."""
+    x = torch.randint(-2, 3, shape) * 2.0 ** torch.randint(2, (shape[0], 1))
+    x[:, ::16] = 7 * 2.0 ** torch.randint(3, (shape[0], 1))
+    return x
+
+
+@pytest.mark.parametrize("sizes", [(1, 1, 1), (9, 33, 130), (129, 257, 700)], ids=str)
+@pytest.mark.parametrize("name", RECIPES)
+def test_gemms(name, sizes):
+    (m, n, k), recipe = sizes, RECIPES[name]
+    a = bitproof.quantize(small_integers(m, k), recipe.input)
+    b = bitproof.quantize(small_integers(n, k), recipe.weight)
+    for bias, dtype in ((None, torch.float32), (torch.randn(n), torch.bfloat16)):
+        got = gemm(a, b, bias, dtype), gemm(b, a, None, dtype)
+        with plain():
+            same(got, (gemm(a, b, bias, dtype), gemm(b, a, None, dtype)))
+
+
+def test_extreme_mx_scales_are_multiplied_in_float64():
+    a, b = (bitproof.quantize(torch.ones(2, 64), "mxfp8") for _ in range(2))
+    a.scales["scale_e8m0"].fill_(254)
+    b.scales["scale_e8m0"].fill_(0)
+    assert gemm(a, b).tolist() == [[64 * 256.0**2] * 2] * 2
+
+
+def everything():
+    x = torch.randn(300, 530, generator=torch.Generator().manual_seed(0)).bfloat16()
+    results = [torch.tensor(local_norm([x, x.float().t()], 2))]
+    for spec in (FloatScaling(tile=(1, 128)), RECIPES["nvfp4"].grad_output):
+        results += round_trip(x, spec, columnwise=True)
+        results.append(gemm(*[bitproof.quantize(x, spec)] * 2))
+    return results
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="these are x86 CPUs")
+@pytest.mark.parametrize("cpu", ["x86-64", "x86-64-v3"], ids=["sse2", "avx2"])
+def test_older_cpus_give_the_same_bits(cpu, monkeypatch):
+    if cpu != "x86-64" and "+avx2" not in jit.target()[1]:
+        pytest.skip("this CPU has no AVX2")
+    want = everything()
+    monkeypatch.setattr(jit, "target", lambda: (cpu, ""))
+    same(everything(), want)
+
+
+def test_threads_change_no_bit():
+    before, results = torch.get_num_threads(), []
+    for threads in (1, 3):
+        torch.set_num_threads(threads)
+        results.append(everything())
+    torch.set_num_threads(before)
+    same(*results)
+
+
+def test_python_threads_may_call_at_once():
+    x, spec = torch.randn(512, 512), FloatScaling(tile=(5, 80))  # not compiled yet
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda _: flatten(bitproof.quantize(x, spec)), range(8)))
+    with plain():
+        for result in results:
+            same(result, flatten(bitproof.quantize(x, spec)))
+
+
+def test_a_tracer_sees_torch_operators():
+    traced = make_fx(lambda x: bitproof.cast(x, "e4m3"))(torch.ones(4, 4))
+    x = torch.randn(4, 4)
+    assert torch.equal(traced(x), bitproof.cast(x, "e4m3"))
+
+
+def test_parts_that_do_not_fit_are_refused_before_a_kernel_reads_them():
+    q = bitproof.quantize(torch.ones(64, 64), "mxfp8")
+    short = replace(q, scales={"scale_e8m0": q.scales["scale_e8m0"][:1]})
+    for use in (short.dequantize, lambda: gemm(q, short)):
+        with pytest.raises(
+            BadInput, match=r"scale_e8m0 is torch.uint8 \[1, 2\].*needs .*\[64, 2\]"
+        ):
+            use()

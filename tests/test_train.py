@@ -1,0 +1,91 @@
+"""What the e2e-fp8 suite leaves out: FSDP's options, other launches, failures, and old files."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+
+import pytest
+import transformers
+from helpers import ROOT, command
+
+from bitproof.harness.workbench import make_config
+from bitproof.train.state import SUMMARY, Summary, read_state
+
+SHORT = "--no-torch-compile", "--max-steps=3"
+
+
+@pytest.fixture(scope="module")
+def config(tmp_path_factory):
+    return make_config(tmp_path_factory.mktemp("bench"))
+
+
+def start(config, out, *flags, prefix=None):
+    words = command("train", config, *SHORT, f"--output-dir={out}", *flags)
+    words = [*prefix, *words[1:]] if prefix else words
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    return subprocess.Popen(words, env=os.environ | {"OMP_NUM_THREADS": "1"}, **pipes)
+
+
+def finish(process, out):
+    output = process.communicate()[0]
+    assert process.returncode == 0, output
+    return Summary.model_validate_json((out / SUMMARY).read_text()), output
+
+
+def losses(config, out, *flags, **options):
+    return [step.loss for step in finish(start(config, out, *flags, **options), out)[0].steps]
+
+
+def test_ways_to_shard_and_to_launch_change_no_bit(config, tmp_path):
+    want = losses(config, tmp_path / "plain", "--num-processes=2")
+    frugal = ["offload-params", "cpu-ram-efficient-loading", "activation-checkpointing"]
+    flags = [f"--fsdp-config.{name}" for name in frugal]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    torchrun.append("--local-addr=127.0.0.1")
+    assert losses(config, tmp_path / "frugal", *flags, prefix=torchrun) == want
+
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    flags = "--nnodes=2", "--master-addr=127.0.0.1", f"--main-process-port={port}"
+    flags += "--dp-replicate-size=2", "--dp-shard-size=1"
+    nodes = [start(config, tmp_path / "nodes", *flags, f"--node-rank={i}") for i in range(2)]
+    summary, _ = [finish(node, tmp_path / "nodes") for node in nodes][0]
+    assert [step.loss for step in summary.steps] == want
+
+
+def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_the_last_checkpoint(config, tmp_path):
+    flags = "--no-fp8", "--optimizer=sgd", "--learning-rate=1e38", "--max-grad-norm=0"
+    process = start(config, tmp_path, *flags, "--warmup-steps=2", "--save-steps=1", "--max-steps=9")
+    output = process.communicate()[0]
+    assert process.returncode == 1
+    assert "Stopped: earlier checkpoints" in output
+    assert "Traceback" not in output
+    assert read_state(tmp_path / "checkpoint-1").global_step == 1
+    assert not {"checkpoint-9", "model.safetensors"} & {file.name for file in tmp_path.iterdir()}
+
+
+def test_a_checkpoint_of_version_1_resumes(tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "tests/data/training-v1", tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    before = Summary.model_validate_json((tmp_path / SUMMARY).read_text())
+    flags = "--base-model=./checkpoint-2", "--resume-from-checkpoint=checkpoint-2"
+    after, _ = finish(start("config.yaml", tmp_path / "out", *flags), tmp_path / "out")
+    assert after.resumed_from == 2
+    assert after.steps[2].loss == pytest.approx(before.steps[2].loss, rel=2**-8)  # bf16, on any CPU
+    assert after.steps[2].tokens == before.steps[2].tokens
+
+
+@pytest.mark.xla
+def test_training_on_xla_follows_the_cpu_and_resumes(config, tmp_path):
+    flags = "--num-processes=2", "--no-bf16", "--save-steps=2", "--eval-steps=3"
+    want = losses(config, tmp_path / "cpu", *flags)
+    out, flags = tmp_path / "xla", (*flags, "--device=xla")
+    got = losses(config, out, *flags)
+    assert got == pytest.approx(want, rel=2**-10)  # far inside what one step moves
+    _, info = transformers.AutoModelForCausalLM.from_pretrained(out, output_loading_info=True)
+    assert not info["missing_keys"]
+    assert json.loads((out / "config.json").read_text())["architectures"] == ["LlamaForCausalLM"]
+    assert losses(config, out, *flags, f"--resume-from-checkpoint={out / 'checkpoint-2'}") == got
