@@ -1,5 +1,7 @@
 """One session for each suite. Options follow `--`: nox -s numerics -- --recipe mxfp8"""
 
+from pathlib import Path
+
 import nox
 
 from bitproof.cli import main
@@ -57,3 +59,18 @@ def bench(session: nox.Session) -> None:
 def faults(session: nox.Session) -> None:
     """The other suites, on backends with a planted fault each: all must be caught."""
     check(session)
+
+
+if Path("scripts").is_dir():  # in a checkout, and not in an image
+
+    @nox.session
+    @nox.parametrize("target", ["cpu", "cuda", "tpu"], ids=["cpu", "cuda", "tpu"])
+    def image(session: nox.Session, target: str) -> None:
+        """Builds an image, and runs in it all that needs no accelerator."""
+        session.run("scripts/build-image", target)
+        session.run("scripts/test-image", target)
+
+    @nox.session(name="false-alarms")
+    def false_alarms(session: nox.Session) -> None:
+        """The quick suites on other seeds: none may fail."""
+        session.run("scripts/false-alarms", *session.posargs)

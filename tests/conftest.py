@@ -17,3 +17,12 @@ def shared_vectors():
     if not (SHARED / "vectors").is_dir():
         pytest.skip("the outside vectors are absent (../shared/vectors)")
     return SHARED / "vectors"
+
+
+@pytest.fixture
+def results(tmp_path):
+    """A folder that any user in a container can write to."""
+    folder = tmp_path / "results"
+    folder.mkdir()
+    folder.chmod(0o777)
+    return folder

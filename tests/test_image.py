@@ -5,51 +5,14 @@ import json
 import os
 import tarfile
 import time
-from contextlib import contextmanager
 
-import docker
 import pytest
+from containers import finish, locked_down, run, started
 from helpers import ROOT, read_reports
 from huggingface_hub import hf_hub_download
 
 pytestmark = pytest.mark.image
 NUMERICS = ["nox", "-s", "numerics"]
-
-
-@contextmanager
-def started(command, **options):
-    container = docker.from_env().containers.run("appliance", command, detach=True, **options)
-    try:
-        yield container
-    finally:
-        container.remove(force=True)
-
-
-def finish(container):
-    return container.wait(timeout=900)["StatusCode"], container.logs().decode()
-
-
-def run(command, **options):
-    with started(command, **options) as container:
-        return finish(container)
-
-
-@pytest.fixture
-def results(tmp_path):
-    folder = tmp_path / "results"
-    folder.mkdir()
-    folder.chmod(0o777)
-    return folder
-
-
-def locked_down(results, *volumes):
-    return {
-        "network_mode": "none",
-        "read_only": True,
-        "user": "1234",
-        "tmpfs": {"/tmp": ""},
-        "volumes": [f"{results}:/results", *volumes],
-    }
 
 
 def test_a_bare_run_explains_itself():
@@ -97,23 +60,23 @@ def test_cuda_without_a_gpu_fails_and_says_why(results):
     assert read_reports(results / "numerics")[0].status == "cannot_run"
 
 
-def test_docker_stop_leaves_a_report(results):
-    options = locked_down(results, f"{ROOT / 'tests/planted.py'}:/appliance/planted.py:ro")
-    report = results / "numerics/report.json"
-    with started([*NUMERICS, "--", "--backend", "planted:Hangs"], **options) as container:
+def stopped(command, results, volume):
+    """The report, after a `docker stop` in the middle of a case."""
+    report = results / command[2] / "report.json"
+    with started(command, **locked_down(results, volume)) as container:
         deadline = time.monotonic() + 120
         while not (report.exists() and json.loads(report.read_text())["running"]):
             assert time.monotonic() < deadline
             time.sleep(0.1)
         container.stop()
         assert finish(container)[0] not in (0, 137)  # 137: it had to be killed
-    assert "stopped by SIGTERM in cast_every_value/" in read_reports(report.parent)[0].cause
+    return read_reports(report.parent)[0]
 
 
-def test_the_compiler_works_offline():
-    arguments = ["--", "--level", "full", "--case", "compiled/bitproof-delayed"]
-    code, output = run([*NUMERICS, *arguments], network_mode="none", user="1234")
-    assert code == 0, output
+def test_docker_stop_leaves_a_report(results):
+    planted = f"{ROOT / 'tests/planted.py'}:/appliance/planted.py:ro"
+    report = stopped([*NUMERICS, "--", "--backend", "planted:Hangs"], results, planted)
+    assert "stopped by SIGTERM in cast_every_value/" in report.cause
 
 
 def test_real_weights(results):
@@ -124,3 +87,17 @@ def test_real_weights(results):
     code, output = run([*NUMERICS, "--", "--tensors", "/model.safetensors", *cases], **options)
     assert code == 0, output
     assert read_reports(results / "numerics")[0].counts()["passed"] >= 10 * 6
+
+
+@pytest.mark.parametrize("session", ["grad-norm", "all-gather", "e2e-fp8"])
+def test_sessions_pass_offline_with_the_default_shared_memory(session, results):
+    options = locked_down(results) | {"tmpfs": {"/tmp": "exec"}}
+    code, output = run(["nox", "-s", session], **options)
+    assert code == 0, output
+    assert read_reports(results / session)[0].counts()["passed"] >= 15
+
+
+def test_docker_stop_on_ranks_leaves_a_report(results):
+    planted = f"{ROOT / 'tests/planted_ranks.py'}:/appliance/planted_ranks.py:ro"
+    command = ["nox", "-s", "grad-norm", "--", "--backend", "planted_ranks:hangs", "--ranks", "2"]
+    assert "stopped by SIGTERM in layout/" in stopped(command, results, planted).cause

@@ -110,7 +110,7 @@ def exhausts_generator(parameters: Tensors, max_norm: float, **options: Any) -> 
     return total
 
 
-@planted("grad-norm", TWO, source="meta-pytorch/torchrec#3199", says=". 1 for")
+@planted("grad-norm", TWO, says=". 1 for")
 def root_of_the_maximum(parameters: Tensors, max_norm: float, **options: Any) -> float:
     """The inf norm is raised to the power 1/p like any other, and is always 1."""
 

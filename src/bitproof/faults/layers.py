@@ -187,7 +187,7 @@ class EmptyBatchLeavesGarbage(_Wrapped):
         return sound(x)
 
 
-@planted("numerics", DELAYED, source="NVIDIA/TransformerEngine#2063", says="step 1: y")
+@planted("numerics", DELAYED, says="step 1: y")
 class FirstLayerKeepsItsScales(_Wrapped):
     """Scales are updated along with the input's gradient, so never where there is none."""
 
@@ -214,7 +214,7 @@ class SavesInOneWorkspace(_Wrapped):
             return sound(x)
 
 
-@planted("numerics", DELAYED, source="marin-community/marin#7659", says="y: .* differ")
+@planted("numerics", DELAYED, says="y: .* differ")
 class KeepsTheLastAmax(Runtime):
     """Of several uses in one step, delayed scaling records the last amax and not the largest."""
 

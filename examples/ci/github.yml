@@ -1,0 +1,30 @@
+# Copy to .github/workflows/, and set IMAGE to what scripts/publish printed.
+name: bitproof
+
+on: [push, pull_request]
+
+permissions:
+  contents: read
+
+jobs:
+  bitproof:
+    runs-on: ubuntu-24.04
+    env:
+      IMAGE: registry.example.com/team/bitproof@sha256:DIGEST
+    steps:
+      - name: Run the sessions
+        run: |
+          mkdir results
+          docker run --rm --network none --user "$(id -u)" -v "$PWD/results:/results" \
+            -e BITPROOF_IMAGE="$IMAGE" "$IMAGE" nox -s numerics grad-norm all-gather e2e-fp8
+      - name: Summarise
+        if: always()
+        run: |
+          docker run --rm --user "$(id -u)" -v "$PWD/results:/results" "$IMAGE" \
+            bitproof report /results || test -f results/summary.md
+          cat results/summary.md >>"$GITHUB_STEP_SUMMARY"
+      - uses: actions/upload-artifact@v4
+        if: always()
+        with:
+          name: bitproof
+          path: results
