@@ -29,9 +29,11 @@ SPECS = [
 
 @contextmanager
 def plain():
-    with patch.object(passes, "has_memory", lambda _: False):
-        with patch.object(matmul, "has_memory", lambda _: False):
-            yield
+    with (
+        patch.object(passes, "has_memory", lambda _: False),
+        patch.object(matmul, "has_memory", lambda _: False),
+    ):
+        yield
 
 
 def same(got, want):

@@ -52,7 +52,8 @@ def test_ways_to_shard_and_to_launch_change_no_bit(config, tmp_path):
     flags = "--nnodes=2", "--master-addr=127.0.0.1", f"--main-process-port={port}"
     flags += "--dp-replicate-size=2", "--dp-shard-size=1"
     nodes = [start(config, tmp_path / "nodes", *flags, f"--node-rank={i}") for i in range(2)]
-    summary, _ = [finish(node, tmp_path / "nodes") for node in nodes][0]
+    for node in nodes:
+        summary, _ = finish(node, tmp_path / "nodes")
     assert [step.loss for step in summary.steps] == want
 
 

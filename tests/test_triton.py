@@ -35,7 +35,8 @@ from triton.compiler import ASTSource
 from bitproof.formats import E2M1, E4M3
 from bitproof.quant import cuda
 
-POINTERS = {torch.bfloat16: "*bf16", torch.float32: "*fp32", torch.uint8: "*u8", torch.int32: "*i32"}
+POINTERS = {torch.bfloat16: "*bf16", torch.float32: "*fp32"}
+POINTERS |= {torch.uint8: "*u8", torch.int32: "*i32"}
 
 class Compiling:
     def __init__(self, kernel):

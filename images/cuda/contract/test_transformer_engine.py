@@ -45,9 +45,9 @@ def uses():
         }
         for node in ast.walk(tree):
             name = ast.unparse(node) if isinstance(node, ast.Attribute | ast.Name) else ""
-            if re.fullmatch(r"[\w.]+", name) and name.partition(".")[0] in imported:
-                if "." in name or node in calls:
-                    yield pytest.param(module, name, calls.get(node), id=f"{name}:{node.lineno}")
+            theirs = re.fullmatch(r"[\w.]+", name) and name.partition(".")[0] in imported
+            if theirs and ("." in name or node in calls):
+                yield pytest.param(module, name, calls.get(node), id=f"{name}:{node.lineno}")
 
 
 @pytest.mark.parametrize(("module", "name", "call"), list(uses()))

@@ -60,7 +60,7 @@ class RecomputesOnlyWhatItWraps(_Faulty):
 class LoadsOnlyTheKeyModel(_Faulty):
     """A model that was saved under another key than "model" fails to load, as in Lightning 2.6."""
 
-    def load_checkpoint(self, path: Path | str, state: Any = None, *args: Any) -> dict[str, Any]:  # type: ignore[override]
+    def load_checkpoint(self, path: Path | str, state: Any = None, *args: Any) -> dict[str, Any]:
         return super().load_checkpoint(path, {"model": state["model"]}, *args)
 
 

@@ -61,7 +61,13 @@ def _programs(x: Tensor) -> tuple[int]:
 
 
 @triton.jit
-def _block(x, rows, columns, row_stride, column_stride):
+def _block(
+    x: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    row_stride: tl.tensor,
+    column_stride: tl.tensor,
+) -> tuple[tl.tensor, ...]:
     """This program's rows, its first column, and its elements: 0 outside the matrix."""
     program, across = tl.program_id(0).to(tl.int64), tl.cdiv(columns, _ACROSS)
     row, left = program // across * _DOWN + tl.arange(0, _DOWN)[:, None], program % across * _ACROSS
@@ -76,8 +82,15 @@ def _block(x, rows, columns, row_stride, column_stride):
 
 @triton.jit
 def _amax(
-    x, out, rows, columns, row_stride, column_stride, run: tl.constexpr, skip_nan: tl.constexpr
-):
+    x: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    row_stride: tl.tensor,
+    column_stride: tl.tensor,
+    run: tl.constexpr,
+    skip_nan: tl.constexpr,
+) -> None:
     row, left, values = _block(x, rows, columns, row_stride, column_stride)
     size = values.to(tl.int32, bitcast=True) & 0x7FFFFFFF
     if skip_nan:
@@ -89,14 +102,14 @@ def _amax(
 
 @triton.jit
 def _encode(
-    x,
-    multiplier,
-    noise,
-    out,
-    rows,
-    columns,
-    row_stride,
-    column_stride,
+    x: tl.tensor,
+    multiplier: tl.tensor,
+    noise: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    row_stride: tl.tensor,
+    column_stride: tl.tensor,
     height: tl.constexpr,  # of a tile; 0 spans the matrix
     width: tl.constexpr,
     bits: tl.constexpr,
@@ -106,7 +119,7 @@ def _encode(
     nan_code: tl.constexpr,
     keep_zeros: tl.constexpr,
     pairs: tl.constexpr,
-):
+) -> None:
     row, left, values = _block(x, rows, columns, row_stride, column_stride)
     column = left + tl.arange(0, _ACROSS)[None, :]
     inside = (row < rows) & (column < columns)

@@ -23,12 +23,13 @@ class QuantizedLinear(torch.autograd.Function):
         x: Tensor,
         weight: Tensor,
         bias: Tensor | None,
-        recipe: Recipe,
+        layer: Any,  # for its recipe, which the compiler of torch 2.9 cannot pass on its own
         states: States,
         dtype: torch.dtype,
         needs_dgrad: bool,
         needs_wgrad: bool,
     ) -> Tensor:
+        recipe: Recipe = layer.recipe
         x_scale, w_scale = (state.scale for state in states[:2]) if states else (None, None)
         w_col, x_col = [], []
         if needs_dgrad:

@@ -73,7 +73,7 @@ class Linear(nn.Linear):
             as_matrix(x),
             self.weight,
             self.bias,
-            self.recipe,
+            self,
             states,
             dtype,
             needs_dgrad,

@@ -36,6 +36,7 @@ def hadamard(x: Tensor) -> Tensor:
     total = torch.zeros_like(terms)
     for term, minus in zip(terms.split(1, 1), torch.tensor(negated, device=x.device), strict=True):
         total += torch.where(minus, -term, term)
+    total = total.masked_fill(total == 0, 0)  # XLA drops the first 0 +, and so could give -0
     return total.view(padded.shape).bfloat16()
 
 

@@ -41,7 +41,7 @@ class ParallelLinear(nn.Module):
         self, linear: nn.Linear, recipe: Recipe, group: ProcessGroup, style: Style, as_codes: bool
     ) -> None:
         super().__init__()
-        if linear.bias is not None:
+        if "bias" in dict(linear.named_parameters()):
             raise Unsupported("this adapter splits only layers with no bias")
         self.group, self.column, self.as_codes = group, style == "column", as_codes
         dim, self.gathered = (0, recipe.input) if self.column else (1, recipe.grad_output)

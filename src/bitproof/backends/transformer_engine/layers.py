@@ -76,7 +76,7 @@ class _Autocast(nn.Module):
         super()._save_to_state_dict(state, prefix, keep_vars)
         state.update({prefix + name: tensor for name, tensor in self._scaling().items()})
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         _, _, missing, _, _ = rest
         for name, tensor in self._scaling().items():
             if prefix + name in state:

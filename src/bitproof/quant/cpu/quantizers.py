@@ -58,18 +58,19 @@ def _transpose(band: Value, x: Matrix, out: Matrix) -> None:
 def _hadamard(run: Value, x: Matrix, out: Matrix) -> None:
     """Down the columns, where each lane is a transform of its own."""
     for column in loop(0, x.columns, LANES):
-        totals = {(): constant(0.0, F32, LANES)}  # by the signs so far, which outputs share
+        # By the signs so far, since outputs that begin alike share their partial sums.
+        totals: dict[tuple[int, ...], Value] = {(): constant(0.0, F32, LANES)}
         signs: list[tuple[int, ...]] = [()] * 16
         for i, sign in enumerate(HADAMARD_SIGNS):
             row = run * 16 + i
             term = where(row < x.rows, x.load(minimum(row, x.rows - 1), column), 0.0) * 0.25
             signs = [(*s, sign * (-1) ** (i & j).bit_count()) for j, s in enumerate(signs)]
             totals = {
-                s: totals[s[:-1]] + term if s[-1] > 0 else totals[s[:-1]] - term  # type: ignore[misc]
+                s: totals[s[:-1]] + term if s[-1] > 0 else totals[s[:-1]] - term
                 for s in dict.fromkeys(signs)
             }
         for j, path in enumerate(signs):
-            out[run * 16 + j, column] = totals[path]  # type: ignore[index]
+            out[run * 16 + j, column] = totals[path]
 
 
 def tile_amax(x: Tensor, tile: Tile, *, skip_nan: bool) -> Tensor:
@@ -133,7 +134,7 @@ def _encode(
         values = x.load(row, column)
         scaled = values * of_tile(multiplier, tile, row, column)
         scaled = where(values.equals(0.0), values, scaled) if keep_zeros else scaled
-        codes = rounded(scaled, fmt, noise and noise.load(row, column))
+        codes = rounded(scaled, fmt, noise.load(row, column) if noise else None)
         store_codes(out, row, column, codes, bits)
 
 
