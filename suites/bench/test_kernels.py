@@ -85,7 +85,8 @@ def test_linear(check, subject, recipe, peers, rng):
     bits = bounds.TENSOR_CORE_BITS if gpu else bounds.FLOAT32_BITS
     operands = oracle.quantize(x, recipe.input), oracle.quantize(w, recipe.weight)
     want = bounds.product(*operands, bounds.summation_error(2048, bits)).rounded(x.dtype)
-    check.within("y", to_numpy(contenders[OURS]()), want)
+    fresh = stepping(partial(subject.backend.linear, recipe=recipe))  # delayed scales have moved
+    check.within("y", to_numpy(fresh()), want)
 
 
 def test_clip(check, subject, rng):

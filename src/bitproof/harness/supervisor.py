@@ -119,6 +119,8 @@ class _Run:
                 [*_pytest_command(options, child_end, store, stacks), *extra],
                 stdout=None if verbose else log,
                 stderr=None if verbose else log,
+                # The idle threads of NumPy's BLAS would spin on the cores that torch's need.
+                env={"OPENBLAS_NUM_THREADS": "1"} | dict(os.environ),
                 pass_fds=handed,
                 start_new_session=True,
             )

@@ -30,6 +30,7 @@ from bitproof.recipes import (
 )
 
 _FRACTION = 0x7FFFFF  # the mantissa field of a float32
+_INFINITY = 0x7F800000
 _WHOLE = (None, None)
 Scaled = tuple[Tensor, list[Tensor]]  # the multiplier of each tile, and the scales that are stored
 # Given the amax of each tile of a shard, returns that of the same tiles of the whole matrix.
@@ -123,20 +124,21 @@ def _float(amax: Tensor, spec: FloatScaling, dtype: torch.dtype) -> Scaled:
 
 
 def _mx(amax: Tensor, spec: MXScaling) -> Scaled:
-    fmt = spec.format
+    """In integer arithmetic on the bits. There are many blocks, and torch's masks are slow."""
+    fmt, bits = spec.format, amax.view(torch.int32) & 0x7FFFFFFF
     if spec.rule == "rceil":
-        bits = (amax * (1 / fmt.max)).view(torch.int32)
+        exponent = (amax * (1 / fmt.max)).view(torch.int32).clamp_(0, _INFINITY)
         # Up to the subnormal 2^-127, whose bits are 1 << 22, the smallest scale is enough.
-        exponent = ((bits + _FRACTION) >> 23).masked_fill(bits <= 1 << 22, 0)
+        above = (exponent - (1 << 22)).clamp_(0, 1)
+        exponent = (exponent.add_(_FRACTION) >> 23).mul_(above)
+        infinite = _INFINITY
     else:
         carry = {"floor": 0, "ceil": _FRACTION, "even": 1 << (22 - fmt.mantissa_bits)}[spec.rule]
-        exponent = (amax.view(torch.int32) + carry) >> 23
-    nan = amax.isnan()
-    if spec.on_inf == "nan":
-        nan = nan | (exponent == 255 if spec.rule == "even" else amax.isinf())
-    if spec.rule != "rceil":
-        exponent = exponent - fmt.emax
-    stored = exponent.clamp(0, 254).to(torch.uint8).masked_fill(nan, 255)
+        exponent = (bits.clamp(max=_INFINITY).add_(carry) >> 23).sub_(fmt.emax)
+        infinite = _INFINITY - carry if spec.rule == "even" else _INFINITY
+    last_finite = infinite - 1 if spec.on_inf == "nan" else _INFINITY
+    nan = bits.sub_(last_finite).clamp_(0, 1).mul_(255)
+    stored = exponent.clamp_(0, 254).bitwise_or_(nan).to(torch.uint8)
     return passes_for(stored).look_up(e8m0_reciprocal(every_byte(stored)), stored), [stored]
 
 

@@ -26,6 +26,7 @@ from bitproof.quant.cpu.lanes import (
     when,
 )
 from bitproof.quant.cpu.matrix import Matrix
+from bitproof.quant.cpu.memory import empty
 from bitproof.recipes import Tile
 
 _ROWS = 8  # of the sums that stay in registers
@@ -39,7 +40,7 @@ _MX_LEAST, _MX_MOST = 127 - 50, 127 + 32
 def panels(codes: Tensor, depth: int, fmt: Format, factors: Tensor | None, tile: Tile) -> Tensor:
     """The values, times any factors, as [panels, K * _PANEL]. The last row repeats to fill up."""
     count, padded = -(-len(codes) // _PANEL), depth + -depth % LANES
-    out = codes.new_empty(count, padded * _PANEL, dtype=torch.float32)
+    out = empty(count, padded * _PANEL, torch.float32)
     factors = None if factors is None else factors.contiguous()
     _interleave(count, out.shape[1], codes.contiguous(), factors, out, depth, fmt=fmt, tile=tile)
     return out
@@ -83,7 +84,7 @@ def multiply(
     `scales` are [M, runs] and [N, runs]. One multiplies a run's sum, and the other is fused into
     the addition.
     """
-    total = a.new_empty(len(a) * _PANEL, len(b) * _PANEL)
+    total = empty(len(a) * _PANEL, len(b) * _PANEL, torch.float32)
     left = right = None
     if scales:
         left, right = (
@@ -150,7 +151,7 @@ def finish(
     dtype: torch.dtype,
 ) -> Tensor:
     """Without the padding, times a float64 factor for each row and each column, plus the bias."""
-    out = total.new_empty(shape, dtype=dtype if dtype == torch.bfloat16 else torch.float32)
+    out = empty(*shape, dtype if dtype == torch.bfloat16 else torch.float32)
     down = across = None
     if factors:
         down, across = (

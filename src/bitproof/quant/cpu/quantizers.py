@@ -21,6 +21,7 @@ from bitproof.quant.cpu.lanes import (
     where,
 )
 from bitproof.quant.cpu.matrix import INFINITY, MAGNITUDE, Matrix
+from bitproof.quant.cpu.memory import empty
 from bitproof.quant.tiles import grid
 from bitproof.recipes import HADAMARD_SIGNS, Tile
 
@@ -31,7 +32,7 @@ _SQUARE = 64  # of a transposition: whole cache lines, on both sides
 def operand(x: Tensor, columnwise: bool, rotated: bool) -> Tensor:
     x = x.float() if x.dtype == torch.float16 else x
     if rotated:
-        x, source = x.new_empty(len(x) + -len(x) % 16, x.shape[1], dtype=torch.bfloat16), x
+        x, source = empty(len(x) + -len(x) % 16, x.shape[1], torch.bfloat16), x
         _hadamard(len(x) // 16, 64 * x.shape[1], source.contiguous(), x)
     return contiguous(x.t() if columnwise else x)
 
@@ -39,7 +40,8 @@ def operand(x: Tensor, columnwise: bool, rotated: bool) -> Tensor:
 def contiguous(x: Tensor) -> Tensor:
     if x.is_contiguous() or not x.t().is_contiguous():
         return x.contiguous()
-    out, bits = x.new_empty(x.shape), {1: torch.uint8, 2: torch.int16, 4: torch.int32}[x.itemsize]
+    out = empty(len(x), x.shape[1], x.dtype)
+    bits = {1: torch.uint8, 2: torch.int16, 4: torch.int32}[x.itemsize]
     _transpose(-(-len(x) // _SQUARE), _SQUARE * x.shape[1], x.t().view(bits), out.view(bits))
     return out
 
@@ -111,7 +113,7 @@ def encode(
     packed: bool = True,
 ) -> Tensor:
     (rows, columns), bits = x.shape, fmt.bits if packed else 8
-    codes = x.new_empty(rows, (columns * bits + 7) // 8, dtype=torch.uint8)
+    codes = empty(rows, (columns * bits + 7) // 8, torch.uint8)
     options = {"tile": tile, "fmt": fmt, "bits": bits, "keep_zeros": keep_zeros}
     _encode(rows, columns, x, multiplier.contiguous(), noise, codes, **options)
     return codes
@@ -149,9 +151,7 @@ def decode(
     second: Tensor | None = None,
     dtype: torch.dtype = torch.float32,
 ) -> Tensor:
-    out = codes.new_empty(
-        len(codes), columns, dtype=dtype if dtype == torch.bfloat16 else torch.float32
-    )
+    out = empty(len(codes), columns, dtype if dtype == torch.bfloat16 else torch.float32)
     options = {"tile": tile, "fmt": fmt, "divide": divide}
     _decode(len(out), columns, codes.contiguous(), factors.contiguous(), second, out, **options)
     return out.to(dtype)
