@@ -73,7 +73,8 @@ def manual_seed(seed: int) -> None:
     """Seed every generator in use. torch's own function leaves out XLA's."""
     import torch
 
-    torch.manual_seed(seed)
+    # torch.manual_seed takes a millisecond, to queue the seed for devices that are not there.
+    (torch if torch.cuda.is_available() else torch.default_generator).manual_seed(seed)
     xla = sys.modules.get("torch_xla")
     if xla and xla._XLAC._xla_runtime_is_initialized():
         xla.manual_seed(seed)
