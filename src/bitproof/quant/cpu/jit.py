@@ -7,7 +7,7 @@ import ctypes
 import threading
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, get_args
 
 import llvmlite.binding as llvm
 import torch
@@ -15,11 +15,11 @@ from llvmlite import ir
 from torch import Tensor
 
 from bitproof.quant.cpu.lanes import BUILDER, I64, LANES, Value, loop, minimum
-from bitproof.quant.cpu.matrix import Matrix
+from bitproof.quant.cpu.matrix import Matrix, Scalars
 
 GRAIN = 2**16  # elements that a thread takes at a time
 _Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
-_Layout = tuple[torch.dtype, bool] | type[int] | None
+_Layout = torch.dtype | type[int] | None
 _compiling = threading.Lock()
 
 
@@ -37,6 +37,8 @@ class Kernel:
 
     def __init__(self, body: Callable[..., None]) -> None:
         self.body = body
+        hints = list(body.__annotations__.values())[1:]
+        self.scalar = [Scalars in (hint, *get_args(hint)) for hint in hints]
         self.variants: dict[Any, tuple[Any, Any]] = {}
 
     def __call__(
@@ -44,28 +46,29 @@ class Kernel:
     ) -> None:
         """`cost` is about the number of elements in one item."""
         grain = -(-GRAIN // max(cost, 1))
-        words, layouts = [0, items, grain], list[_Layout]()
-        for argument in arguments:
+        words, layouts, ragged = [0, items, grain], list[_Layout](), False
+        for argument, scalar in zip(arguments, self.scalar, strict=False):
             if isinstance(argument, Tensor):
                 rows, columns = argument.shape
                 assert argument.is_cpu
                 assert argument.is_contiguous()
                 words += argument.data_ptr(), rows, columns
-                layouts.append((argument.dtype, columns % LANES != 0))
+                layouts.append(argument.dtype)
+                ragged |= not scalar and columns % LANES != 0
             else:
                 words += [] if argument is None else [argument]
                 layouts.append(None if argument is None else int)
-        key = target(), *layouts, *constants.items()
+        key = target(), ragged, *layouts, *constants.items()
         if key not in self.variants:
             with _compiling:
-                self.variants.setdefault(key, _compile(self._trace(layouts, constants)))
+                self.variants.setdefault(key, _compile(self._trace(layouts, ragged, constants)))
         entry, packed = self.variants[key][0], (ctypes.c_int64 * len(words))(*words)
         if items > grain and torch.get_num_threads() > 1 and (team := _openmp()):
             team(entry, packed, torch.get_num_threads(), 0)
         else:
             entry(packed)
 
-    def _trace(self, layouts: list[_Layout], constants: dict[str, Any]) -> Any:
+    def _trace(self, layouts: list[_Layout], ragged: bool, constants: dict[str, Any]) -> Any:
         """Each thread draws `grain` items from the counter in word 0, until none is left."""
         module = ir.Module()
         function = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64.as_pointer()]), "entry")
@@ -78,8 +81,8 @@ class Kernel:
             given = (Value(builder.load(builder.gep(words, [I64(i)]))) for i in range(1, 2**10))
             items, grain, arguments = next(given), next(given), list[Matrix | Value | None]()
             for layout in layouts:
-                if isinstance(layout, tuple):
-                    arguments.append(Matrix(next(given), next(given), next(given), *layout))
+                if isinstance(layout, torch.dtype):
+                    arguments.append(Matrix(next(given), next(given), next(given), layout, ragged))
                 else:
                     arguments.append(next(given) if layout else None)
             builder.branch(draw)

@@ -8,6 +8,7 @@ each float operation is the IEEE one that it reads as. LLVM splits a vector to f
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
+from functools import cache
 from typing import Any, TypeAlias
 
 from llvmlite import ir
@@ -69,7 +70,7 @@ class Value:
 
     def pick(self, indices: Sequence[int], other: "Value | None" = None) -> "Value":
         """Lanes of this vector followed by `other`."""
-        mask = ir.Constant(vector(I32, len(indices)), list(indices))
+        mask = listed(I32, tuple(indices))
         return Value(
             BUILDER.get().shuffle_vector(self.ir, (self if other is None else other).ir, mask)
         )
@@ -88,12 +89,20 @@ class Value:
         return combine(self.pick(range(half)), self.pick(range(half, self.lanes))).reduce(combine)
 
 
+@cache
 def vector(kind: Any, lanes: int) -> Any:
     return ir.VectorType(kind, lanes) if lanes else kind
 
 
 def constant(number: Operand, kind: Any = I64, lanes: int = 0) -> Value:
-    return (number if isinstance(number, Value) else Value(kind(number))).repeat(lanes)
+    if isinstance(number, Value):
+        return number.repeat(lanes)
+    return Value(listed(kind, (number,) * lanes) if lanes else kind(number))
+
+
+@cache
+def listed(kind: Any, numbers: tuple[float, ...]) -> Any:
+    return vector(kind, len(numbers))(list(numbers))
 
 
 def _alike(*operands: Operand) -> list[Value]:

@@ -25,7 +25,7 @@ from bitproof.quant.cpu.lanes import (
     transposed,
     when,
 )
-from bitproof.quant.cpu.matrix import Matrix
+from bitproof.quant.cpu.matrix import Matrix, Scalars
 from bitproof.quant.cpu.memory import empty
 from bitproof.recipes import Tile
 
@@ -50,7 +50,7 @@ def panels(codes: Tensor, depth: int, fmt: Format, factors: Tensor | None, tile:
 def _interleave(
     panel: Value,
     codes: Matrix,
-    factors: Matrix | None,
+    factors: Scalars | None,
     out: Matrix,
     depth: Value,
     *,
@@ -168,7 +168,7 @@ def finish(
 def _finish(
     row: Value,
     total: Matrix,
-    down: Matrix | None,
+    down: Scalars | None,
     across: Matrix | None,
     bias: Matrix | None,
     out: Matrix,
@@ -188,7 +188,7 @@ def mx_fits_float32(codes: Tensor, scales: Tensor) -> bool:
 
 
 @Kernel
-def _find_extreme(row: Value, codes: Matrix, scales: Matrix, found: Matrix) -> None:
+def _find_extreme(row: Value, codes: Scalars, scales: Scalars, found: Scalars) -> None:
     for block in loop(0, scales.columns):
         scale = scales[row, block].to(I32)
         with when((scale < _MX_LEAST) | (scale > _MX_MOST)):

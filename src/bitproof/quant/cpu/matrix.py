@@ -13,12 +13,13 @@ from bitproof.quant.cpu.lanes import (
     I8,
     I16,
     I32,
-    I64,
     LANES,
     Operand,
     Value,
     constant,
     intrinsic,
+    listed,
+    minimum,
     vector,
     where,
 )
@@ -80,8 +81,12 @@ class Matrix:
         return builder.bitcast(element, vector(kind, lanes).as_pointer())
 
     def _inside(self, column: Operand, lanes: int) -> Any:
-        offsets = Value(vector(I64, lanes)(list(range(lanes))))
-        return (offsets < self.columns - constant(column)).ir
+        left = minimum(self.columns - constant(column), lanes).to(I32)
+        return (Value(listed(I32, tuple(range(lanes)))) < left).ir
 
     def _masked(self, verb: str, lanes: int) -> str:
         return f"llvm.masked.{verb}.v{lanes}{_KINDS[self.dtype].intrinsic_name}.p0"
+
+
+class Scalars(Matrix):
+    """A kernel's annotation for what it never reads as vectors: its width picks no variant."""

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from bitproof.quant.cpu.jit import GRAIN, Kernel
 from bitproof.quant.cpu.lanes import F64, LANES, Value, Variable, constant, loop, minimum
-from bitproof.quant.cpu.matrix import Matrix
+from bitproof.quant.cpu.matrix import Matrix, Scalars
 
 
 def squares(flat: Tensor) -> Tensor:
@@ -16,7 +16,7 @@ def squares(flat: Tensor) -> Tensor:
 
 
 @Kernel
-def _squares(run: Value, x: Matrix, sums: Matrix) -> None:
+def _squares(run: Value, x: Matrix, sums: Scalars) -> None:
     total = Variable(constant(0.0, F64, LANES))
     for column in loop(run * GRAIN, minimum((run + 1) * GRAIN, x.columns), LANES):
         wide = x.load(0, column).to(F64)

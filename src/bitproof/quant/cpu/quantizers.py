@@ -20,7 +20,7 @@ from bitproof.quant.cpu.lanes import (
     transposed,
     where,
 )
-from bitproof.quant.cpu.matrix import INFINITY, MAGNITUDE, Matrix
+from bitproof.quant.cpu.matrix import INFINITY, MAGNITUDE, Matrix, Scalars
 from bitproof.quant.cpu.memory import empty
 from bitproof.quant.tiles import grid
 from bitproof.recipes import HADAMARD_SIGNS, Tile
@@ -86,7 +86,7 @@ def tile_amax(x: Tensor, tile: Tile, *, skip_nan: bool) -> Tensor:
 
 @Kernel
 def _amax(
-    i: Value, x: Matrix, out: Matrix, *, height: int, width: int, unroll: bool, skip_nan: bool
+    i: Value, x: Matrix, out: Scalars, *, height: int, width: int, unroll: bool, skip_nan: bool
 ) -> None:
     """On the bits, which order magnitudes, and put NaN above them all."""
     for j in loop(0, out.columns):
@@ -123,7 +123,7 @@ def encode(
 def _encode(
     row: Value,
     x: Matrix,
-    multiplier: Matrix,
+    multiplier: Scalars,
     noise: Matrix | None,
     out: Matrix,
     *,
@@ -161,8 +161,8 @@ def decode(
 def _decode(
     row: Value,
     codes: Matrix,
-    factors: Matrix,
-    second: Matrix | None,
+    factors: Scalars,
+    second: Scalars | None,
     out: Matrix,
     *,
     tile: Tile,
@@ -183,6 +183,6 @@ def look_up(table: Tensor, codes: Tensor) -> Tensor:
 
 
 @Kernel
-def _look_up(row: Value, table: Matrix, codes: Matrix, out: Matrix) -> None:
+def _look_up(row: Value, table: Scalars, codes: Scalars, out: Scalars) -> None:
     for column in loop(0, codes.columns):
         out[row, column] = table[0, codes[row, column].to(row.kind)]
