@@ -5,6 +5,7 @@ from dataclasses import replace
 import inputs
 import numpy as np
 import pytest
+import torch
 from variants import nearest
 
 from bitproof import oracle
@@ -74,6 +75,16 @@ def test_buffers(check, subject, recipe, rng):
         check.measure(name, int(wrong.sum()), 0)
         if wrong.any():
             raise Mismatch(describe(name, x, got, want, wrong))
+
+
+def test_threads(check, subject, recipe, rng):
+    """Enough for a kernel to share out among threads, and a number of them that divides nothing."""
+    before, x = torch.get_num_threads(), rng.standard_t(3, (544, 384)).astype(oracle.BF16)
+    torch.set_num_threads(3)
+    try:
+        both_copies(check, subject, x, nearest(recipe.input))
+    finally:
+        torch.set_num_threads(before)
 
 
 @pytest.mark.full

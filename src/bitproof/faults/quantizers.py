@@ -192,3 +192,14 @@ class IgnoresMargin(Runtime):
         self, steps: Iterable[Tensor], spec: DelayedScaling
     ) -> Iterator[tuple[Quantized, Tensor, Tensor]]:
         return super().delayed(steps, replace(spec, margin=0))
+
+
+@planted("numerics", DELAYED, says="wrong code or scale")
+class ThreadsLoseTheLastRows(Runtime):
+    """The rows of a large tensor are split evenly among threads, and the rest is lost."""
+
+    def quantize(self, x: Tensor, spec: Spec, columnwise: bool) -> Quantized:
+        q = super().quantize(x, spec, columnwise)
+        if x.numel() > 2**17:
+            q.codes[len(q.codes) // torch.get_num_threads() * torch.get_num_threads() :] = 0
+        return q

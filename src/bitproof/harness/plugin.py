@@ -31,6 +31,7 @@ from bitproof.train.command import require_packages
 from bitproof.train.resolve import load_config
 
 MAX_SAVED_VECTORS = 20
+_BATCH = 24  # cases that a runner claims at a time. Neighbours share compiled kernels
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -82,6 +83,7 @@ class Reporter(Collector):
         faulthandler.enable(self.stacks)
         faulthandler.register(signal.SIGUSR1, self.stacks)
         self.scratch, self.listener = Path(link["stacks"]).parent, link["listener"]
+        self.runners = link["runners"]
         self.pool: Pool | None = None
         self.saved, self.next_beat, self.checked = 0, 0.0, False
         self.exit_code = 0  # for the other nodes: that of the worst case or refusal
@@ -116,6 +118,19 @@ class Reporter(Collector):
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         cases = [item.stash[CASE].model_dump(exclude_defaults=True) for item in session.items]
         self.send(collected=cases)
+
+    def pytest_runtestloop(self, session: pytest.Session) -> bool | None:
+        """Runners share the cases: a batch goes to the first that makes its folder."""
+        if self.runners == 1 or session.testsfailed:
+            return None
+        for start in range(0, len(session.items), _BATCH):
+            try:
+                (self.scratch.parent / f"batch-{start}").mkdir()
+            except FileExistsError:
+                continue
+            for item in session.items[start : start + _BATCH]:
+                item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
+        return True
 
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         self.send(started=item.stash[CASE].id)
@@ -169,7 +184,8 @@ class Reporter(Collector):
         return report
 
     def _save_vector(self, case: Case, error: BaseException | None) -> None:
-        if not (isinstance(error, Mismatch) and error.save) or self.saved >= MAX_SAVED_VECTORS:
+        full = self.saved >= MAX_SAVED_VECTORS // self.runners
+        if full or not (isinstance(error, Mismatch) and error.save):
             return
         self.saved += 1
         folder = Path("failures", f"{self.saved:02}-{re.sub(r'[^A-Za-z0-9.-]+', '_', case.id)}")

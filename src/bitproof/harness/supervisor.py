@@ -1,21 +1,18 @@
-"""Runs a suite in a pytest process, and owns the reports.
+"""Runs a suite in pytest processes, and owns the reports.
 
-This process loads neither torch nor a backend, so it outlives their crashes and hangs. The pytest
-process tells it what happens, one JSON event per line on a pipe.
+This process loads neither torch nor a backend, so it outlives their crashes and hangs.
 """
 
-import json
 import os
 import select
 import signal
 import socket
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -24,13 +21,13 @@ from bitproof.harness import options as suite_options
 from bitproof.harness.options import SUITES, Options
 from bitproof.harness.report import files, terminal
 from bitproof.harness.report.model import Case, Report, clean
+from bitproof.harness.runner import Runner, runner_count
 from bitproof.harness.stack import describe_stack
 
 _STATUS = {0: "passed", 1: "failed", 2: "bad_input", 3: "cannot_run"}
 # With these, the user wants to see pytest's own output.
 _VERBOSE = ("-v", "-s", "--verbose", "--co", "--pdb", "--trace", "--durations", "--capture")
 _POLL = 0.2
-_START_UP = 300.0  # seconds for imports, collection and exit, however short --timeout is
 
 
 class Stopped(KeyboardInterrupt):
@@ -98,8 +95,8 @@ class _Run:
         self.index: dict[str, int] = {}
         self.done = 0
         self.refusal: tuple[int, str] | None = None
-        self.finished = False
-        self.began = self.heard = time.monotonic()
+        self.runners: list[Runner] = []
+        self.began = time.monotonic()
         self.next_save = 0.0
 
     def execute(self, options: Options, extra: list[str], listener: socket.socket | None) -> None:
@@ -109,90 +106,57 @@ class _Run:
             scratch = tempfile.TemporaryDirectory(prefix="bitproof-", dir=os.environ.get("TMPDIR"))
         except OSError as error:
             raise CannotRun("no writable temporary folder: mount one (--tmpfs /tmp)") from error
-        with scratch, (self.folder / "pytest.log").open("wb") as log:
-            stacks = Path(scratch.name, "stacks")
-            stacks.touch()
-            events, child_end = os.pipe()
-            store = listener.detach() if listener else None
-            handed = [fd for fd in (child_end, store) if fd is not None]
-            worker = subprocess.Popen(
-                [*_pytest_command(options, child_end, store, stacks), *extra],
-                stdout=None if verbose else log,
-                stderr=None if verbose else log,
-                # The idle threads of NumPy's BLAS would spin on the cores that torch's need.
-                env={"OPENBLAS_NUM_THREADS": "1"} | dict(os.environ),
-                pass_fds=handed,
-                start_new_session=True,
-            )
-            for fd in handed:
-                os.close(fd)
-            try:
-                with terminal.Progress(options.suite, shown=not verbose) as progress:
-                    cut_short = self._listen(worker, events, options.timeout, progress)
-            finally:
-                os.close(events)
-                with suppress(ProcessLookupError):
-                    os.killpg(worker.pid, signal.SIGKILL)
-                worker.wait()
-            self._conclude(worker.returncode, cut_short, stacks.read_text(errors="replace"))
+        with scratch, (self.folder / "pytest.log").open("wb") as log, ExitStack() as started:
+            count, store = runner_count(options, extra), listener.detach() if listener else None
+            for i in range(count):
+                own, output = Path(scratch.name, str(i)), None if verbose else log
+                self.runners.append(Runner(options, extra, count, own, store, output))
+                started.callback(self.runners[-1].close)
+            with terminal.Progress(options.suite, shown=not verbose) as progress:
+                culprit, cut_short = self._listen(progress)
+            started.close()
+            self._conclude(culprit, cut_short)
 
-    def _listen(
-        self,
-        worker: subprocess.Popen[bytes],
-        events: int,
-        timeout: float,
-        progress: terminal.Progress,
-    ) -> str | None:
-        """Take events until the worker ends. Returns the reason if it has to be ended instead."""
-        pending = b""
+    def _listen(self, progress: terminal.Progress) -> tuple[Runner, str | None]:
+        """Take events until all runners end, or one has to be given up, with the reason."""
         while not self.signals:
-            alive = worker.poll() is None
-            limit = timeout if self.report.running else max(timeout, _START_UP)
-            chunk = os.read(events, 2**16) if select.select([events], [], [], _POLL)[0] else None
-            if chunk:
-                *lines, pending = (pending + chunk).split(b"\n")
-                for line in lines:
-                    self._take(json.loads(line))
-            elif not alive:
-                return None
-            elif time.monotonic() - self.heard > limit:
-                worker.send_signal(signal.SIGUSR1)  # it answers with the stack of each thread
-                time.sleep(1)
-                return f"hung for over {limit:g} s (--timeout)"
-            elif chunk is not None:
-                time.sleep(0.02)  # the pipe has closed, and the worker is on its way out
+            ended = {runner for runner in self.runners if runner.process.poll() is not None}
+            ready = select.select(self.runners, [], [], _POLL)[0]
+            heard = {runner: events for runner in ready if (events := runner.read()) is not None}
+            for event in chain(*heard.values()):
+                self._take(event)
+            self.report.running = next(filter(None, (r.running for r in self.runners)), None)
+            for runner in self.runners:
+                if runner not in heard and (trouble := runner.trouble(ended=runner in ended)):
+                    return runner, trouble
+            if not heard and len(ended) == len(self.runners):
+                return max(self.runners, key=lambda runner: runner.process.returncode), None
+            if ready and not heard:
+                time.sleep(0.02)  # a pipe has closed, and its runner is on its way out
             progress.update(self.done, len(self.report.cases), self.report.running)
             if time.monotonic() > self.next_save:
                 self.save()
-        return f"was stopped by {signal.Signals(self.signals[0]).name}"
+        busy = max(self.runners, key=lambda runner: bool(runner.running))
+        return busy, f"was stopped by {signal.Signals(self.signals[0]).name}"
 
     def _take(self, event: dict[str, Any]) -> None:
-        self.heard = time.monotonic()
         match event:
             case {"stack": stack}:
                 self.report.stack |= stack
-            case {"collected": cases}:
+            case {"collected": cases} if not self.index:
                 self.report.cases = [Case(**case) for case in cases]
                 self.index = {case.id: i for i, case in enumerate(self.report.cases)}
-            case {"started": case_id}:
-                self.report.running = case_id
             case {"case": case}:
                 self.report.cases[self.index[case["id"]]] = Case(**case)
-                self.report.running = None
                 self.done += 1
             case {"refused": message, "exit_code": code}:
                 self.refusal = code, message
-            case {"finished": _}:
-                self.finished = True
 
-    def _conclude(self, returncode: int, cut_short: str | None, stacks: str) -> None:
-        n = self.report.counts()
-        if cut_short is None and returncode < 0:
-            cut_short = f"crashed with {signal.Signals(-returncode).name}"
-        elif cut_short is None and (self.report.running or (self.index and not self.finished)):
-            cut_short = f"exited early with code {returncode}"
+    def _conclude(self, runner: Runner, cut_short: str | None) -> None:
+        n, returncode = self.report.counts(), runner.process.returncode
         if cut_short:
-            running = self.report.running
+            running = self.report.running = runner.running
+            stacks = runner.stacks.read_text(errors="replace")
             where = f"in {running}" if running else "between cases" if self.index else "at start-up"
             cause = f"the run {cut_short} {where}"
             if running:
@@ -203,7 +167,7 @@ class _Run:
             self.end(1, self.refusal[1] if self.refusal else "")
         elif self.refusal:
             self.end(*self.refusal)
-        elif returncode not in (0, 5) or not self.finished:
+        elif returncode not in (0, 5) or not runner.finished:
             log = (self.folder / "pytest.log").read_text(errors="replace").strip()
             said = [line for line in log.splitlines() if ": error: " in line or "ERROR" in line]
             kind = BadInput if returncode == 4 else CannotRun
@@ -232,16 +196,3 @@ class _Run:
         files.write(self.report, self.folder)
         now = time.monotonic()
         self.next_save = now + max(1.0, 20 * (now - start))
-
-
-def _pytest_command(options: Options, events: int, listener: int | None, stacks: Path) -> list[str]:
-    link = {
-        "options": options.model_dump(mode="json"),
-        "events": events,
-        "listener": listener,
-        "stacks": str(stacks),
-    }
-    return [
-        *(sys.executable, "-P", "-m", "pytest", f"--basetemp={stacks.parent / 'tmp'}"),
-        *suite_options.pytest_arguments(options.suite, dict(link)),
-    ]
