@@ -68,7 +68,7 @@ def test_one_flipped_bit_is_located(tmp_path, capsys, name):
 
 def test_a_faulty_backend_does_not_match(tmp_path, capsys):
     dump(tmp_path)
-    assert verify(capsys, tmp_path, "planted:Unquantized")[0] == 1
+    assert verify(capsys, tmp_path, "bitproof.faults.layers:Unquantized")[0] == 1
 
 
 @pytest.mark.parametrize("name", ["y", "dgrad", "wgrad", "bgrad", "ln_out"])

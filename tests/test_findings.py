@@ -34,7 +34,13 @@ def failing_line(reproducer):
     return None
 
 
-@pytest.mark.parametrize("finding", all_findings(), ids=lambda finding: finding.id)
+@pytest.mark.parametrize(
+    "finding",
+    [
+        pytest.param(f, id=f.id, marks=[pytest.mark.xla] * (f.backend == "torch_xla"))
+        for f in all_findings()
+    ],
+)
 def test_the_reproducer_fails_on_its_last_line(finding):
     assert "bitproof" not in finding.reproducer
     lines = on_ranks(finding.ranks, failing_line, finding.reproducer)

@@ -15,7 +15,7 @@ CAST = ("--case", "cast_every_value/*")
 
 
 def test_the_stock_stack_passes_and_repeats_its_digests(tmp_path):
-    run = run_suite(tmp_path / "all")
+    run = run_suite(tmp_path / "all", "--recipe", "nvfp4")  # the image's tests run them all
     assert run.code == 0, run.output
     ours = [case for case in run.report.cases if case.backend == "bitproof"]
     assert {case.verdict for case in ours} == {"passed"}
