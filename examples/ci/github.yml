@@ -21,7 +21,7 @@ jobs:
         if: always()
         run: |
           docker run --rm --user "$(id -u)" -v "$PWD/results:/results" "$IMAGE" \
-            bitproof report /results || test -f results/summary.md
+            bitproof report /results
           cat results/summary.md >>"$GITHUB_STEP_SUMMARY"
       - uses: actions/upload-artifact@v4
         if: always()
