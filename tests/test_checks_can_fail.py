@@ -10,10 +10,10 @@ from safetensors.torch import load_file, save_file
 
 from bitproof.cli import main
 
-# fault, check, the rest of the case's id, and what the failure must say
 CASTS, QUANTIZERS, LAYERS = (
     f"bitproof.faults.{name}:" for name in ("casts", "quantizers", "layers")
 )
+# fault, check, the rest of the case's id, and what the failure must say
 CAUGHT = [
     (CASTS + "CastThroughHalf", "cast_every_fp32", "e4m3-0x30000000", "differ"),
     (QUANTIZERS + "SignedAmax", "tensor", "block-weight", "wrong code or scale"),

@@ -72,10 +72,14 @@ def test_a_checkpoint_of_version_1_resumes(tmp_path, monkeypatch):
     shutil.copytree(ROOT / "tests/data/training-v1", tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
     before = Summary.model_validate_json((tmp_path / SUMMARY).read_text())
-    flags = "--base-model=./checkpoint-2", "--resume-from-checkpoint=checkpoint-2"
+    flags = (
+        "--base-model=./checkpoint-2",
+        "--resume-from-checkpoint=checkpoint-2",
+        "--num-processes=2",
+    )
     after, _ = finish(start("config.yaml", tmp_path / "out", *flags), tmp_path / "out")
     assert after.resumed_from == 2
-    assert after.steps[2].loss == pytest.approx(before.steps[2].loss, rel=2**-8)  # bf16, on any CPU
+    assert after.steps[2].loss == pytest.approx(before.steps[2].loss, rel=2**-11)  # on any CPU
     assert after.steps[2].tokens == before.steps[2].tokens
 
 
