@@ -30,11 +30,11 @@ class QuantizedWeight(Tensor):
         return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=parts[0].device)
 
     def __init__(self, parts: Sequence[Tensor], shape: Sequence[int], dtype: torch.dtype) -> None:
-        self.names = [f"part{i}" for i in range(len(parts))]
-        vars(self).update(zip(self.names, parts, strict=True))
+        self.part_names = [f"part{i}" for i in range(len(parts))]
+        vars(self).update(zip(self.part_names, parts, strict=True))
 
     def parts(self) -> list[Tensor]:
-        return [getattr(self, name) for name in self.names]
+        return [getattr(self, name) for name in self.part_names]
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -47,7 +47,7 @@ class QuantizedWeight(Tensor):
         )
 
     def __tensor_flatten__(self) -> tuple[list[str], torch.dtype]:
-        return self.names, self.dtype
+        return self.part_names, self.dtype
 
     @staticmethod
     def __tensor_unflatten__(
