@@ -120,14 +120,14 @@ def _adapt_to_xla(args: argparse.Namespace, config: Config, world: int, resolver
     config.dp_replicate_size, config.dp_shard_size = 1, world
     config.pad_to_sequence_len = True
     for owner, key, why in (
-        (config, "torch_compile", "XLA compiles every step itself"),
+        (config, "torch_compile", "it compiles every step itself"),
         (config, "fp8_enable_fsdp_float8_all_gather", "weights travel in high precision"),
         (config.fsdp, "offload_params", "shards stay on the device"),
         (config.fsdp, "cpu_ram_efficient_loading", "every rank loads the model"),
     ):
         if getattr(owner, key):
             setattr(owner, key, False)
-            resolver.notes.append(f"{key}: has no effect on XLA, where {why}")
+            resolver.notes.append(f"{key}: no effect on XLA: {why}")
     if args.capture or (args.nnodes or 1) > 1 or _under_torchrun():
         resolver.problems.append("--device xla takes neither --capture nor torchrun or its options")
 

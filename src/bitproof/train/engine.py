@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from bitproof import parallel
 from bitproof.errors import BadInput, brief
 from bitproof.train import model as models
+from bitproof.train.batches import MicroBatch
 from bitproof.train.config import Config
 
 
@@ -72,6 +73,9 @@ class Engine:
             dist.broadcast(tensor, 0)
             own = distribute_tensor(tensor, shard.device_mesh, shard.placements, src_data_rank=None)
             shard.to_local().copy_(own.to_local())
+
+    def place(self, batch: MicroBatch) -> MicroBatch:
+        return MicroBatch(*(tensor.to(self.device) for tensor in vars(batch).values()))
 
     def flush(self) -> None:
         """Nothing is deferred here, as it is on XLA."""

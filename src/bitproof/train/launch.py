@@ -7,6 +7,7 @@ import signal
 import sys
 import tempfile
 import traceback
+from concurrent.futures.process import BrokenProcessPool
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -41,7 +42,10 @@ def run_rank(job: Job) -> None:
 def launch_on_xla(job: Job, ranks: int) -> None:
     """The CPU makes as many devices as there are ranks. A TPU host runs on all of its own."""
     os.environ["CPU_NUM_DEVICES"] = str(ranks)
-    xla_launch.launch(_xla_rank, job)
+    try:
+        xla_launch.launch(_xla_rank, job)
+    except BrokenProcessPool:
+        raise Failed("the process of an XLA rank died") from None
 
 
 def _xla_rank(job: Job) -> None:

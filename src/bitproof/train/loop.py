@@ -143,7 +143,7 @@ class Trainer:
 
     def loss(self, batch: MicroBatch) -> Tensor:
         """The sum over labelled tokens."""
-        batch = MicroBatch(*(tensor.to(self.engine.device) for tensor in vars(batch).values()))
+        batch = self.engine.place(batch)
         logits = models.logits(self.model, batch).flatten(0, 1).float()
         return F.cross_entropy(
             logits, batch.targets.flatten(), ignore_index=IGNORED, reduction="sum"

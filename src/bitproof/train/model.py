@@ -34,6 +34,7 @@ def load_model(config: Config, tokenizer: Any, weights: Path | None, *, empty: b
                 )
             missing = []
         else:
+            options["use_kernels"] = False  # or transformers swaps in unpinned code from the hub
             model, info = kind.from_pretrained(source, output_loading_info=True, **hub, **options)
             missing = sorted(info["missing_keys"])
     except Exception as error:

@@ -12,6 +12,7 @@ from bitproof.errors import BadInput
 from bitproof.parallel import xla_checkpoint, xla_launch, xla_state
 from bitproof.parallel.xla_fsdp import XLAFSDPStrategy
 from bitproof.train import model as models
+from bitproof.train.batches import MicroBatch
 from bitproof.train.config import Config
 
 
@@ -28,7 +29,7 @@ class XlaEngine:
         config, names = self.config, models.groups(model, self.config)
         classes = {type(m) for m in model.modules() if type(m).__name__ in names}
         recomputed = {type(block) for block in models.blocks(model, config).values()}
-        recomputes = model.is_gradient_checkpointing
+        recomputes = config.gradient_checkpointing or config.fsdp.activation_checkpointing
         if recomputes:  # XLA's compiler would undo torch's own
             model.gradient_checkpointing_disable()
         convert()
@@ -43,6 +44,15 @@ class XlaEngine:
         wrapped = self.strategy.setup_module(model)
         self.flush()
         return wrapped
+
+    def place(self, batch: MicroBatch) -> MicroBatch:
+        """All ranks must trace one graph, and transformers has another for unpacked rows.
+
+        So the last token, which predicts nothing and which none attends to, becomes a sample.
+        """
+        if self.config.sample_packing or self.config.eval_sample_packing:
+            batch.position_ids[:, -1] = 0
+        return MicroBatch(*(tensor.to(self.device) for tensor in vars(batch).values()))
 
     def flush(self) -> None:
         """Run what has been traced. Every rank must, before it reads a result."""
