@@ -84,6 +84,7 @@ def test_a_checkpoint_of_version_1_resumes(tmp_path, monkeypatch):
 
 
 @pytest.mark.xla
+@pytest.mark.slow
 def test_training_on_xla_follows_the_cpu_and_resumes(config, tmp_path):
     flags = "--num-processes=2", "--no-bf16", "--save-steps=2", "--eval-steps=3"
     want = losses(config, tmp_path / "cpu", *flags)
