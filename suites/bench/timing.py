@@ -32,7 +32,7 @@ def race(check, device, contenders, targets, rounds=15):
 def record(check, device, times, facts, targets):
     check.notes["threads"] = str(torch.get_num_threads())
     for name, own in times.items():
-        took = f"{statistics.median(own) * 1000:.4g} ms, {facts[name]}"
+        took = f"{statistics.median(own) * 1000:.1f} ms, {facts[name]}"
         if name == OURS:
             check.notes[OURS] = took
             continue
