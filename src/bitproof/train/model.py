@@ -23,7 +23,8 @@ def load_model(config: Config, tokenizer: Any, weights: Path | None, *, empty: b
     source = str(weights or config.base_model)
     kind = transformers_class("model_type", config.model_type)
     hub = {"revision": config.revision_of_model, "trust_remote_code": config.trust_remote_code}
-    options = {"dtype": torch.float32, "attn_implementation": config.attn_implementation}
+    options: dict[str, Any] = {"dtype": torch.float32}
+    options["attn_implementation"] = config.attn_implementation
     torch.manual_seed(config.seed)  # new embeddings, the same on every rank
     try:
         if empty:
