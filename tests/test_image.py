@@ -91,8 +91,9 @@ def test_real_weights(results):
 
 @pytest.mark.parametrize("session", ["grad-norm", "all-gather", "e2e-fp8"])
 def test_sessions_pass_offline_with_the_default_shared_memory(session, results):
+    """On 2 ranks. `nox -s 'image(cpu)'` runs every world size."""
     options = locked_down(results) | {"tmpfs": {"/tmp": "exec"}}
-    code, output = run(["nox", "-s", session], **options)
+    code, output = run(["nox", "-s", session, "--", "--ranks", "2"], **options)
     assert code == 0, output
     assert read_reports(results / session)[0].counts()["passed"] >= 15
 
