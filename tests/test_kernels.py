@@ -4,6 +4,8 @@ import platform
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cache
+from typing import get_args
 from unittest.mock import patch
 
 import pytest
@@ -16,10 +18,11 @@ import bitproof
 from bitproof.errors import BadInput
 from bitproof.parallel.norms import local_norm
 from bitproof.quant import gemm, matmul, passes
-from bitproof.quant.cpu import jit
+from bitproof.quant.cpu import jit, machine, norms, strips
 from bitproof.quant.ops import flatten
-from bitproof.recipes import RECIPES, FloatScaling, MXScaling, NVFP4Scaling
+from bitproof.recipes import RECIPES, FloatScaling, MXRule, MXScaling, NVFP4Scaling
 
+ON_INF = "nan", "saturate"
 SPECS = [
     *dict.fromkeys(spec for recipe in RECIPES.values() for spec in recipe.specs),
     *(FloatScaling(tile=(3, 48)), FloatScaling(tile=(None, 16), convention="torchao")),
@@ -68,6 +71,42 @@ def test_quantizers(spec, shape, dtype, exponent, special, columnwise, transpose
         same(got, round_trip(x, spec, columnwise))
 
 
+STRIPS = [
+    *(MXScaling(rule=rule, on_inf=on_inf) for rule in get_args(MXRule) for on_inf in ON_INF),
+    *(MXScaling(format="e5m2"), NVFP4Scaling(), NVFP4Scaling(stochastic=True)),
+    *(RECIPES[name].input for name in ("rowwise", "block")),
+    *(FloatScaling(tile=(1, 16), epsilon=1e-3), FloatScaling(tile=(1, 32), convention="torchao")),
+]
+
+
+@pytest.mark.parametrize("spec", STRIPS, ids=lambda spec: spec.key)
+def test_one_pass_gives_the_plain_scales_for_any_amax(spec):
+    """Each exponent, with mantissas at and beside those where some rule takes its next step."""
+    steps = torch.tensor([0, 0x400000, 0x600000, 0x700000, 0x780000, 0x7FFFFF])
+    bits = (torch.arange(256)[:, None, None] << 23) + steps[:, None] + torch.tensor([-1, 0, 1])
+    amax = bits.flatten().clamp(0, 2**31 - 1).int().view(torch.float32)[:-1]  # no whole groups
+    x = amax[:, None] * torch.linspace(-1, 0.5, spec.tile[1] or 144)
+    assert strips.fits(x, spec)
+    for part in (x, x[amax < 1e-36], x[amax < 1e3]):  # NVFP4 depends on the tensor's amax too
+        got = round_trip(part, spec)
+        with plain():
+            same(got, round_trip(part, spec))
+
+
+def test_processes_share_compiled_kernels(tmp_path, monkeypatch):
+    def fresh_process():
+        monkeypatch.setattr(machine, "load", cache(machine.load.__wrapped__))
+        monkeypatch.setattr(norms._squares, "variants", {})
+        return norms.squares(torch.full((100,), 2.0)).item()
+
+    monkeypatch.setenv("BITPROOF_KERNELS", str(tmp_path / "gone"))
+    assert fresh_process() == 400
+    monkeypatch.setenv("BITPROOF_KERNELS", str(tmp_path))
+    assert fresh_process() == 400
+    monkeypatch.setattr(machine, "_compile", lambda *_: pytest.fail("compiled again"))
+    assert fresh_process() == 400
+
+
 def small_integers(*shape):
     """Their sums are exact in any order, after any of the recipes' scales."""
     x = torch.randint(-2, 3, shape) * 2.0 ** torch.randint(2, (shape[0], 1))
@@ -97,6 +136,7 @@ def test_extreme_mx_scales_are_multiplied_in_float64():
 def everything():
     x = torch.randn(300, 530, generator=torch.Generator().manual_seed(0)).bfloat16()
     results = [torch.tensor(local_norm([x, x.float().t()], 2))]
+    results += [t for name in ("rowwise", "mxfp8") for t in round_trip(x[:, :512], name)]
     for spec in (FloatScaling(tile=(1, 128)), RECIPES["nvfp4"].grad_output):
         results += round_trip(x, spec, columnwise=True)
         results.append(gemm(*[bitproof.quantize(x, spec)] * 2))

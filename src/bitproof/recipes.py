@@ -156,6 +156,11 @@ def transposes(spec: Spec) -> bool:
     return spec.tile[0] == spec.tile[1] and not rotates(spec) and not is_stochastic(spec)
 
 
+def skips_nan(spec: Spec) -> bool:
+    """Whether an amax leaves NaN out."""
+    return not isinstance(spec, MXScaling) and getattr(spec, "convention", "te") == "te"
+
+
 def is_stochastic(spec: Spec) -> bool:
     return isinstance(spec, NVFP4Scaling) and spec.stochastic
 

@@ -50,15 +50,15 @@ class Runner:
         link |= {"listener": listener, "stacks": str(self.stacks)}
         command = [sys.executable, "-P", "-m", "pytest", f"--basetemp={folder / 'tmp'}"]
         # The idle threads of NumPy's BLAS would spin on the cores that torch's need.
-        threads = {"OPENBLAS_NUM_THREADS": "1"}
+        defaults = {"OPENBLAS_NUM_THREADS": "1", "BITPROOF_KERNELS": str(folder.parent)}
         if count > 1:
-            threads["OMP_NUM_THREADS"] = str(_cores() // count)
+            defaults["OMP_NUM_THREADS"] = str(_cores() // count)
         handed = [fd for fd in (child_end, listener) if fd is not None]
         self.process = subprocess.Popen(
             [*command, *pytest_arguments(options.suite, dict(link)), *extra],
             stdout=log,
             stderr=log,
-            env=threads | dict(os.environ),
+            env=defaults | dict(os.environ),
             pass_fds=handed,
             start_new_session=True,
         )

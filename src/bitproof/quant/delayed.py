@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from bitproof.quant.elements import FLOAT32_MAX
-from bitproof.quant.quantizers import divide
+from bitproof.quant.scales import divide
 from bitproof.quant.xla import ieee
 from bitproof.recipes import DelayedScaling
 

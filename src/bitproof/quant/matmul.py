@@ -8,7 +8,7 @@ from torch import Tensor
 
 from bitproof.quant.cpu import matmul as cpu
 from bitproof.quant.passes import has_memory
-from bitproof.quant.quantizers import divide
+from bitproof.quant.scales import divide
 from bitproof.quant.tensor import NVFP4_RANGE, Quantized
 from bitproof.quant.tiles import as_matrix, spread
 from bitproof.quant.xla import ieee, no_subnormals

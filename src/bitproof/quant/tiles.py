@@ -7,6 +7,8 @@ from torch import Tensor
 
 from bitproof.recipes import Tile
 
+WHOLE: Tile = (None, None)
+
 
 def as_matrix(x: Tensor) -> Tensor:
     """[M, K], with the leading dimensions flattened."""

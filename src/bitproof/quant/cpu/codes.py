@@ -3,26 +3,35 @@
 import struct
 
 from bitproof.formats import E2M1, E4M3, E5M2, Format
-from bitproof.quant.cpu.lanes import F32, I8, I32, LANES, Value, constant, maximum, minimum, where
+from bitproof.quant.cpu.lanes import F32, I32, I64, LANES, Value, constant, maximum, minimum, where
 from bitproof.quant.cpu.matrix import INFINITY, MAGNITUDE, Matrix
 from bitproof.recipes import RANDOM_BITS, Tile
 
 _LARGEST_CODE = {E4M3: 0x7E, E5M2: 0x7B, E2M1: 0x7}
 
 
+def magnitude(x: Value, skip_nan: bool) -> Value:
+    """As bits, which order magnitudes, and put NaN above them all."""
+    size = x.view(I32) & MAGNITUDE
+    return where(size > INFINITY, 0, size) if skip_nan else size
+
+
 def rounded(x: Value, fmt: Format, noise: Value | None) -> Value:
     bits, (largest,) = x.view(I32), struct.unpack("i", struct.pack("f", fmt.max))
     size, least = minimum(bits & MAGNITUDE, largest), fmt.emin + 127
     # Within one binade, and among the subnormals, codes count equal steps up from a base.
-    exponent = maximum(size >> 23, least)
-    if noise is None:  # the sum's last bit is one step, so the addition does the rounding
-        large = (exponent + (23 - fmt.mantissa_bits)) << 23
-        steps = (size.view(F32) + large.view(F32)).view(I32) - large
+    binade, shift = maximum(size & INFINITY, least << 23), 23 - fmt.mantissa_bits
+    base = (binade >> shift) - (least << fmt.mantissa_bits)
+    if noise is None:
+        # The last bit of `large` is worth one step, and its low bits hold the base. So one float
+        # addition rounds, and leaves the code in those bits.
+        large = base + (shift << 23) + binade
+        codes = (size.view(F32) + large.view(F32)).view(I32) & 0x7F
     else:
-        per_step = (constant(254 + fmt.mantissa_bits, I32) - exponent) << 23
+        per_step = constant((254 + fmt.mantissa_bits) << 23, I32) - binade
         fraction = noise.to(I32).to(F32) * 2.0**-RANDOM_BITS
-        steps = (size.view(F32) * per_step.view(F32) + fraction).to(I32)
-    codes = ((exponent - least) << fmt.mantissa_bits) + steps | (bits >> 31) << (fmt.bits - 1)
+        codes = base + (size.view(F32) * per_step.view(F32) + fraction).to(I32)
+    codes |= bits >> (32 - fmt.bits) & 1 << (fmt.bits - 1)
     return where((bits & MAGNITUDE) > INFINITY, fmt.nan_code or 0x7, codes)
 
 
@@ -37,8 +46,8 @@ def decoded(codes: Value, fmt: Format) -> Value:
 
 def store_codes(out: Matrix, row: Value, column: Value, codes: Value, bits: int) -> None:
     if bits == 4:
-        codes, column = codes.to(I8), column // 2
-        codes = codes.pick(range(0, LANES, 2)) | codes.pick(range(1, LANES, 2)) << 4
+        pairs = codes.view(I64)
+        codes, column = pairs | pairs >> 28, column // 2
     out[row, column] = codes
 
 

@@ -1,7 +1,4 @@
-"""Compiles a kernel for this CPU, and runs it on torch's threads.
-
-One variant compiles in tens of milliseconds, so nothing is cached on disk.
-"""
+"""Traces a kernel, and runs it on torch's threads."""
 
 import ctypes
 import threading
@@ -14,6 +11,7 @@ import torch
 from llvmlite import ir
 from torch import Tensor
 
+from bitproof.quant.cpu import machine
 from bitproof.quant.cpu.lanes import BUILDER, I64, LANES, Value, loop, minimum
 from bitproof.quant.cpu.matrix import Matrix, Scalars
 
@@ -39,7 +37,7 @@ class Kernel:
         self.body = body
         hints = list(body.__annotations__.values())[1:]
         self.scalar = [Scalars in (hint, *get_args(hint)) for hint in hints]
-        self.variants: dict[Any, tuple[Any, Any]] = {}
+        self.variants: dict[Any, Any] = {}
 
     def __call__(
         self, items: int, cost: int, *arguments: Tensor | int | None, **constants: Any
@@ -61,8 +59,9 @@ class Kernel:
         key = target(), ragged, *layouts, *constants.items()
         if key not in self.variants:
             with _compiling:
-                self.variants.setdefault(key, _compile(self._trace(layouts, ragged, constants)))
-        entry, packed = self.variants[key][0], (ctypes.c_int64 * len(words))(*words)
+                source = str(self._trace(layouts, ragged, constants))
+                self.variants[key] = _Entry(machine.load(source, *target())[0])
+        entry, packed = self.variants[key], (ctypes.c_int64 * len(words))(*words)
         if items > grain and torch.get_num_threads() > 1 and (team := _openmp()):
             team(entry, packed, torch.get_num_threads(), 0)
         else:
@@ -98,23 +97,6 @@ class Kernel:
         finally:
             BUILDER.reset(token)
         return module
-
-
-def _compile(traced: Any) -> tuple[Any, Any]:
-    """The entry point, and the engine that owns its code."""
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    cpu, features = target()
-    machine = llvm.Target.from_default_triple().create_target_machine(cpu, features, jit=True)
-    module = llvm.parse_assembly(str(traced), llvm.create_context())
-    passes = llvm.create_new_module_pass_manager()
-    passes.add_sroa_pass()
-    passes.add_simplify_cfg_pass()
-    passes.add_loop_rotate_pass()
-    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
-    engine = llvm.create_mcjit_compiler(module, machine)
-    engine.finalize_object()
-    return _Entry(engine.get_function_address("entry")), engine
 
 
 @cache

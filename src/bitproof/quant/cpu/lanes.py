@@ -52,6 +52,9 @@ class Value:
     __lshift__, __rshift__ = _operator("shl"), _operator("lshr")
     __lt__, __gt__, equals = _comparison("<"), _comparison(">"), _comparison("==")
 
+    def __rtruediv__(self, other: float) -> "Value":
+        return constant(other, self.kind) / self
+
     def __bool__(self) -> bool:
         raise TypeError("a kernel branches with `when` or `where`")
 
@@ -66,7 +69,9 @@ class Value:
         return Value(getattr(BUILDER.get(), how)(self.ir, vector(kind, self.lanes)))
 
     def view(self, kind: Any) -> "Value":
-        return Value(BUILDER.get().bitcast(self.ir, vector(kind, self.lanes)))
+        """The same bits. As a wider integer, a vector has fewer lanes."""
+        lanes = self.lanes * getattr(self.kind, "width", 32) // getattr(kind, "width", 32)
+        return Value(BUILDER.get().bitcast(self.ir, vector(kind, lanes)))
 
     def pick(self, indices: Sequence[int], other: "Value | None" = None) -> "Value":
         """Lanes of this vector followed by `other`."""
@@ -146,6 +151,18 @@ def transposed(rows: list[Value]) -> list[Value]:
     return rows
 
 
+def reduce_each(rows: list[Value], combine: Callable[[Value, Value], Value]) -> Value:
+    """Lane i is rows[i] reduced, for a square of vectors. A single row gives a scalar."""
+    n = len(rows)
+    if n == 1:
+        return rows[0].reduce(combine)
+    even, odd = range(0, 2 * n, 2), range(1, 2 * n, 2)
+    while len(rows) > 1:
+        pairs = zip(rows[::2], rows[1::2], strict=True)
+        rows = [combine(a.pick(even, b), a.pick(odd, b)) for a, b in pairs]
+    return rows[0]
+
+
 class Variable:
     """What a loop carries from one round to the next."""
 
@@ -162,6 +179,12 @@ class Variable:
     @value.setter
     def value(self, new: Value) -> None:
         BUILDER.get().store(new.ir, self._slot)
+
+    def lane(self, index: Value) -> Value:
+        """Of a vector. A scalar has only lane 0."""
+        builder, kind = BUILDER.get(), self.value.kind
+        first = builder.bitcast(self._slot, kind.as_pointer())
+        return Value(builder.load(builder.gep(first, [index.ir])))
 
 
 def loop(start: Operand, stop: Operand, step: int = 1) -> Iterator[Value]:

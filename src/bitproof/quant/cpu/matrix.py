@@ -26,6 +26,8 @@ from bitproof.quant.cpu.lanes import (
 
 INFINITY = 0x7F800000  # as float32 bits. Those of a NaN's magnitude are greater
 MAGNITUDE = 0x7FFFFFFF
+FRACTION = 0x7FFFFF
+_AHEAD = 2048  # bytes. The CPU's own prefetcher stops at the end of each page
 _KINDS = {
     torch.uint8: I8,
     torch.int16: I16,
@@ -73,6 +75,13 @@ class Matrix:
         else:
             value = Value(BUILDER.get().load(pointer, align=1))
         return (value.to(I32) << 16).view(F32) if self.dtype == torch.bfloat16 else value
+
+    def prefetch(self, row: Operand, column: Operand) -> None:
+        """Asks for the memory a little past this element. It may lie outside the matrix."""
+        builder = BUILDER.get()
+        start = builder.bitcast(self._pointer(row, column, 0), I8.as_pointer())
+        ahead = builder.gep(start, [I32(_AHEAD)])
+        intrinsic("llvm.prefetch.p0", ir.VoidType(), ahead, I32(0), I32(3), I32(1))
 
     def _pointer(self, row: Operand, column: Operand, lanes: int) -> Any:
         builder, kind = BUILDER.get(), _KINDS[self.dtype]

@@ -6,13 +6,14 @@ import mmap
 import torch
 from torch import Tensor
 
-_ALWAYS_FRESH = 2**25  # bytes, from which glibc asks the system for new pages every time
+_LARGE = 2**22  # bytes, which hold a whole huge page wherever they start
+_madvise = ctypes.CDLL(None).madvise if hasattr(mmap, "MADV_HUGEPAGE") else None
 
 
 def empty(rows: int, columns: int, dtype: torch.dtype) -> Tensor:
     """A large one gets huge pages, since faulting in small ones takes longer than any kernel."""
     out = torch.empty(rows, columns, dtype=dtype, device="cpu")
-    if out.nbytes >= _ALWAYS_FRESH and hasattr(mmap, "MADV_HUGEPAGE"):
+    if _madvise and out.nbytes >= _LARGE:
         start = ctypes.c_void_p(out.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE)
-        ctypes.CDLL(None).madvise(start, ctypes.c_size_t(out.nbytes), mmap.MADV_HUGEPAGE)
+        _madvise(start, ctypes.c_size_t(out.nbytes), mmap.MADV_HUGEPAGE)
     return out

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from bitproof.formats import Format
-from bitproof.quant.cpu.codes import decoded, load_codes, of_tile, rounded, store_codes
+from bitproof.quant.cpu.codes import decoded, load_codes, magnitude, of_tile, rounded, store_codes
 from bitproof.quant.cpu.jit import Kernel
 from bitproof.quant.cpu.lanes import (
     F32,
@@ -20,7 +20,7 @@ from bitproof.quant.cpu.lanes import (
     transposed,
     where,
 )
-from bitproof.quant.cpu.matrix import INFINITY, MAGNITUDE, Matrix, Scalars
+from bitproof.quant.cpu.matrix import Matrix, Scalars
 from bitproof.quant.cpu.memory import empty
 from bitproof.quant.tiles import grid
 from bitproof.recipes import HADAMARD_SIGNS, Tile
@@ -88,17 +88,14 @@ def tile_amax(x: Tensor, tile: Tile, *, skip_nan: bool) -> Tensor:
 def _amax(
     i: Value, x: Matrix, out: Scalars, *, height: int, width: int, unroll: bool, skip_nan: bool
 ) -> None:
-    """On the bits, which order magnitudes, and put NaN above them all."""
     for j in loop(0, out.columns):
         top, left = Variable(constant(0, I32, LANES)), j * (width or 0)
         right = minimum(left + width, x.columns) if width else x.columns
         for row in [i] if height == 1 else loop(i * height, minimum((i + 1) * height, x.rows)):
             unrolled = [left + at for at in range(0, width, LANES)] if unroll else None
             for column in unrolled or loop(left, right, LANES):
-                size = x.load(row, column).view(I32) & MAGNITUDE
-                top.value = maximum(
-                    top.value, where(size > INFINITY, 0, size) if skip_nan else size
-                )
+                x.prefetch(row, column)
+                top.value = maximum(top.value, magnitude(x.load(row, column), skip_nan))
         out[i, j] = top.value.reduce(maximum)
 
 
@@ -133,6 +130,7 @@ def _encode(
     keep_zeros: bool,
 ) -> None:
     for column in loop(0, x.columns, LANES):
+        x.prefetch(row, column)
         values = x.load(row, column)
         scaled = values * of_tile(multiplier, tile, row, column)
         scaled = where(values.equals(0.0), values, scaled) if keep_zeros else scaled

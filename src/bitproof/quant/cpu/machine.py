@@ -1,0 +1,56 @@
+"""From LLVM's IR to machine code for this CPU.
+
+A suite has many processes that need the same kernels. It names a private folder in
+BITPROOF_KERNELS, where the first to need one leaves it for the others.
+"""
+
+import hashlib
+import os
+from collections.abc import Callable
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import llvmlite.binding as llvm
+
+
+@cache
+def load(source: str, cpu: str, features: str) -> tuple[int, Any]:
+    """The address of the function `entry`, and the engine that owns its code."""
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    machine = llvm.Target.from_default_triple().create_target_machine(cpu, features, jit=True)
+    build, folder = partial(_compile, source, machine), os.environ.get("BITPROOF_KERNELS")
+    name = hashlib.sha256(repr((source, cpu, features, llvm.llvm_version_info)).encode())
+    code = _once(Path(folder, name.hexdigest()), build) if folder else build()
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly("", llvm.create_context()), machine)
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    return engine.get_function_address("entry"), engine
+
+
+def _compile(source: str, machine: Any) -> bytes:
+    module = llvm.parse_assembly(source, llvm.create_context())
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_loop_rotate_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    return machine.emit_object(module)
+
+
+def _once(file: Path, build: Callable[[], bytes]) -> bytes:
+    """The file appears whole or not at all. A folder that is full or gone only costs time."""
+    import fcntl
+
+    draft = file.with_suffix(".draft")
+    try:
+        with file.with_suffix(".lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not file.exists():
+                draft.write_bytes(build())
+                draft.rename(file)
+        return file.read_bytes()
+    except OSError:
+        return build()
