@@ -5,13 +5,28 @@ Quick level trains with `current`, and `@pytest.mark.also(name)` adds a recipe t
 
 import pytest
 import transformers
-from runs import Trainings
+from runs import Trainings, forking
 
 from bitproof.backends import Unsupported
 from bitproof.errors import brief
+from bitproof.harness import forks
 from bitproof.harness.collection import PLAN
 from bitproof.harness.plan import param
 from bitproof.harness.workbench import REAL_MODEL, make_config
+
+# What a run imports before its first step. Any causal model needs most of what Llama does.
+IMPORTS = [
+    "bitproof.train.command",
+    "bitproof.train.launch",
+    "bitproof.backends.runtime",
+    "transformers.models.auto.tokenization_auto",
+    "transformers.models.llama.modeling_llama",
+]
+
+
+def pytest_collection(session):
+    if forking(session.config.stash[PLAN].options):
+        forks.preload(IMPORTS)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -48,8 +63,8 @@ def trainings(subject, model, options, made, tmp_path_factory):
         base_model = _real_model() if model == "real" else None
         made[model] = options.config or make_config(folder, options.seed, base_model)
     if (subject.name, model) not in made:
-        ranks, scratch = max(options.ranks, default=2), tmp_path_factory.mktemp("runs")
-        made[subject.name, model] = Trainings(made[model], subject, options.device, ranks, scratch)
+        scratch = tmp_path_factory.mktemp("runs")
+        made[subject.name, model] = Trainings(made[model], subject, options, scratch)
     return made[subject.name, model]
 
 

@@ -1,8 +1,6 @@
-"""Runs `bitproof train` as a user would, once for each set of flags."""
+"""Runs `bitproof train`, once for each set of flags."""
 
 import os
-import subprocess
-import sys
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,6 +9,7 @@ import torch
 from safetensors.numpy import load_file
 
 from bitproof.backends import Unsupported
+from bitproof.harness import forks
 from bitproof.harness.check import Mismatch
 from bitproof.train.resolve import load_config
 from bitproof.train.state import SUMMARY, Summary
@@ -50,12 +49,13 @@ class Run:
 class Trainings:
     """One config on one backend."""
 
-    def __init__(self, path, backend, device, ranks, scratch):
+    def __init__(self, path, backend, options, scratch):
+        ranks, self.fresh = max(options.ranks, default=2), not forking(options)
         self.path, self.config, self.ranks, self.scratch = path, load_config(path), ranks, scratch
         self.steps = min(self.config.max_steps or MAX_STEPS, MAX_STEPS)
         self.common = dict.fromkeys(_UNSET.split()) | {
             "backend": backend.name,
-            "device": device,
+            "device": options.device,
             "num_processes": ranks,
             "max_steps": self.steps,
             "eval_steps": self.steps,
@@ -91,25 +91,28 @@ class Trainings:
     def train(self, name, **flags):
         if name not in self.done:
             process = self.start(name, **flags)
-            self.done[name] = process.communicate()[0], process.returncode
-        output, code = self.done[name]
-        if code:
-            said = output.rpartition("bitproof: ")[2][-3000:].strip()
+            process.join()
+            self.done[name] = process.exitcode
+        if code := self.done[name]:
+            said = self.output(name).rpartition("bitproof: ")[2][-3000:].strip()
             raise Mismatch(f"bitproof train ({name}) ended with code {code}: {said}")
         return Run(self.scratch / name)
 
     def start(self, name, **flags):
         flags = self.common | {"output_dir": self.scratch / name} | flags
         words = [f"--{k.replace('_', '-')}={'' if v is None else v}" for k, v in flags.items()]
-        return subprocess.Popen(
-            [sys.executable, "-P", "-m", "bitproof", "train", str(self.path), *words],
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            errors="replace",
-            # A GEMM's bits may depend on its threads, so one rank gets no more than each of two.
-            env={"OMP_NUM_THREADS": str(max(_cores() // self.ranks, 1))} | dict(os.environ),
-        )
+        # A GEMM's bits may depend on its threads, so one rank gets no more than each of two.
+        threads = {"OMP_NUM_THREADS": str(max(_cores() // self.ranks, 1))}
+        log = self.scratch / f"{name}.log"
+        return forks.start(["train", str(self.path), *words], log, threads, fresh=self.fresh)
+
+    def output(self, name):
+        return (self.scratch / f"{name}.log").read_text(errors="replace")
+
+
+def forking(options):
+    """Whether runs share their imports. A GPU's state does not fork."""
+    return options.device == "cpu" and not options.full
 
 
 def _cores():

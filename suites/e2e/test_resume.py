@@ -23,7 +23,7 @@ def send(process, number):
             os.kill(pid, number)
 
 
-def kill_while_saving(process, folder, after):
+def killed_while_saving(process, folder, after):
     """Once there is a checkpoint of step `after` or later, and another is half written."""
 
     def half_way():
@@ -35,17 +35,17 @@ def kill_while_saving(process, folder, after):
             return begun and max(steps, default=0) >= after
         return False
 
-    while process.poll() is None:
+    while process.is_alive():
         if half_way():
             send(process, signal.SIGSTOP)
             time.sleep(0.05)
             if half_way():
                 send(process, signal.SIGKILL)
-                process.communicate()
-                return
+                process.join()
+                return True
             send(process, signal.SIGCONT)
         time.sleep(0.002)
-    raise Mismatch(f"the run ended before a save was seen: {process.communicate()[0][-2000:]}")
+    return False
 
 
 @pytest.mark.also("delayed")
@@ -60,7 +60,8 @@ def test_resume_after_kill(check, trainings, recipe):
     if trainings.config.fsdp_config:
         flags["fsdp_config.state_dict_type"] = "FULL_STATE_DICT"
     process = trainings.start(name, **flags)
-    kill_while_saving(process, trainings.scratch / name, max(trainings.steps // 2, 1))
+    if not killed_while_saving(process, trainings.scratch / name, max(trainings.steps // 2, 1)):
+        raise Mismatch(f"the run ended before a save was seen: {trainings.output(name)[-2000:]}")
     run = trainings.train(name, **flags)
     check.notes["resumed from step"] = str(run.summary.resumed_from)
     if not run.summary.resumed_from:

@@ -1,6 +1,7 @@
 """The pytest side of a run: gives suites their backends, and tells the supervisor each verdict."""
 
 import faulthandler
+import gc
 import json
 import os
 import re
@@ -118,6 +119,8 @@ class Reporter(Collector):
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         cases = [item.stash[CASE].model_dump(exclude_defaults=True) for item in session.items]
         self.send(collected=cases)
+        gc.freeze()
+        gc.enable()
 
     def pytest_runtestloop(self, session: pytest.Session) -> bool | None:
         """Runners share the cases: a batch goes to the first that makes its folder."""

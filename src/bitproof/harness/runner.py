@@ -48,7 +48,7 @@ class Runner:
         self._events, child_end = os.pipe()
         link = {"options": options.model_dump(mode="json"), "events": child_end, "runners": count}
         link |= {"listener": listener, "stacks": str(self.stacks)}
-        command = [sys.executable, "-P", "-m", "pytest", f"--basetemp={folder / 'tmp'}"]
+        command = [sys.executable, "-P", "-m", "bitproof.harness", f"--basetemp={folder / 'tmp'}"]
         # The idle threads of NumPy's BLAS would spin on the cores that torch's need.
         defaults = {"OPENBLAS_NUM_THREADS": "1", "BITPROOF_KERNELS": str(folder.parent)}
         if count > 1:

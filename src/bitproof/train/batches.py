@@ -32,6 +32,9 @@ class MicroBatch:
     position_ids: Tensor  # restart with each sample, which keeps attention inside it
     targets: Tensor  # the next token, or IGNORED
 
+    def to(self, device: torch.device) -> "MicroBatch":
+        return MicroBatch(*(tensor.to(device) for tensor in vars(self).values()))
+
 
 def pack(lengths: NDArray[np.int64], config: Config) -> list[Row]:
     """First-fit decreasing within each group, or next-fit in order."""

@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 from bitproof import parallel
 from bitproof.errors import BadInput, brief
+from bitproof.train import bfloat16
 from bitproof.train import model as models
 from bitproof.train.batches import MicroBatch
 from bitproof.train.config import Config
@@ -44,6 +45,8 @@ class Engine:
         if config.recipe and config.backend != "bitproof":
             model.to(self.device)  # other stacks choose their kernels by the weights' device
         convert()
+        if config.bf16 and self.device.type == "cpu":
+            bfloat16.speed_up(model)
         if config.torch_compile:
             torch._dynamo.config.fail_on_recompile_limit_hit = True  # and not run eager instead
             torch._dynamo.config.recompile_limit = 64
@@ -75,7 +78,7 @@ class Engine:
             shard.to_local().copy_(own.to_local())
 
     def place(self, batch: MicroBatch) -> MicroBatch:
-        return MicroBatch(*(tensor.to(self.device) for tensor in vars(batch).values()))
+        return batch.to(self.device)
 
     def flush(self) -> None:
         """Nothing is deferred here, as it is on XLA."""

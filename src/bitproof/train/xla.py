@@ -52,7 +52,7 @@ class XlaEngine:
         """
         if self.config.sample_packing or self.config.eval_sample_packing:
             batch.position_ids[:, -1] = 0
-        return MicroBatch(*(tensor.to(self.device) for tensor in vars(batch).values()))
+        return batch.to(self.device)
 
     def flush(self) -> None:
         """Run what has been traced. Every rank must, before it reads a result."""

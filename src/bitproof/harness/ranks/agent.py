@@ -1,6 +1,7 @@
 """torchrun on one node, for one launch."""
 
 import faulthandler
+import gc
 import json
 import multiprocessing
 import os
@@ -21,6 +22,7 @@ from bitproof.harness.options import Options, pytest_arguments
 
 def main(link: dict[str, Any]) -> None:
     os.setsid()  # so that one signal reaches the agent and its ranks
+    gc.freeze()  # or the first collection would copy every page of the fork server's
     parent = multiprocessing.parent_process()
     assert parent
     die_with(parent.sentinel)

@@ -7,7 +7,7 @@ import socket
 import tempfile
 from contextlib import suppress
 from itertools import count
-from multiprocessing import forkserver, get_context
+from multiprocessing import get_context
 from pathlib import Path
 
 import torch
@@ -16,6 +16,7 @@ from torch.distributed import DistError
 import bitproof
 from bitproof.backends import BUILT_IN
 from bitproof.errors import CannotRun, brief
+from bitproof.harness import forks
 from bitproof.harness.options import SUITES, Options
 from bitproof.harness.ranks import agent
 from bitproof.harness.ranks.board import Board
@@ -72,9 +73,10 @@ def _start_fork_server(options: Options) -> None:
     if options.device == "cpu":
         names = set(options.backend or SUITES[options.suite].backends) & BUILT_IN.keys()
         modules += [BUILT_IN[name].partition(":")[0] for name in sorted(names)]
+        if "torchao" in names and options.suite == "all-gather":
+            modules.append("torch._inductor.codegen.triton")  # its first conversion imports this
     os.environ.update(options.cluster.environment())
-    forkserver.set_forkserver_preload(modules)
-    forkserver.ensure_running()
+    forks.preload(modules)
 
 
 def _run_agent(board: Board, options: Options, launch: int, per_node: int, folder: Path) -> None:

@@ -120,6 +120,9 @@ def _multiply(
     for start in loop(0, depth, stride):
         for column in loop(left, minimum(left + _BLOCK, total.columns), lanes):
             for row in loop(top, minimum(top + _BLOCK, rows), _ROWS):
+                ours, theirs = (
+                    m.at(i // _PANEL, i & _PANEL - 1) for m, i in ((a, row), (b, column))
+                )
                 sums = [Variable(zero) for _ in range(_ROWS)]
                 with when(start > 0):
                     for i, so_far in enumerate(sums):
@@ -127,9 +130,12 @@ def _multiply(
                 for first in loop(start, minimum(start + stride, depth), width):
                     parts = [Variable(zero) for _ in range(_ROWS)]
                     for k in loop(first, minimum(first + width, depth)):
-                        line = b.load(column // _PANEL, k * _PANEL + (column & _PANEL - 1), lanes)
+                        line = theirs.load(0, k * _PANEL, lanes)
+                        ours.prefetch(0, k * _PANEL)
+                        for at in range(0, lanes, LANES):
+                            theirs.prefetch(0, k * _PANEL + at)
                         for i, part in enumerate(parts):
-                            value = a[row // _PANEL, k * _PANEL + (row & _PANEL - 1) + i]
+                            value = ours[0, k * _PANEL + i]
                             part.value = fma(line, value, part.value, exact_product=True)
                     for i, (so_far, part) in enumerate(zip(sums, parts, strict=True)):
                         if a_scales and b_scales:

@@ -1,6 +1,6 @@
 """A contiguous matrix, as a kernel sees it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -75,6 +75,11 @@ class Matrix:
         else:
             value = Value(BUILDER.get().load(pointer, align=1))
         return (value.to(I32) << 16).view(F32) if self.dtype == torch.bfloat16 else value
+
+    def at(self, row: Operand, column: Operand) -> "Matrix":
+        """With this element as its first, so that a loop need not work out that address again."""
+        offset = (self.columns * row + column) * self.dtype.itemsize
+        return replace(self, address=self.address + offset)
 
     def prefetch(self, row: Operand, column: Operand) -> None:
         """Asks for the memory a little past this element. It may lie outside the matrix."""

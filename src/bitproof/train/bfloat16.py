@@ -1,0 +1,43 @@
+"""bf16 linear layers for a CPU that has no bf16 instructions, where torch's are many times slower.
+
+The arithmetic is that of any bf16 GEMM: exact products, summed in float32, and rounded once.
+"""
+
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+def speed_up(model: nn.Module) -> None:
+    if not torch.cpu._is_avx512_bf16_supported():
+        for layer in model.modules():
+            if type(layer) is nn.Linear and "forward" not in vars(layer):
+                layer.forward = partial(_forward, layer)  # type: ignore[method-assign]
+
+
+def _forward(layer: nn.Linear, x: Tensor) -> Tensor:
+    if x.dtype == layer.weight.dtype == torch.bfloat16 and not torch.compiler.is_compiling():
+        return _InFloat32.apply(x, layer.weight, layer.bias)
+    return F.linear(x, layer.weight, layer.bias)
+
+
+class _InFloat32(torch.autograd.Function):
+    """Keeps the bf16 operands for the backward pass, and no float32 copy."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return F.linear(x.float(), weight.float(), None if bias is None else bias.float()).to(x)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), (needs_x, needs_weight, needs_bias) = ctx.saved_tensors, ctx.needs_input_grad
+        wide = dy.reshape(-1, len(weight)).float()
+        return (
+            (wide @ weight.float()).to(x).view(x.shape) if needs_x else None,
+            (wide.t() @ x.reshape(len(wide), -1).float()).to(x) if needs_weight else None,
+            wide.sum(0).to(x) if needs_bias else None,
+        )
