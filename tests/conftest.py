@@ -7,6 +7,14 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _shared_kernels(tmp_path_factory):
+    """Among the many runs that tests start."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("BITPROOF_KERNELS", str(tmp_path_factory.mktemp("kernels")))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)

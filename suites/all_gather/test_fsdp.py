@@ -96,9 +96,7 @@ def train(subject, recipe, setup, mesh, w, steps, quantized_gather):
 
 def first_step(subject, recipe, mesh, w, batches):
     """The oracle's y and dgrad of this rank's batch, and its shard of the mean wgrad."""
-    native = subject.arithmetic(recipe) != "emulated"
-    bits = bounds.TENSOR_CORE_BITS if native else bounds.FLOAT32_BITS
-    error = partial(bounds.summation_error, accumulator_bits=bits)
+    error = partial(bounds.summation_error, accumulator_bits=subject.least_bits(recipe))
     steps = [
         bounds.layer_step(oracle.Linear(recipe).operands(x, w.astype(x.dtype), dy), None, dy, error)
         for x, dy in batches

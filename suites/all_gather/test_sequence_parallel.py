@@ -53,9 +53,7 @@ def run(subject, recipe, mesh, style, w, steps, quantized_gather):
 
 def expected(subject, recipe, mesh, style, w, steps):
     """The oracle's products of each rank's pieces, summed where the ranks sum them."""
-    native = subject.arithmetic(recipe) != "emulated"
-    bits = bounds.TENSOR_CORE_BITS if native else bounds.FLOAT32_BITS
-    error = partial(bounds.summation_error, accumulator_bits=bits)
+    error = partial(bounds.summation_error, accumulator_bits=subject.least_bits(recipe))
     rank, world = mesh.get_local_rank(), mesh.size()
     references = [oracle.Linear(recipe) for _ in range(world)]
     for x, dy in steps:

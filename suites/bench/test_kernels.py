@@ -82,7 +82,7 @@ def test_linear(check, subject, recipe, peers, rng):
     }
     contenders["nn.Linear"] = stepping(lambda plain: plain)
     race(check, subject.device, contenders, {"nn.Linear": 1 / 1.2, "torchao": 1}, rounds=7)
-    bits = bounds.TENSOR_CORE_BITS if gpu else bounds.FLOAT32_BITS
+    bits = subject.least_bits(recipe)
     operands = oracle.quantize(x, recipe.input), oracle.quantize(w, recipe.weight)
     want = bounds.product(*operands, bounds.summation_error(2048, bits)).rounded(x.dtype)
     fresh = stepping(partial(subject.backend.linear, recipe=recipe))  # delayed scales have moved

@@ -16,6 +16,7 @@ from bitproof.harness.workbench import REAL_MODEL, make_config
 
 # What a run imports before its first step. Any causal model needs most of what Llama does.
 IMPORTS = [
+    "bitproof.cli",
     "bitproof.train.command",
     "bitproof.train.launch",
     "bitproof.backends.runtime",

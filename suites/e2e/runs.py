@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from safetensors.numpy import load_file
 
+from bitproof import cli
 from bitproof.backends import Unsupported
 from bitproof.harness import forks
 from bitproof.harness.check import Mismatch
@@ -104,7 +105,9 @@ class Trainings:
         # A GEMM's bits may depend on its threads, so one rank gets no more than each of two.
         threads = {"OMP_NUM_THREADS": str(max(_cores() // self.ranks, 1))}
         log = self.scratch / f"{name}.log"
-        return forks.start(["train", str(self.path), *words], log, threads, fresh=self.fresh)
+        return forks.start(
+            cli.main, ["train", str(self.path), *words], log, threads, fresh=self.fresh
+        )
 
     def output(self, name):
         return (self.scratch / f"{name}.log").read_text(errors="replace")

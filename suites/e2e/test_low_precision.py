@@ -91,14 +91,12 @@ def test_captured_step(check, trainings, subject, recipe):
 
 
 def compare(check, subject, recipe, tensors, layer, x, w, dy):
-    native = subject.arithmetic(recipe) != "emulated"
-    bits = bounds.TENSOR_CORE_BITS if native else bounds.FLOAT32_BITS
     bias = tensors.get(f"{layer}.bias")
     want = bounds.layer_step(
         oracle.Linear(recipe).operands(x, w, dy),
         None if bias is None else bias.astype(x.dtype),
         dy,
-        lambda terms: bounds.summation_error(terms, bits),
+        lambda terms: bounds.summation_error(terms, subject.least_bits(recipe)),
         rounds_before_bias=subject.rounds_before_bias,
     )
     for name in ("y",) if is_stochastic(recipe.grad_output) else ("y", "dgrad", "wgrad"):

@@ -8,13 +8,9 @@ from operands import by_hand
 
 from bitproof.backends import Unsupported
 from bitproof.oracle import BF16
-from bitproof.oracle.bounds import FLOAT32_BITS, TENSOR_CORE_BITS
+from bitproof.oracle.bounds import FLOAT32_BITS
 
 SIZE, DEPTH = 32, 512
-
-
-def least_bits(subject, recipe):
-    return FLOAT32_BITS if subject.arithmetic(recipe) == "emulated" else TENSOR_CORE_BITS
 
 
 @cache
@@ -44,7 +40,7 @@ def measured_bits(subject, recipe):
 
 def bits_for_bounds(subject, recipe):
     """A stack cannot earn a looser bound by keeping fewer bits than it must."""
-    least = least_bits(subject, recipe)
+    least = subject.least_bits(recipe)
     if least == FLOAT32_BITS:
         return least
     try:

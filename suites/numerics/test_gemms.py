@@ -26,9 +26,7 @@ def specs_of(recipe, gemm):
 def test_accumulator(check, subject, recipe):
     bits = accumulator.measured_bits(subject, recipe)
     check.notes["accumulator_bits"] = str(bits)
-    lost, allowed = (
-        bounds.FLOAT32_BITS - b for b in (bits, accumulator.least_bits(subject, recipe))
-    )
+    lost, allowed = (bounds.FLOAT32_BITS - b for b in (bits, subject.least_bits(recipe)))
     check.at_most("bits short of float32", lost, allowed, f"The accumulator keeps {bits} bits.")
 
 

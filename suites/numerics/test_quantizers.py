@@ -53,6 +53,15 @@ def test_quantize(check, subject, spec, family, dtype, rng):
     both_copies(check, subject, family(rng, spec, DTYPES[dtype]), spec)
 
 
+@pytest.mark.only(lambda recipe: 128 in recipe.weight.tile)
+@pytest.mark.parametrize("family", inputs.FAMILIES, ids=lambda family: family.__name__)
+def test_whole_blocks(check, subject, recipe, family, rng):
+    """With no ragged edge, a backend may take a faster path."""
+    for spec in dict.fromkeys(recipe.specs):
+        for dtype in (DTYPES["fp32"], oracle.BF16):
+            both_copies(check, subject, family(rng, spec, dtype)[:128, :256].copy(), spec)
+
+
 @pytest.mark.parametrize("shape", SHAPES)
 def test_shape(check, subject, recipe, shape, rng):
     for spec in dict.fromkeys(map(nearest, recipe.specs)):

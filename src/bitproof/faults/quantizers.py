@@ -203,3 +203,15 @@ class ThreadsLoseTheLastRows(Runtime):
         if x.numel() > 2**17:
             q.codes[len(q.codes) // torch.get_num_threads() * torch.get_num_threads() :] = 0
         return q
+
+
+@planted("numerics", "--recipe block", says="wrong code or scale")
+class FastPathKeepsNaN(_Spoiled):
+    """The fast path for whole blocks lets a NaN into the amax, which the general one skips."""
+
+    kind = FloatScaling
+
+    def spoil(self, q: Quantized, x: Tensor) -> None:
+        if not any(size % 128 for size in x.shape):
+            nan = tile_amax(x.float(), q.spec.tile, skip_nan=False).isnan()
+            q.scales[q.spec.scale_names[0]].masked_fill_(nan, torch.nan)

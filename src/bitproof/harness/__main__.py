@@ -1,4 +1,4 @@
-"""pytest, with no garbage collection until it has its cases. That saves a quarter of the imports."""
+"""pytest, with no garbage collection until it has its cases: imports are a quarter faster."""
 
 import gc
 import sys

@@ -1,15 +1,15 @@
-"""Runs a `bitproof` command in a process of its own, without paying for its imports each time."""
+"""Runs a command in a process of its own, without paying for its imports each time."""
 
 import gc
 import multiprocessing
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from multiprocessing import forkserver
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
-from bitproof.cli import main
+Main = Callable[[list[str]], int]
 
 
 def preload(modules: Sequence[str]) -> None:
@@ -18,16 +18,18 @@ def preload(modules: Sequence[str]) -> None:
     forkserver.ensure_running()
 
 
-def start(words: list[str], log: Path, defaults: Mapping[str, str], *, fresh: bool) -> BaseProcess:
+def start(
+    main: Main, words: list[str], log: Path, defaults: Mapping[str, str], *, fresh: bool
+) -> BaseProcess:
     """A fork of the server, or a `fresh` interpreter. `defaults` are for the environment."""
     context = multiprocessing.get_context("spawn" if fresh else "forkserver")
-    process: BaseProcess = context.Process(target=_run, args=(words, log, defaults))  # type: ignore[attr-defined]
+    process: BaseProcess = context.Process(target=_run, args=(main, words, log, defaults))  # type: ignore[attr-defined]
     log.write_bytes(b"")
     process.start()
     return process
 
 
-def _run(words: list[str], log: Path, defaults: Mapping[str, str]) -> None:
+def _run(main: Main, words: list[str], log: Path, defaults: Mapping[str, str]) -> None:
     gc.freeze()  # or the first collection would copy every page of the server's
     os.environ.update({**defaults, **os.environ})
     with log.open("ab") as output:

@@ -192,6 +192,10 @@ def _settle_ranks(options: Options) -> None:
             raise BadInput(f"{world} ranks do not fit {nodes} equal nodes, or exceed {MAX_RANKS}")
 
 
+# pytest's log capture walks all of torch's loggers three times a case. Logs then go to stderr.
+NO_LOGGING = ("-p", "no:logging")
+
+
 def pytest_arguments(suite: str, link: dict[str, object]) -> list[str]:
     """`link` is what the plugin needs to find whoever started it."""
     suites = suites_folder()

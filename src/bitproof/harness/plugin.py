@@ -32,7 +32,7 @@ from bitproof.train.command import require_packages
 from bitproof.train.resolve import load_config
 
 MAX_SAVED_VECTORS = 20
-_BATCH = 24  # cases that a runner claims at a time. Neighbours share compiled kernels
+_BATCH = 24  # quick cases that a runner claims at a time. Neighbours share what they load
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -126,12 +126,13 @@ class Reporter(Collector):
         """Runners share the cases: a batch goes to the first that makes its folder."""
         if self.runners == 1 or session.testsfailed:
             return None
-        for start in range(0, len(session.items), _BATCH):
+        batch = 1 if self.options.full else _BATCH
+        for start in range(0, len(session.items), batch):
             try:
                 (self.scratch.parent / f"batch-{start}").mkdir()
             except FileExistsError:
                 continue
-            for item in session.items[start : start + _BATCH]:
+            for item in session.items[start : start + batch]:
                 item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
         return True
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from bitproof.devices import xla_platform
-from bitproof.harness.options import Options, pytest_arguments
+from bitproof.harness.options import NO_LOGGING, Options, pytest_arguments
 
 _START_UP = 300.0  # seconds for imports, collection and exit, however short --timeout is
 _MOST = 4  # runners of one suite. Each holds its own torch
@@ -20,7 +20,8 @@ _MOST = 4  # runners of one suite. Each holds its own torch
 def runner_count(options: Options, extra: list[str]) -> int:
     """The many small cases of numerics go faster on a process for each core than on threads."""
     on_cpu = options.device == "cpu" or (options.device == "xla" and xla_platform() == "CPU")
-    chosen = extra or options.case or options.tensors  # pytest's options assume one process
+    # pytest's options assume one process, and a few quick cases do not repay a second.
+    chosen = extra or options.tensors or (options.case and not options.full)
     return min(_cores(), _MOST) if options.suite == "numerics" and on_cpu and not chosen else 1
 
 
@@ -55,7 +56,7 @@ class Runner:
             defaults["OMP_NUM_THREADS"] = str(_cores() // count)
         handed = [fd for fd in (child_end, listener) if fd is not None]
         self.process = subprocess.Popen(
-            [*command, *pytest_arguments(options.suite, dict(link)), *extra],
+            [*command, *pytest_arguments(options.suite, dict(link)), *(extra or NO_LOGGING)],
             stdout=log,
             stderr=log,
             env=defaults | dict(os.environ),

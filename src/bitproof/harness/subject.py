@@ -20,6 +20,7 @@ from bitproof.harness.findings import findings_for
 from bitproof.harness.options import SUITES, Suite
 from bitproof.harness.report.model import Arithmetic
 from bitproof.oracle import Array, Quantized
+from bitproof.oracle.bounds import FLOAT32_BITS, TENSOR_CORE_BITS
 from bitproof.recipes import DelayedScaling, Recipe, Spec
 
 
@@ -66,6 +67,10 @@ class Subject:
         if is_native is None:
             return "emulated" if self.device.type == "cpu" else "undeclared"
         return "native" if recipe and is_native(recipe, self.device) else "emulated"
+
+    def least_bits(self, recipe: Recipe) -> int:
+        """The narrowest accumulator that its GEMMs may have."""
+        return FLOAT32_BITS if self.arithmetic(recipe) == "emulated" else TENSOR_CORE_BITS
 
     def tensor(self, x: Array) -> torch.Tensor:
         return to_torch(x, self.device)

@@ -7,7 +7,6 @@ torch-xla is imported only where it is needed.
 import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from enum import StrEnum
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal, NoReturn, TypeVar
@@ -23,45 +22,11 @@ from bitproof.errors import BadInput, unknown
 from bitproof.parallel import xla_launch, xla_state, xla_wrap
 from bitproof.parallel.grad_norm import _checked
 from bitproof.parallel.xla_checkpoint import consolidate
+from bitproof.parallel.xla_plugins import XLAEnvironment, XLAPrecision
 from bitproof.parallel.xla_wrap import Layers, is_wrapped
 
 __all__ = ["XLAEnvironment", "XLAFSDPStrategy", "XLAPrecision", "consolidate"]
 T = TypeVar("T")
-
-
-class XLAPrecision(StrEnum):
-    """The dtype of the forward and backward passes. Shards and optimizer state stay float32."""
-
-    FLOAT32 = "32-true"
-    BFLOAT16 = "bf16-true"
-
-    @classmethod
-    def _missing_(cls, value: object) -> NoReturn:
-        raise BadInput(f"precision {value!r} is not supported in XLA: use {' or '.join(cls)}")
-
-    @property
-    def precision(self) -> str:
-        return self.value
-
-    @property
-    def _desired_dtype(self) -> torch.dtype:
-        return torch.float32 if self is XLAPrecision.FLOAT32 else torch.bfloat16
-
-
-class XLAEnvironment:
-    """The cluster, as the XLA runtime sees it. To ask is to start the runtime."""
-
-    def global_rank(self) -> int:
-        return _runtime().global_ordinal()
-
-    def local_rank(self) -> int:
-        return _runtime().local_ordinal()
-
-    def node_rank(self) -> int:
-        return 0 if xla_launch.on_cpu() else _runtime().host_index()
-
-    def world_size(self) -> int:
-        return _runtime().world_size()
 
 
 class XLAFSDPStrategy:
@@ -399,7 +364,3 @@ def _xla() -> Any:
     import torch_xla
 
     return torch_xla
-
-
-def _runtime() -> Any:
-    return _xla().runtime

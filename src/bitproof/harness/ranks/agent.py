@@ -17,7 +17,7 @@ from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
 from bitproof.cluster import JOIN_SECONDS, LOOPBACK
 from bitproof.harness.lifeline import die_with
-from bitproof.harness.options import Options, pytest_arguments
+from bitproof.harness.options import NO_LOGGING, Options, pytest_arguments
 
 
 def main(link: dict[str, Any]) -> None:
@@ -55,4 +55,4 @@ def _rank(link: dict[str, Any]) -> None:
         faulthandler.enable(stacks, all_threads=False)
         faulthandler.register(signal.SIGUSR1, stacks, all_threads=False)
         arguments = pytest_arguments(link["options"]["suite"], link)
-        sys.exit(pytest.main([*arguments, "-p", "no:terminal", "--capture=no"]) or 1)
+        sys.exit(pytest.main([*arguments, *NO_LOGGING, "-p", "no:terminal", "--capture=no"]) or 1)

@@ -87,8 +87,8 @@ def _quantize(
         case NVFP4Scaling() if tensor_amax:
             multiplier, stored[item, 0] = nvfp4_scales(amax, tensor_amax[0, 0])
     multipliers = Variable(multiplier)
-    for i in loop(0, minimum(x.rows - first, group)):
-        row, factor = first + i, multipliers.lane(i)
+    for row in loop(first, minimum(first + group, x.rows)):
+        factor = multipliers.lane(row - first)
         for column in columns():
             x.prefetch(row + group, column)
             bits = noise.load(row, column) if noise else None
