@@ -7,9 +7,11 @@ from torch import Tensor
 
 from bitproof.quant.delayed import DelayedState
 from bitproof.quant.ops import flatten, gemm, quantize, unflatten
+from bitproof.quant.passes import has_memory
 from bitproof.quant.quantizers import amax_of
+from bitproof.quant.tensor import Quantized
 from bitproof.quant.weight import quantize_weight
-from bitproof.recipes import Recipe
+from bitproof.recipes import Recipe, Spec, transposes
 
 States = tuple[DelayedState, ...]  # of input, weight and grad_output; empty unless delayed
 
@@ -31,17 +33,17 @@ class QuantizedLinear(torch.autograd.Function):
     ) -> Tensor:
         recipe: Recipe = layer.recipe
         x_scale, w_scale = (state.scale for state in states[:2]) if states else (None, None)
+        x_row = quantize(x, recipe.input, scale=x_scale)
+        w_row = quantize_weight(weight, recipe.weight, scale=w_scale)
         w_col, x_col = [], []
         if needs_dgrad:
-            w_col = flatten(quantize_weight(weight, recipe.weight, columnwise=True, scale=w_scale))
+            w_col = flatten(_columnwise(weight, recipe.weight, w_scale, w_row))
         if needs_wgrad:
-            x_col = flatten(quantize(x, recipe.input, columnwise=True, scale=x_scale))
+            x_col = flatten(_columnwise(x, recipe.input, x_scale, x_row))
         amaxes = [amax_of(x), amax_of(weight)] if states else []
         ctx.save_for_backward(*w_col, *x_col, *amaxes)
         ctx.counts = len(w_col), len(x_col)
         ctx.recipe, ctx.states, ctx.has_bias = recipe, states, bias is not None
-        x_row = quantize(x, recipe.input, scale=x_scale)
-        w_row = quantize_weight(weight, recipe.weight, scale=w_scale)
         return gemm(x_row, w_row, bias, dtype)
 
     @staticmethod
@@ -50,13 +52,13 @@ class QuantizedLinear(torch.autograd.Function):
         recipe, states, saved = ctx.recipe, ctx.states, list(ctx.saved_tensors)
         n_w, n_x = ctx.counts
         scale = states[2].scale if states else None
-        dgrad = wgrad = bgrad = None
+        dgrad = wgrad = bgrad = dy_row = None
         if n_w:
             dy_row = quantize(dy, recipe.grad_output, scale=scale)
             w_col = unflatten(saved[:n_w], recipe.weight, dy_row.shape[1])
             dgrad = gemm(dy_row, w_col, dtype=dy.dtype)
         if n_x:
-            dy_col = quantize(dy, recipe.grad_output, columnwise=True, scale=scale)
+            dy_col = _columnwise(dy, recipe.grad_output, scale, dy_row)
             x_col = unflatten(saved[n_w : n_w + n_x], recipe.input, dy_col.shape[1])
             wgrad = gemm(dy_col, x_col, dtype=dy.dtype)
         if ctx.has_bias:
@@ -64,6 +66,13 @@ class QuantizedLinear(torch.autograd.Function):
         if states:
             end_step(states, [*saved[-2:], amax_of(dy)])
         return dgrad, wgrad, bgrad, None, None, None, None, None
+
+
+def _columnwise(x: Tensor, spec: Spec, scale: Tensor | None, row: Quantized | None) -> Quantized:
+    """The CPU would transpose x first, so it transposes the codes where those are the same."""
+    if row and transposes(spec) and x.is_cpu and has_memory(x):
+        return row.transposed()
+    return quantize_weight(x, spec, columnwise=True, scale=scale)
 
 
 def end_step(states: States, amaxes: list[Tensor]) -> None:

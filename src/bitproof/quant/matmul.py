@@ -51,8 +51,9 @@ def _on_cpu(left: Quantized, right: Quantized, bias: Tensor | None, dtype: torch
             q.spec.format,
             q.block_factors() if microscaled else None,
             (1, width),
+            left=is_left,
         )
-        for q in (left, right)
+        for q, is_left in ((left, True), (right, False))
     )
     runs, scales, factors = None, None, None
     if isinstance(left.spec, NVFP4Scaling):

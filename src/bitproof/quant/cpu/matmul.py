@@ -4,6 +4,8 @@ A product of two codes is exact, and every sum runs in the order of K. The bits 
 neither the CPU, the number of threads nor the other rows, as those of a BLAS would.
 """
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -30,19 +32,25 @@ from bitproof.quant.cpu.memory import empty
 from bitproof.recipes import Tile
 
 _ROWS = 8  # of the sums that stay in registers
-_PANEL = 32  # rows of an operand that are stored interleaved, k by k
-_DEPTH = 256  # of the part of a panel that stays in the first-level cache
-_BLOCK = 128  # rows and columns of the product that are one thread's at a time
+_PANEL = 32  # columns of those sums
+_DEPTH = 256  # of the left operand's rows that stay in the first-level cache
+_BLOCK = 256  # rows and columns of the product that are one thread's at a time, at most
 # E8M0 codes under which a product of two scaled elements is exact, and a long sum finite.
 _MX_LEAST, _MX_MOST = 127 - 50, 127 + 32
 
 
-def panels(codes: Tensor, depth: int, fmt: Format, factors: Tensor | None, tile: Tile) -> Tensor:
-    """The values, times any factors, as [panels, K * _PANEL]. The last row repeats to fill up."""
+def panels(
+    codes: Tensor, depth: int, fmt: Format, factors: Tensor | None, tile: Tile, *, left: bool
+) -> Tensor:
+    """The values, times any factors, as [panels, K * _PANEL]. The last row repeats to fill up.
+
+    A panel of the right operand is stored k by k. One of the left is so for each _ROWS rows.
+    """
     count, padded = -(-len(codes) // _PANEL), depth + -depth % LANES
     out = empty(count, padded * _PANEL, torch.float32)
     factors = None if factors is None else factors.contiguous()
-    _interleave(count, out.shape[1], codes.contiguous(), factors, out, depth, fmt=fmt, tile=tile)
+    options = {"fmt": fmt, "tile": tile, "height": _ROWS if left else _PANEL}
+    _interleave(count, out.shape[1], codes.contiguous(), factors, out, depth, **options)
     return out
 
 
@@ -56,6 +64,7 @@ def _interleave(
     *,
     fmt: Format,
     tile: Tile,
+    height: int,
 ) -> None:
     for k in loop(0, depth, LANES):
         for half in loop(0, _PANEL, LANES):
@@ -65,8 +74,16 @@ def _interleave(
                 square = [
                     v * of_tile(factors, tile, r, k) for v, r in zip(square, rows, strict=True)
                 ]
-            for i, line in enumerate(transposed(square)):
-                out[panel, (k + i) * _PANEL + half] = line
+            lines, step = transposed(square), min(height, LANES)
+            for first in range(0, LANES, step):
+                strip = _strip(replace(out, ragged=False), panel * _PANEL + half + first, height)
+                for i, line in enumerate(lines):
+                    strip[0, (k + i) * height] = line.pick(range(first, first + step))
+
+
+def _strip(panels: Matrix, row: Value, height: int) -> Matrix:
+    """Element k of this row is at [0, k * height], and those of the next rows follow it."""
+    return panels.at(0, row // height * (panels.columns * height // _PANEL) + (row & height - 1))
 
 
 def multiply(
@@ -90,12 +107,12 @@ def multiply(
         left, right = (
             torch.nn.functional.pad(s.t(), (0, -len(s) % _PANEL)).contiguous() for s in scales
         )
-    down, across = (-(-size // _BLOCK) for size in total.shape)
+    block = _BLOCK if total.numel() >= 4 * torch.get_num_threads() * _BLOCK**2 else _BLOCK // 2
+    down, across = (-(-size // block) for size in total.shape)
     lanes = _PANEL if "+avx512f" in jit.target()[1] else 8
     options = {"width": width or _DEPTH, "lanes": lanes, "right_first": right_first}
-    _multiply(
-        down * across, 2**10 * depth, a, b, left, right, total, rows, depth, across, **options
-    )
+    sizes = rows, depth, block, across
+    _multiply(down * across, 2**10 * depth, a, b, left, right, total, *sizes, **options)
     return total
 
 
@@ -109,20 +126,19 @@ def _multiply(
     total: Matrix,
     rows: Value,
     depth: Value,
+    block: Value,
     across: Value,
     *,
     width: int,
     lanes: int,
     right_first: bool,
 ) -> None:
-    top, left = item // across * _BLOCK, (item - item // across * across) * _BLOCK
+    top, left = item // across * block, (item - item // across * across) * block
     stride, zero = width * max(_DEPTH // width, 1), constant(0.0, F32, lanes)
     for start in loop(0, depth, stride):
-        for column in loop(left, minimum(left + _BLOCK, total.columns), lanes):
-            for row in loop(top, minimum(top + _BLOCK, rows), _ROWS):
-                ours, theirs = (
-                    m.at(i // _PANEL, i & _PANEL - 1) for m, i in ((a, row), (b, column))
-                )
+        for row in loop(top, minimum(top + block, rows), _ROWS):
+            for column in loop(left, minimum(left + block, total.columns), lanes):
+                ours, theirs = _strip(a, row, _ROWS), _strip(b, column, _PANEL)
                 sums = [Variable(zero) for _ in range(_ROWS)]
                 with when(start > 0):
                     for i, so_far in enumerate(sums):
@@ -131,11 +147,11 @@ def _multiply(
                     parts = [Variable(zero) for _ in range(_ROWS)]
                     for k in loop(first, minimum(first + width, depth)):
                         line = theirs.load(0, k * _PANEL, lanes)
-                        ours.prefetch(0, k * _PANEL)
+                        ours.prefetch(0, k * _ROWS)
                         for at in range(0, lanes, LANES):
                             theirs.prefetch(0, k * _PANEL + at)
                         for i, part in enumerate(parts):
-                            value = ours[0, k * _PANEL + i]
+                            value = ours[0, k * _ROWS + i]
                             part.value = fma(line, value, part.value, exact_product=True)
                     for i, (so_far, part) in enumerate(zip(sums, parts, strict=True)):
                         if a_scales and b_scales:
