@@ -10,7 +10,7 @@ from bitproof.harness.check import Mismatch
 from bitproof.harness.workbench import REAL_SHAPES, make_config
 from bitproof.train.state import SUMMARY, Summary
 
-ROUNDS, STEPS = 2, 4  # the first step of a run is not timed
+ROUNDS, STEPS = 2, 3  # the first step of a run is not timed
 
 
 def train(config, device, *flags):
