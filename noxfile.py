@@ -1,5 +1,6 @@
 """One session for each suite. Options follow `--`: nox -s numerics -- --recipe mxfp8"""
 
+from importlib.util import find_spec
 from pathlib import Path
 
 import nox
@@ -69,6 +70,13 @@ if Path("scripts").is_dir():  # in a checkout, and not in an image
         """Builds an image, and runs in it all that needs no accelerator."""
         session.run("scripts/build-image", target)
         session.run("scripts/test-image", target)
+
+    @nox.session
+    def hunt(session: nox.Session) -> None:
+        """Property-based searches for faults in the installed torch, torchao or torch-xla."""
+        names = ["torch_xla"] if find_spec("torch_xla") else ["torch", "torchao"]
+        files = [f"tests/hunt/test_{name}.py" for name in names]
+        session.run("pytest", "-m", "slow", *files, *session.posargs)
 
     @nox.session(name="false-alarms")
     def false_alarms(session: nox.Session) -> None:

@@ -1,0 +1,60 @@
+"""Searches for inputs on which torch-xla differs from the oracle, beyond its known findings."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from searching import dtypes, matrices, search, subject
+
+from bitproof import oracle
+from bitproof.harness.arrays import to_numpy, to_torch
+from bitproof.harness.check import Check
+from bitproof.oracle import bounds
+from bitproof.oracle.clipping import clipped, total_norm
+from bitproof.quant.elements import FP8_DTYPES
+
+pytestmark = [pytest.mark.slow, pytest.mark.xla]
+SHAPES = st.sampled_from([(1, 1), (3, 37)])  # each is a program of its own
+
+
+@pytest.fixture(scope="module")
+def xla():
+    return subject("torch_xla", "xla")
+
+
+@search
+@given(st.sampled_from(list(FP8_DTYPES)), matrices(SHAPES, dtypes, (-20, 16)))
+@np.errstate(all="ignore")
+def test_cast(xla, fmt, x):
+    """A code is the right one, or the one that xla-cast-rounds-twice explains."""
+    got, once, twice = xla.cast(x, fmt), oracle.cast(x, fmt), oracle.cast(x.astype(np.float16), fmt)
+    Check().same_bits("codes", got, np.where(got == twice, twice, once), fmt, source=x)
+
+
+@search
+@given(matrices(SHAPES, dtypes))
+def test_amax(xla, x):
+    """The first step of every scale."""
+    got = to_numpy(xla.tensor(x).abs().amax().float())
+    Check().same_bits("amax", got.reshape(1), np.abs(x.astype(np.float32)).max().reshape(1))
+
+
+@settings(search, max_examples=300)
+@given(
+    st.lists(matrices(SHAPES, st.just(np.float32), (-30, 30), False), min_size=1, max_size=2),
+    st.sampled_from([1, 2, 3, math.inf]),
+    st.sampled_from([2.0**-20, 0.3, 2.0**20]),
+)
+def test_clip(xla, grads, p, max_norm):
+    parameters = [to_torch(0 * grad, xla.device).requires_grad_() for grad in grads]
+    for parameter, grad in zip(parameters, grads, strict=True):
+        parameter.grad = xla.tensor(grad)
+    got = float(to_numpy(torch.nn.utils.clip_grad_norm_(parameters, max_norm, p)))
+    check, want = Check(), total_norm(grads, p)
+    error = bounds.summation_error(sum(grad.size for grad in grads), bounds.FLOAT32_BITS)
+    check.at_most("norm", abs(got - want), error * want)
+    for parameter, grad in zip(parameters, grads, strict=True):
+        check.within("gradient", to_numpy(parameter.grad), clipped(grad, got, max_norm, np.float32))
