@@ -5,7 +5,8 @@ import math
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from helpers import ROOT
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from searching import dtypes, matrices, search, subject
 
@@ -37,9 +38,21 @@ def test_cast(xla, fmt, x):
 @search
 @given(matrices(SHAPES, dtypes))
 def test_amax(xla, x):
-    """The first step of every scale."""
-    got = to_numpy(xla.tensor(x).abs().amax().float())
-    Check().same_bits("amax", got.reshape(1), np.abs(x.astype(np.float32)).max().reshape(1))
+    """The first step of every scale. XLA drops NaN, and flushes subnormals."""
+    sizes = np.abs(x.astype(np.float32))
+    assume(np.finfo(np.float32).smallest_normal <= np.fmax.reduce(sizes, None))
+    got = to_numpy(xla.tensor(x).abs().amax((0, 1)).float())
+    assert got == np.nanmax(sizes) or (np.isnan(got) and np.isnan(sizes).any())
+
+
+@pytest.mark.parametrize("line", [-2, -1], ids=["no_dim", "nan"])
+def test_the_reproducer_in_the_docs(line):
+    code = (ROOT / "docs/findings.md").read_text().split("```python\n")[1].partition("\n```")[0]
+    lines = code.splitlines()
+    program = "\n".join([*lines[:-2], lines[line]])
+    exec(program.replace("torch_xla.device()", "'cpu'"), {})
+    with pytest.raises(AssertionError):
+        exec(program, {})
 
 
 @settings(search, max_examples=300)
@@ -55,6 +68,7 @@ def test_clip(xla, grads, p, max_norm):
     got = float(to_numpy(torch.nn.utils.clip_grad_norm_(parameters, max_norm, p)))
     check, want = Check(), total_norm(grads, p)
     error = bounds.summation_error(sum(grad.size for grad in grads), bounds.FLOAT32_BITS)
+    error += bounds.UNIT * abs(math.log(want or 1))  # the exponent 1/p is rounded to float32
     check.at_most("norm", abs(got - want), error * want)
     for parameter, grad in zip(parameters, grads, strict=True):
         check.within("gradient", to_numpy(parameter.grad), clipped(grad, got, max_norm, np.float32))
