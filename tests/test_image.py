@@ -11,6 +11,8 @@ from containers import finish, locked_down, run, started
 from helpers import ROOT, read_reports
 from huggingface_hub import hf_hub_download
 
+from bitproof.cli import main
+
 pytestmark = pytest.mark.image
 NUMERICS = ["nox", "-s", "numerics"]
 
@@ -43,6 +45,7 @@ def test_numerics_as_typed_and_locked_down_give_the_same_bits(tmp_path, results)
     assert junit.tests > 1000
     assert first.stack["image"].startswith("build:")
     assert {c.id: c.digest for c in first.cases} == {c.id: c.digest for c in second.cases}
+    assert main(["diff", str(tmp_path / "numerics"), str(results / "numerics")]) == 0
 
 
 def test_an_unwritable_results_folder_is_named_before_any_test(results):

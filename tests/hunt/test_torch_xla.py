@@ -1,6 +1,7 @@
 """Searches for inputs on which torch-xla differs from the oracle, beyond its known findings."""
 
 import math
+import re
 
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ from bitproof.oracle.clipping import clipped, total_norm
 from bitproof.quant.elements import FP8_DTYPES
 
 pytestmark = [pytest.mark.slow, pytest.mark.xla]
+DOCS = (ROOT / "docs/findings.md").read_text()
 SHAPES = st.sampled_from([(1, 1), (3, 37)])  # each is a program of its own
 
 
@@ -45,11 +47,10 @@ def test_amax(xla, x):
     assert got == np.nanmax(sizes) or (np.isnan(got) and np.isnan(sizes).any())
 
 
-@pytest.mark.parametrize("line", [-2, -1], ids=["no_dim", "nan"])
-def test_the_reproducer_in_the_docs(line):
-    code = (ROOT / "docs/findings.md").read_text().split("```python\n")[1].partition("\n```")[0]
-    lines = code.splitlines()
-    program = "\n".join([*lines[:-2], lines[line]])
+@pytest.mark.parametrize(
+    "program", re.findall(r"(?s)```python\n(.*?)```", DOCS), ids=lambda p: str(len(p))
+)
+def test_a_reproducer_in_the_docs_fails_on_xla_alone(program):
     exec(program.replace("torch_xla.device()", "'cpu'"), {})
     with pytest.raises(AssertionError):
         exec(program, {})
@@ -62,6 +63,7 @@ def test_the_reproducer_in_the_docs(line):
     st.sampled_from([2.0**-20, 0.3, 2.0**20]),
 )
 def test_clip(xla, grads, p, max_norm):
+    grads.sort(key=lambda grad: -np.abs(grad).max())  # another order may get this one's program
     parameters = [to_torch(0 * grad, xla.device).requires_grad_() for grad in grads]
     for parameter, grad in zip(parameters, grads, strict=True):
         parameter.grad = xla.tensor(grad)
