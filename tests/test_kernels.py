@@ -126,6 +126,14 @@ def test_gemms(name, sizes):
             same(got, (gemm(a, b, bias, dtype), gemm(b, a, None, dtype)))
 
 
+@pytest.mark.parametrize("name", ["rowwise", "block", "mxfp8", "nvfp4"])
+def test_unrolling_changes_no_bit(name, monkeypatch):
+    a, b = (bitproof.quantize(torch.randn(rows, 300), name) for rows in (9, 33))
+    want = gemm(a, b)
+    monkeypatch.setattr("bitproof.quant.cpu.matmul._LONG", 0)
+    same([gemm(a, b)], [want])
+
+
 def test_extreme_mx_scales_are_multiplied_in_float64():
     a, b = (bitproof.quantize(torch.ones(2, 64), "mxfp8") for _ in range(2))
     a.scales["scale_e8m0"].fill_(254)

@@ -35,6 +35,8 @@ _ROWS = 8  # of the sums that stay in registers
 _PANEL = 32  # columns of those sums
 _DEPTH = 256  # of the left operand's rows that stay in the first-level cache
 _BLOCK = 256  # rows and columns of the product that are one thread's at a time, at most
+_STEPS = 4  # of K in one turn of the inner loop, once there is enough work to repay compiling them
+_LONG = 2**25  # products that are enough
 # E8M0 codes under which a product of two scaled elements is exact, and a long sum finite.
 _MX_LEAST, _MX_MOST = 127 - 50, 127 + 32
 
@@ -110,7 +112,10 @@ def multiply(
     block = _BLOCK if total.numel() >= 4 * torch.get_num_threads() * _BLOCK**2 else _BLOCK // 2
     down, across = (-(-size // block) for size in total.shape)
     lanes = _PANEL if "+avx512f" in jit.target()[1] else 8
-    options = {"width": width or _DEPTH, "lanes": lanes, "right_first": right_first}
+    width = width or _DEPTH
+    unrolled = total.numel() * depth >= _LONG and depth % _STEPS == width % _STEPS == 0
+    steps = _STEPS if unrolled else 1
+    options = {"width": width, "lanes": lanes, "steps": steps, "right_first": right_first}
     sizes = rows, depth, block, across
     _multiply(down * across, 2**10 * depth, a, b, left, right, total, *sizes, **options)
     return total
@@ -131,6 +136,7 @@ def _multiply(
     *,
     width: int,
     lanes: int,
+    steps: int,
     right_first: bool,
 ) -> None:
     top, left = item // across * block, (item - item // across * across) * block
@@ -145,14 +151,9 @@ def _multiply(
                         so_far.value = total.load(row + i, column, lanes)
                 for first in loop(start, minimum(start + stride, depth), width):
                     parts = [Variable(zero) for _ in range(_ROWS)]
-                    for k in loop(first, minimum(first + width, depth)):
-                        line = theirs.load(0, k * _PANEL, lanes)
-                        ours.prefetch(0, k * _ROWS)
-                        for at in range(0, lanes, LANES):
-                            theirs.prefetch(0, k * _PANEL + at)
-                        for i, part in enumerate(parts):
-                            value = ours[0, k * _ROWS + i]
-                            part.value = fma(line, value, part.value, exact_product=True)
+                    for k in loop(first, minimum(first + width, depth), steps):
+                        here = ours.at(0, k * _ROWS), theirs.at(0, k * _PANEL)
+                        _add_products(parts, *here, lanes, steps)
                     for i, (so_far, part) in enumerate(zip(sums, parts, strict=True)):
                         if a_scales and b_scales:
                             run = first // width
@@ -163,6 +164,19 @@ def _multiply(
                             so_far.value += part.value
                 for i, so_far in enumerate(sums):
                     total[row + i, column] = so_far.value
+
+
+def _add_products(
+    sums: list[Variable], ours: Matrix, theirs: Matrix, lanes: int, steps: int
+) -> None:
+    for k in range(steps):
+        line = theirs.load(0, k * _PANEL, lanes)
+        if k * _ROWS % LANES == 0:
+            ours.prefetch(0, k * _ROWS)
+        for at in range(0, lanes, LANES):
+            theirs.prefetch(0, k * _PANEL + at)
+        for i, part in enumerate(sums):
+            part.value = fma(line, ours[0, k * _ROWS + i], part.value, exact_product=True)
 
 
 def finish(
