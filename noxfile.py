@@ -72,6 +72,13 @@ if Path("scripts").is_dir():  # in a checkout, and not in an image
         session.run("scripts/test-image", target)
 
     @nox.session
+    def slow(session: nox.Session) -> None:
+        """The tests that CI has no time for. Needs an engine, docker-registry and the image."""
+        session.run("pytest", "-m", "slow and not xla", "--ignore=tests/hunt")
+        files = [f"tests/test_{name}.py" for name in ("faults", "train", "triton")]
+        session.run("images/tpu/local", "pytest", "-m", "slow and xla", *files)
+
+    @nox.session
     def hunt(session: nox.Session) -> None:
         """Property-based searches for faults in the installed torch, torchao or torch-xla."""
         names = ["torch_xla"] if find_spec("torch_xla") else ["torch", "torchao"]

@@ -58,7 +58,10 @@ GROUPS = {
     },
     "xla --ranks 2": {"F35": "training/{}-2ranks", "F36": "training/{}-2ranks"},
 }
-MARKS = {"xla --ranks 2": pytest.mark.xla, "e2e-fp8 --ranks 2": pytest.mark.slow}
+MARKS = {
+    "xla --ranks 2": [pytest.mark.xla, pytest.mark.slow],
+    "e2e-fp8 --ranks 2": pytest.mark.slow,
+}
 
 
 @pytest.mark.parametrize("group", [pytest.param(g, marks=MARKS.get(g, ())) for g in GROUPS])

@@ -53,6 +53,7 @@ def test_an_image_that_fails_its_test_is_not_pushed(repository):
     assert not docker.from_env().images.list(repository)
 
 
+@pytest.mark.slow
 def test_push_remove_pull_by_digest_and_run(repository, results):
     done, engine = publish(repository, "bitproof", "--version"), docker.from_env(timeout=600)
     assert done.returncode == 0, done.stderr
