@@ -75,7 +75,7 @@ if Path("scripts").is_dir():  # in a checkout, and not in an image
     def slow(session: nox.Session) -> None:
         """The tests that CI has no time for. Needs an engine, docker-registry and the image."""
         session.run("pytest", "-m", "slow and not xla", "--ignore=tests/hunt")
-        files = [f"tests/test_{name}.py" for name in ("faults", "train", "triton")]
+        files = "tests/test_faults.py", "tests/test_train.py"
         session.run("images/tpu/local", "pytest", "-m", "slow and xla", *files)
 
     @nox.session

@@ -63,11 +63,7 @@ cuda.encode(x.float(), one, (16, 16), E2M1, x.byte(), keep_zeros=True)
 
 
 @pytest.mark.parametrize(
-    ("script", "interpret"),
-    [
-        pytest.param(INTERPRETED, "1", id="bits", marks=pytest.mark.slow),
-        pytest.param(COMPILED, "0", id="ptx"),
-    ],
+    ("script", "interpret"), [(INTERPRETED, "1"), (COMPILED, "0")], ids=["bits", "ptx"]
 )
 def test_kernels(script, interpret, tmp_path):
     assert find_spec("triton")
