@@ -40,7 +40,7 @@ def setups(recipe, world, full):
     yield "cut_blocks", Setup(48 * world)
     yield "bf16", Setup(even, dtype="bf16")
     if world % 2 or full or world > 4:
-        yield "uneven", Setup(22 * world - 2)
+        yield "uneven", Setup(22 * world - min(world - 1, 2))
         yield "empty_shard", Setup(world - 1)
     if world == 2 or full or world > 4:
         yield "no_bias", Setup(even, bias=False)
