@@ -9,7 +9,7 @@ import sys
 
 import pytest
 import transformers
-from helpers import ROOT, command
+from helpers import ROOT, command, run_suite
 
 from bitproof.harness.workbench import make_config
 from bitproof.train.state import SUMMARY, Summary, read_state
@@ -66,6 +66,12 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_the_last_checkpoint(c
     assert "Traceback" not in output
     assert read_state(tmp_path / "checkpoint-1").global_step == 1
     assert not {"checkpoint-9", "model.safetensors"} & {file.name for file in tmp_path.iterdir()}
+
+
+def test_a_recipe_with_a_quantizer_and_no_layer_is_unavailable_and_not_a_failure(tmp_path):
+    run = run_suite(tmp_path, "--backend=torchao", "--recipe=nvfp4", suite="e2e-fp8")
+    assert run.code == 3, run.output
+    assert "needs Blackwell" in run.report.cause
 
 
 def test_a_checkpoint_of_version_1_resumes(tmp_path, monkeypatch):

@@ -62,7 +62,10 @@ class Plan:
         }
         for subject in subjects:
             for recipe in self.recipes if hasattr(subject.backend, "quantize") else ():
-                if reason := subject.unavailable(recipe):
+                reason = subject.unavailable(recipe)
+                if not reason and options.suite == "e2e-fp8":
+                    reason = subject.untrainable(recipe)
+                if reason:
                     self.unavailable[subject.name, recipe.name] = reason
                 else:
                     self.offered.append((subject, subject.recipe(recipe)))

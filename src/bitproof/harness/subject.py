@@ -62,6 +62,17 @@ class Subject:
         except Unsupported as reason:
             return str(reason)
 
+    def untrainable(self, recipe: Recipe) -> str | None:
+        """Why it has no layer for a recipe, though it may have the quantizer."""
+        try:
+            if linear := getattr(self.backend, "linear", None):  # it may have `convert` alone
+                linear(torch.nn.Linear(128, 128, device=self.device), self.recipe(recipe))
+        except Unsupported as reason:
+            return str(reason)
+        except Exception:
+            return None
+        return None
+
     def arithmetic(self, recipe: Recipe | None) -> Arithmetic:
         is_native = getattr(self.backend, "is_native", None)
         if is_native is None:
