@@ -8,7 +8,7 @@ from pathlib import Path
 import jsonschema
 from junitparser import JUnitXml
 
-from bitproof.harness.report.model import Report
+from bitproof.report.model import Report
 
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared"

@@ -2,8 +2,9 @@
 
 import math
 
-from bitproof.harness.report import files
-from bitproof.harness.report.model import Case, Map, Measure, Report
+from bitproof.judge.results import Case, Map, Measure
+from bitproof.report import files
+from bitproof.report.model import Report
 
 MARKUP = (
     "<script>alert(1)</script><img src=x onerror=alert(1)></pre></svg></style>\" onclick='x' ]]>&"

@@ -13,9 +13,9 @@ import torch
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
+from sample_model import EOS, make_config
 
 from bitproof.errors import BadInput
-from bitproof.harness.workbench import EOS, make_config
 from bitproof.train.batches import IGNORED, Batches, Position, pack
 from bitproof.train.config import Dataset
 from bitproof.train.resolve import load_config

@@ -12,15 +12,16 @@ from ranks import on_ranks
 from bitproof.backends import Unsupported
 from bitproof.errors import BadInput
 from bitproof.faults.quantizers import SkipsNaN
-from bitproof.harness.check import Check, Mismatch
-from bitproof.harness.findings import all_findings, findings_for, read_findings, with_own
-from bitproof.harness.quantizer import check_quantizer
-from bitproof.harness.report.model import Case
-from bitproof.harness.subject import Subject
-from bitproof.harness.verdicts import conclude
+from bitproof.judge.backend import BackendUnderTest
+from bitproof.judge.check import Check, Mismatch
+from bitproof.judge.findings import findings_for, with_own
+from bitproof.judge.quantizer import check_quantizer
+from bitproof.judge.results import Case
+from bitproof.judge.verdicts import conclude
 from bitproof.recipes import MXScaling
+from bitproof.stored.findings import read_findings, stock_findings
 
-TORCHAO = findings_for("torchao", "0.18.0", "cpu")
+TORCHAO = findings_for(stock_findings(), "torchao", "0.18.0", "cpu")
 OWN = (ROOT / "examples/my_findings.toml").read_text()
 DOCS = (ROOT / "docs/findings.md").read_text()
 
@@ -38,7 +39,7 @@ def failing_line(reproducer):
     "finding",
     [
         pytest.param(f, id=f.id, marks=[pytest.mark.xla] * (f.backend == "torch_xla"))
-        for f in all_findings()
+        for f in stock_findings()
     ],
 )
 def test_the_reproducer_fails_on_its_last_line(finding):
@@ -49,7 +50,7 @@ def test_the_reproducer_fails_on_its_last_line(finding):
 
 def test_findings_hold_for_their_versions_only():
     assert TORCHAO
-    assert not findings_for("torchao", "0.19.0", "cpu")
+    assert not findings_for(stock_findings(), "torchao", "0.19.0", "cpu")
 
 
 def test_a_fix_upstream_shows():
@@ -66,12 +67,11 @@ def test_another_error_in_an_expected_case_is_not_excused():
 
 
 def test_a_fault_outside_the_trigger_is_not_excused():
-    subject = Subject("other", SkipsNaN(), torch.device("cpu"))
-    subject.findings = TORCHAO
+    backend = BackendUnderTest("other", SkipsNaN(), torch.device("cpu"), TORCHAO)
     x = np.full((2, 32), 2.0**-120, np.float32)
     x[1, 0] = np.nan
     with pytest.raises(Mismatch, match=r"First at \[1, 0\]"):
-        check_quantizer(Check(), subject, x, MXScaling())
+        check_quantizer(Check(), backend, x, MXScaling())
 
 
 def test_a_case_that_compares_nothing_is_an_error():
@@ -80,7 +80,7 @@ def test_a_case_that_compares_nothing_is_an_error():
 
 def test_the_docs_list_every_finding_with_its_versions():
     rows = re.findall(r"^\| `(\S+)` \| ([\d.]+) \| .+ \| .+ \| .+ \|$", DOCS, re.MULTILINE)
-    assert sorted(rows) == sorted((f.id, f.versions.strip("=.*")) for f in all_findings())
+    assert sorted(rows) == sorted((f.id, f.versions.strip("=.*")) for f in stock_findings())
     assert OWN in DOCS
 
 

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import bitproof
 from bitproof import oracle
-from bitproof.harness.arrays import to_numpy
+from bitproof.judge.arrays import to_numpy
 from bitproof.oracle.norm import Norm
 from bitproof.recipes import RECIPES
 

@@ -15,10 +15,10 @@ from PIL import Image
 from samples import case, hostile, report, saved, training
 
 from bitproof.cli import main
-from bitproof.harness.check import Check, Mismatch, map_of
-from bitproof.harness.report import charts, files
-from bitproof.harness.report.model import MAP_COLUMNS, MAP_ROWS
-from bitproof.harness.verdicts import conclude
+from bitproof.judge.check import Check, Mismatch, map_of
+from bitproof.judge.results import MAP_COLUMNS, MAP_ROWS
+from bitproof.judge.verdicts import conclude
+from bitproof.report import charts, files
 
 ACTIVE = {"script", "img", "iframe", "link", "object", "embed", "form"}
 MAP_RED, FIRST_LINE, SECOND_LINE = (0xE5, 0x32, 0x2D), (0x1F, 0x78, 0xD1), (0xE0, 0x86, 0x00)

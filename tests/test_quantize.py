@@ -13,10 +13,10 @@ from hypothesis.extra.numpy import array_shapes, arrays
 import bitproof
 from bitproof import oracle
 from bitproof.formats import E2M1, E4M3, E5M2
-from bitproof.harness.arrays import DTYPES, to_numpy, to_torch
-from bitproof.harness.check import Check
-from bitproof.harness.quantizer import wrong_elements
-from bitproof.harness.subject import from_backend
+from bitproof.judge.arrays import DTYPES, to_numpy, to_torch
+from bitproof.judge.backend import from_backend
+from bitproof.judge.check import Check
+from bitproof.judge.quantizer import check_quantized
 from bitproof.oracle.gemm import fma
 from bitproof.quant import gemm, matmul
 from bitproof.recipes import (
@@ -67,7 +67,7 @@ tensors = st.builds(
 def test_runtime_equals_oracle(x, spec, columnwise):
     q = bitproof.quantize(to_torch(np.asarray(x)), spec, columnwise=columnwise)
     want = oracle.quantize(np.asarray(x), spec, columnwise=columnwise)
-    assert not wrong_elements(Check(), "q", from_backend(q, spec), want).any()
+    check_quantized(Check(), np.asarray(x), from_backend(q, spec), columnwise=columnwise)
     assert q.dequantize().shape == (want.shape if columnwise else x.shape)
     Check().same_bits("values", to_numpy(q.dequantize()).reshape(want.shape), want.dequantize())
 

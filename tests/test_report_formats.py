@@ -5,8 +5,9 @@ import pytest
 from helpers import ROOT, SCHEMA
 from junitparser import JUnitXml
 
-from bitproof.harness.report.files import junit
-from bitproof.harness.report.model import Case, Report
+from bitproof.judge.results import Case
+from bitproof.report.files import junit
+from bitproof.report.model import Report
 
 
 def test_the_committed_schema_is_current():

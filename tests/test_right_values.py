@@ -10,8 +10,8 @@ from torch.utils.checkpoint import checkpoint
 import bitproof
 from bitproof import oracle
 from bitproof.formats import E4M3
-from bitproof.harness.arrays import to_numpy
-from bitproof.harness.subject import from_backend
+from bitproof.judge.arrays import to_numpy
+from bitproof.judge.backend import from_backend
 from bitproof.quant import gemm, layouts
 from bitproof.quant.elements import e8m0_reciprocal
 from bitproof.recipes import RECIPES, DelayedScaling, MXScaling, NVFP4Scaling, Recipe

@@ -8,7 +8,7 @@ from helpers import run_suite
 from safetensors.torch import save_file
 
 from bitproof.errors import BadInput
-from bitproof.harness.tensors import list_tensors
+from bitproof.stored.tensors import list_tensors
 
 
 def test_a_model_folder_of_odd_tensors(tmp_path):

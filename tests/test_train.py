@@ -10,8 +10,8 @@ import sys
 import pytest
 import transformers
 from helpers import ROOT, command, run_suite
+from sample_model import make_config
 
-from bitproof.harness.workbench import make_config
 from bitproof.train.state import SUMMARY, Summary, read_state
 
 SHORT = "--no-torch-compile", "--max-steps=3"

@@ -1,13 +1,18 @@
-"""torchrun's rendezvous options, and which node leads. Loads no torch."""
+"""torchrun's rendezvous options, and which node leads. Importing this module loads no torch."""
 
 import argparse
 import os
 import socket
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from pydantic import BaseModel
 
 from bitproof.errors import BadInput, CannotRun
+
+if TYPE_CHECKING:
+    from torch.distributed.launcher.api import LaunchConfig
 
 LOOPBACK = "127.0.0.1"
 MAX_RANKS = 4096
@@ -30,7 +35,7 @@ class Cluster(BaseModel):
     nproc_per_node: int | None = None
     node_rank: int | None = None
     host: str = LOOPBACK
-    port: int = 0  # any free one
+    port: int = 0  # 0 takes any free port
     rdzv_id: str = "none"
     local_addr: str | None = None
 
@@ -43,11 +48,29 @@ class Cluster(BaseModel):
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
     def environment(self) -> dict[str, str]:
-        """For ranks. A container's own host name may not resolve, and gloo would then hang."""
+        """The ranks' environment. gloo hangs where a container's host name does not resolve."""
         defaults = {"OMP_NUM_THREADS": "1"}
         if self.on_loopback and "lo" in dict(map(reversed, socket.if_nameindex())):  # type: ignore[arg-type]
             defaults["GLOO_SOCKET_IFNAME"] = "lo"
         return defaults | dict(os.environ)
+
+    def launch_config(
+        self, per_node: int, device: str, logs: Path, **rendezvous: Any
+    ) -> "LaunchConfig":
+        """torchrun's settings for a job of fixed size. `rendezvous` says how its nodes meet."""
+        from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
+        from torch.distributed.launcher.api import LaunchConfig
+
+        return LaunchConfig(
+            min_nodes=self.nnodes,
+            max_nodes=self.nnodes,
+            nproc_per_node=per_node,
+            rdzv_endpoint=self.endpoint,
+            max_restarts=0,
+            start_method="fork" if device == "cpu" else "spawn",  # a GPU's state does not fork
+            logs_specs=DefaultLogsSpecs(log_dir=str(logs)),
+            **rendezvous,
+        )
 
     def claim(self) -> socket.socket | None:
         """The listening socket of the endpoint if this node leads, and None if it follows."""
@@ -89,11 +112,13 @@ def from_arguments(args: argparse.Namespace) -> Cluster:
     if args.rdzv_endpoint:
         try:
             url = urlsplit(f"//{args.rdzv_endpoint}")
-            host, port = url.hostname, 29400 if url.port is None else url.port
+            host = url.hostname
+            port = 29400 if url.port is None else url.port
         except ValueError as error:
             raise BadInput(f"--rdzv-endpoint {args.rdzv_endpoint}: {error}") from None
     else:
-        host, port = args.master_addr, 29500 if args.master_port is None else args.master_port
+        host = args.master_addr
+        port = 29500 if args.master_port is None else args.master_port
     if not host or not 0 < port < 2**16:
         raise BadInput("several nodes need --rdzv-endpoint HOST:PORT, with a port in 1..65535")
     cluster.host, cluster.port = host, port

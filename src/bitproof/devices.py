@@ -11,12 +11,12 @@ if TYPE_CHECKING:
 
 
 def default_device() -> str:
-    """The one that the image promises."""
+    """The device that the image was built for, or the CPU outside an image."""
     return os.environ.get("BITPROOF_DEVICE") or "cpu"
 
 
 def open_device(name: str) -> "torch.device":
-    """The device, or the reason why it cannot be used. There is no fallback."""
+    """The device. If it cannot be used this raises with the reason, and never falls back."""
     import torch
 
     try:
@@ -45,7 +45,7 @@ def xla_platform() -> str:
 
 
 def find_xla() -> None:
-    """Import torch-xla and see that its platform is here. This claims no chip and loads no libtpu.
+    """Import torch-xla and check that its platform is here, without claiming a chip.
 
     Left to itself, torch-xla falls back to the CPU when there is no TPU.
     """

@@ -1,13 +1,13 @@
 """Element formats, as plain data."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from bitproof.errors import unknown
 
 
 @dataclass(frozen=True, repr=False)
 class Format:
-    """A small floating-point format. A code is its bit pattern, held in the low bits of a byte."""
+    """A small floating-point format. A code is the bit pattern of one value."""
 
     name: str
     bits: int
@@ -16,15 +16,23 @@ class Format:
     emax: int  # exponent of the largest finite value
     max: float
     nan_code: int | None
+    # How codes are packed: this many neighbours in a row share a byte, the first in the low bits.
+    codes_per_byte: int = field(default=1, compare=False)
 
     def __repr__(self) -> str:
         return self.name.upper()
 
+    def packed_bytes(self, columns: int) -> int:
+        """The bytes that one packed row of this many codes takes."""
+        return (columns + self.codes_per_byte - 1) // self.codes_per_byte
+
 
 E4M3 = Format("e4m3", bits=8, mantissa_bits=3, emin=-6, emax=8, max=448.0, nan_code=0x7F)
 E5M2 = Format("e5m2", bits=8, mantissa_bits=2, emin=-14, emax=15, max=57344.0, nan_code=0x7F)
-E2M1 = Format("e2m1", bits=4, mantissa_bits=1, emin=0, emax=2, max=6.0, nan_code=None)
-# Scales only: unsigned powers of two, with no zero.
+E2M1 = Format(
+    "e2m1", bits=4, mantissa_bits=1, emin=0, emax=2, max=6.0, nan_code=None, codes_per_byte=2
+)
+# Only scales use this one. It has unsigned powers of two, and no zero.
 E8M0 = Format("e8m0", bits=8, mantissa_bits=0, emin=-127, emax=127, max=2.0**127, nan_code=0xFF)
 
 ELEMENT_FORMATS = {fmt.name: fmt for fmt in (E4M3, E5M2, E2M1)}

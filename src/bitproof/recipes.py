@@ -11,7 +11,7 @@ from functools import cache
 from typing import Any, ClassVar, Literal, get_args, get_origin
 
 from bitproof.errors import BadInput, unknown
-from bitproof.formats import E2M1, E4M3, E5M2, Format, element_format
+from bitproof.formats import E2M1, E4M3, E5M2, E8M0, Format, element_format
 
 # Rows and columns that share one scale. None spans the whole dimension.
 Tile = tuple[int | None, int | None]
@@ -23,6 +23,20 @@ MXRule = Literal["rceil", "floor", "ceil", "even"]
 HADAMARD_SIGNS = (1, 1, 1, -1, 1, -1, -1, -1, -1, -1, -1, 1, -1, 1, -1, -1)
 # Random bits per element in stochastic rounding, as in Transformer Engine.
 RANDOM_BITS = 8
+# The largest value that an NVFP4 code times its block scale can have.
+NVFP4_RANGE = E4M3.max * E2M1.max
+
+
+@dataclass(frozen=True)
+class Scale:
+    """One of the scales that are stored beside the codes: a matrix with one entry per tile."""
+
+    name: str  # its key in `Quantized.scales`
+    format: Format | None  # its entries are codes of this format, or float32 values if None
+    # Multiplying by the scale decodes a code, or encodes a value. Dividing does the other.
+    direction: Literal["decode", "encode"]
+    tile: Tile  # the elements that one entry covers
+    unit: float = 1.0  # the entry that stands for a factor of 1
 
 
 def _require(holds: bool, message: str) -> None:
@@ -46,7 +60,6 @@ class _Spec:
                 _require(isinstance(value, bool), f"{item.name} must be a bool, not {value!r}")
             if item.type is Format:
                 value = element_format(value)
-                _require(value.bits == 8, f"{type(self).__name__} needs E4M3 or E5M2, not {value}")
             if item.name == "tile":
                 _require(
                     isinstance(value, tuple | list)
@@ -58,6 +71,19 @@ class _Spec:
             object.__setattr__(self, item.name, value)
             values[item.name] = value.name if isinstance(value, Format) else value
         object.__setattr__(self, "key", json.dumps(values))
+
+    @property
+    def scales(self) -> tuple[Scale, ...]:
+        """The scale of each tile, and then any scale of the whole tensor."""
+        raise NotImplementedError
+
+    @property
+    def scale_names(self) -> tuple[str, ...]:
+        return tuple(scale.name for scale in self.scales)
+
+
+def _require_fp8(spec: "FloatScaling | DelayedScaling") -> None:
+    _require(spec.format.bits == 8, f"{type(spec).__name__} needs E4M3 or E5M2, not {spec.format}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,11 +100,14 @@ class FloatScaling(_Spec):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        _require_fp8(self)
         _require(0 <= self.epsilon < math.inf, f"epsilon must be finite and >= 0: {self.epsilon}")
 
     @property
-    def scale_names(self) -> tuple[str, ...]:
-        return ("scale_inv",) if self.convention == "te" else ("scale",)
+    def scales(self) -> tuple[Scale, ...]:
+        if self.convention == "te":
+            return (Scale("scale_inv", None, "decode", self.tile),)
+        return (Scale("scale", None, "encode", self.tile),)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,7 +116,6 @@ class DelayedScaling(_Spec):
 
     kind: ClassVar[str] = "delayed"
     tile: ClassVar[Tile] = (None, None)
-    scale_names: ClassVar[tuple[str, ...]] = ("scale_inv",)
     format: Format = E4M3
     margin: int = 0  # bits of headroom
     history_len: int = 1024
@@ -95,21 +123,29 @@ class DelayedScaling(_Spec):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        _require_fp8(self)
         _require(1 <= self.history_len <= 2**20, f"history_len {self.history_len} not in 1..2^20")
         _require(abs(self.margin) <= 100, f"margin {self.margin} not in -100..100")
+
+    @property
+    def scales(self) -> tuple[Scale, ...]:
+        return (Scale("scale_inv", None, "decode", self.tile),)
 
 
 @dataclass(frozen=True, kw_only=True)
 class MXScaling(_Spec):
-    """MXFP8: one E8M0 scale per 32 elements of a row."""
+    """Microscaling: elements of any format, with one E8M0 scale per 32 elements of a row."""
 
     kind: ClassVar[str] = "mx"
     tile: ClassVar[Tile] = (1, 32)
-    scale_names: ClassVar[tuple[str, ...]] = ("scale_e8m0",)
     format: Format = E4M3
     rule: MXRule = "rceil"
     # An infinite amax makes the block NaN, or gets a finite scale under which it saturates.
     on_inf: Literal["nan", "saturate"] = "nan"
+
+    @property
+    def scales(self) -> tuple[Scale, ...]:
+        return (Scale("scale_e8m0", E8M0, "decode", self.tile),)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -128,8 +164,12 @@ class NVFP4Scaling(_Spec):
         _require(self.tile in ((1, 16), (16, 16)), f"NVFP4 tiles are 1x16 or 16x16: {self.tile}")
 
     @property
-    def scale_names(self) -> tuple[str, ...]:
-        return ("scale_e4m3", "amax" if self.convention == "te" else "tensor_scale")
+    def scales(self) -> tuple[Scale, ...]:
+        # The scale of a 16x16 tile is stored once for each of the tile's rows.
+        block = Scale("scale_e4m3", E4M3, "decode", (1, 16))
+        if self.convention == "te":
+            return block, Scale("amax", None, "decode", (None, None), unit=NVFP4_RANGE)
+        return block, Scale("tensor_scale", None, "decode", (None, None))
 
 
 Spec = FloatScaling | DelayedScaling | MXScaling | NVFP4Scaling

@@ -23,19 +23,19 @@ def pytest_generate_tests(metafunc):
     (rows,) = metafunc.definition.get_closest_marker("rows").args
     cases = [
         param(
-            subject,
+            backend,
             _rounding_to_nearest(recipe),
             row,
-            backend=subject.name,
+            backend=backend.name,
             recipe=recipe.name,
             label=f"{recipe.name}-{label}",
             ranks=world,
         )
-        for subject, recipe in plan.offered
+        for backend, recipe in plan.offered
         for world in plan.worlds
         for label, row in rows(recipe, world, plan.options.full)
     ]
-    metafunc.parametrize(["subject", "recipe", "row"], cases)
+    metafunc.parametrize(["backend", "recipe", "row"], cases)
 
 
 def _rounding_to_nearest(recipe):

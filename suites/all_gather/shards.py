@@ -13,7 +13,7 @@ def spans(total, world):
 
 
 def unequal(rng, shape, world, *, rising=True, dtype=BF16):
-    """Each rank's rows are larger than the last rank's, or smaller, by no power of two."""
+    """Rows grow from rank to rank, or shrink, by factors that are not powers of two."""
     x = rng.standard_normal(shape)
     for rank, rows in enumerate(spans(shape[0], world)):
         x[rows] *= 1 + 4.7 * (rank if rising else world - 1 - rank)
@@ -29,7 +29,7 @@ def level(rng, shape, size=1.0):
 
 
 def summed(estimates, dtype):
-    """Added in any order, with a rounding to `dtype` after each addition."""
+    """The sum of the estimates in any order, with a rounding to `dtype` after each addition."""
     size = sum(np.abs(e.value) + e.slack for e in estimates)
     rounding = Estimate(size, 0 * size).rounded(dtype).slack
     slack = sum(e.slack for e in estimates) + 2 * len(estimates) * rounding

@@ -13,9 +13,10 @@ from torch.utils.checkpoint import checkpoint
 from wire import check_bytes, copies
 
 from bitproof import oracle
-from bitproof.harness.arrays import DTYPES, to_numpy, torch_dtype
-from bitproof.harness.check import Mismatch
+from bitproof.backends.protocol import SupportsConvert, SupportsShard
 from bitproof.harness.ranks.meshes import is_grid, line, two_rows
+from bitproof.judge.arrays import DTYPES, to_numpy, torch_dtype
+from bitproof.judge.check import Mismatch
 from bitproof.oracle import bounds
 from bitproof.oracle.bounds import Estimate
 from bitproof.parallel.traffic import Traffic
@@ -51,26 +52,29 @@ def setups(recipe, world, full):
         yield "hsdp", Setup(even, hsdp=True)
 
 
-def prepare(subject, recipe, model, quantized_gather, layers=(), **options):
-    subject.method("convert")(model.to(subject.device), recipe, [], quantized_gather)
-    subject.method("shard")(model, layers, quantized_gather=quantized_gather, **options)
+def prepare(backend, recipe, model, quantized_gather, layers=(), **options):
+    model = model.to(backend.device)
+    backend.require(SupportsConvert).convert(model, recipe, [], quantized_gather)
+    backend.require(SupportsShard).shard(
+        model, layers, quantized_gather=quantized_gather, **options
+    )
 
 
 def local(tensor):
     return to_numpy(tensor.to_local())
 
 
-def train(subject, recipe, setup, mesh, w, steps, quantized_gather):
+def train(backend, recipe, setup, mesh, w, steps, quantized_gather):
     """The second step shows whether the gather saw the optimizer's update."""
     block = nn.Sequential(nn.Linear(HIDDEN, setup.out, bias=setup.bias))
-    block[0].weight.data.copy_(subject.tensor(w))
+    block[0].weight.data.copy_(backend.tensor(w))
     if setup.bias:
         block[0].bias.data.zero_()
     model = nn.Sequential(block)
     options = {name: getattr(setup, name) for name in ("reshard_after_forward", "offload")}
     dtype = torch_dtype(DTYPES[setup.dtype])
     prepare(
-        subject,
+        backend,
         recipe,
         model,
         quantized_gather,
@@ -81,12 +85,13 @@ def train(subject, recipe, setup, mesh, w, steps, quantized_gather):
     )
     if setup.recompute:
         block.forward = partial(checkpoint, block.forward, use_reentrant=False)
-    optimizer, results = torch.optim.SGD(model.parameters(), lr=2.0**-6), []
+    optimizer = torch.optim.SGD(model.parameters(), lr=2.0**-6)
+    results = []
     for x, dy in steps:
-        tensor = subject.tensor(x).requires_grad_()
+        tensor = backend.tensor(x).requires_grad_()
         with Traffic() as traffic:
             y = model(tensor)
-        y.backward(subject.tensor(dy))
+        y.backward(backend.tensor(dy))
         wgrad = local(block[0].weight.grad)
         results.append({"y": to_numpy(y), "dgrad": to_numpy(tensor.grad), "wgrad": wgrad})
         optimizer.step()
@@ -94,9 +99,9 @@ def train(subject, recipe, setup, mesh, w, steps, quantized_gather):
     return results, traffic.transfers
 
 
-def first_step(subject, recipe, mesh, w, batches):
+def first_step(backend, recipe, mesh, w, batches):
     """The oracle's y and dgrad of this rank's batch, and its shard of the mean wgrad."""
-    error = partial(bounds.summation_error, accumulator_bits=subject.least_bits(recipe))
+    error = partial(bounds.summation_error, accumulator_bits=backend.least_bits(recipe))
     steps = [
         bounds.layer_step(oracle.Linear(recipe).operands(x, w.astype(x.dtype), dy), None, dy, error)
         for x, dy in batches
@@ -108,8 +113,10 @@ def first_step(subject, recipe, mesh, w, batches):
 
 
 @pytest.mark.rows.with_args(setups)
-def test_fsdp(check, subject, recipe, row, rng):
-    device, dtype, world = subject.device.type, DTYPES[row.dtype], dist.get_world_size()
+def test_fsdp(check, backend, recipe, row, rng):
+    device = backend.device.type
+    dtype = DTYPES[row.dtype]
+    world = dist.get_world_size()
     mesh = two_rows(device, "replica", "shard") if row.hsdp else line(device)
     w = unequal(rng, (row.out, HIDDEN), mesh.size(-1), dtype=np.float32)
     batches = [
@@ -120,13 +127,13 @@ def test_fsdp(check, subject, recipe, row, rng):
         for _ in range(2)
     ]
     own = [step[dist.get_rank()] for step in batches]
-    low, transfers = train(subject, recipe, row, mesh, w, own, quantized_gather=True)
-    high, _ = train(subject, recipe, row, mesh, w, own, quantized_gather=False)
+    low, transfers = train(backend, recipe, row, mesh, w, own, quantized_gather=True)
+    high, _ = train(backend, recipe, row, mesh, w, own, quantized_gather=False)
 
     for i, step in enumerate(high):
         for name, want in step.items():
             check.same_bits(f"step {i}: {name} against a {row.dtype} gather", low[i][name], want)
-    for name, want in first_step(subject, recipe, mesh, w, batches[0]).items():
+    for name, want in first_step(backend, recipe, mesh, w, batches[0]).items():
         check.within(f"{name} against the oracle", low[0][name], want)
     bias = row.bias * (row.out + world) * dtype.itemsize
     check_bytes(
@@ -148,17 +155,19 @@ class Tied(nn.Module):
 
 
 @pytest.mark.rows.with_args(lambda *_: [(to, to) for to in ("embedding", "inner")])
-def test_tied_weights(check, subject, recipe, row, rng):
-    mesh, seed, results = line(subject.device.type), int(rng.integers(2**32)), []
+def test_tied_weights(check, backend, recipe, row, rng):
+    mesh = line(backend.device.type)
+    seed = int(rng.integers(2**32))
+    results = []
     width = 32 * mesh.size()
     tokens = rng.permuted(np.tile(np.arange(width), (mesh.size(), 1)), axis=1)[dist.get_rank()]
     for quantized_gather in (True, False):
         torch.manual_seed(seed)
         model = Tied(width, row)
-        prepare(subject, recipe, model, quantized_gather, mesh=mesh)
+        prepare(backend, recipe, model, quantized_gather, mesh=mesh)
         if model.head.weight is not getattr(model, row).weight:
             raise Mismatch(f"the head's weight is no longer tied to that of the {row} layer")
-        y = model(subject.tensor(tokens))
+        y = model(backend.tensor(tokens))
         y.square().sum().backward()
         results.append({"y": to_numpy(y), "wgrad": local(model.head.weight.grad)})
     for name, want in results[1].items():

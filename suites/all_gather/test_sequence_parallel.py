@@ -9,8 +9,9 @@ from torch import nn
 from wire import Float8AsBytes, check_bytes, copies
 
 from bitproof import oracle
-from bitproof.harness.arrays import to_numpy
+from bitproof.backends.protocol import SupportsParallelLinear
 from bitproof.harness.ranks.meshes import line
+from bitproof.judge.arrays import to_numpy
 from bitproof.oracle import BF16, bounds
 
 # batch, hidden, out
@@ -33,31 +34,36 @@ def pieces(style, x, w, dy, world):
     return [(x[:, part], w[:, part], dy) for part in spans(w.shape[1], world)]
 
 
-def run(subject, recipe, mesh, style, w, steps, quantized_gather):
+def run(backend, recipe, mesh, style, w, steps, quantized_gather):
     linear = nn.Linear(w.shape[1], len(w), bias=False, device="meta")
-    linear.weight = nn.Parameter(subject.tensor(w))
-    layer = subject.method("parallel_linear")(linear, recipe, mesh, style, quantized_gather)
-    (weight,), rank, results = layer.parameters(), mesh.get_local_rank(), []
+    linear.weight = nn.Parameter(backend.tensor(w))
+    adapter = backend.require(SupportsParallelLinear)
+    layer = adapter.parallel_linear(linear, recipe, mesh, style, quantized_gather)
+    (weight,) = layer.parameters()
+    rank = mesh.get_local_rank()
+    results = []
     for x, dy in steps:
         own = spans(len(x), mesh.size())[rank]
         x, _, dy = pieces(style, x, w, dy, mesh.size())[rank]
         x, dy = (x[own], dy) if style == "column" else (x, dy[own])
-        tensor, weight.grad = subject.tensor(x.copy()).requires_grad_(), None
+        tensor = backend.tensor(x.copy()).requires_grad_()
+        weight.grad = None
         with Float8AsBytes() as traffic:
             y = layer(tensor)
-            y.backward(subject.tensor(dy.copy()))
+            y.backward(backend.tensor(dy.copy()))
         wgrad = getattr(weight.grad, "to_local", weight.grad.detach)()
         results.append({"y": to_numpy(y), "dgrad": to_numpy(tensor.grad), "wgrad": to_numpy(wgrad)})
     return results, traffic.transfers
 
 
-def expected(subject, recipe, mesh, style, w, steps):
+def expected(backend, recipe, mesh, style, w, steps):
     """The oracle's products of each rank's pieces, summed where the ranks sum them."""
-    error = partial(bounds.summation_error, accumulator_bits=subject.least_bits(recipe))
+    error = partial(bounds.summation_error, accumulator_bits=backend.least_bits(recipe))
     rank, world = mesh.get_local_rank(), mesh.size()
     references = [oracle.Linear(recipe) for _ in range(world)]
     for x, dy in steps:
-        name, terms = "dgrad" if style == "column" else "y", []
+        name = "dgrad" if style == "column" else "y"  # the one result that ranks sum
+        terms = []
         for r, (reference, piece) in enumerate(
             zip(references, pieces(style, x, w, dy, world), strict=True)
         ):
@@ -72,18 +78,20 @@ def expected(subject, recipe, mesh, style, w, steps):
 
 
 @pytest.mark.rows.with_args(shapes)
-def test_sequence_parallel(check, subject, recipe, row, rng):
+def test_sequence_parallel(check, backend, recipe, row, rng):
     style, (batch, hidden, out) = row
-    mesh = line(subject.device.type, "tp")
-    world, w, steps = mesh.size(), level(rng, (out, hidden), 0.25), []
+    mesh = line(backend.device.type, "tp")
+    world = mesh.size()
+    w = level(rng, (out, hidden), 0.25)
+    steps = []
     for rising in (True, False)[: 1 if row[1] in LARGE_SIZES else 2]:
         gathered = partial(unequal, rng, world=world, rising=rising)
         draw_x, draw_dy = (gathered, partial(level, rng))[:: 1 if style == "column" else -1]
         steps.append((draw_x((batch, hidden)), draw_dy((batch, out))))
-    low, transfers = run(subject, recipe, mesh, style, w, steps, quantized_gather=True)
-    high, _ = run(subject, recipe, mesh, style, w, steps, quantized_gather=False)
+    low, transfers = run(backend, recipe, mesh, style, w, steps, quantized_gather=True)
+    high, _ = run(backend, recipe, mesh, style, w, steps, quantized_gather=False)
 
-    for i, want in enumerate(expected(subject, recipe, mesh, style, w, steps)):
+    for i, want in enumerate(expected(backend, recipe, mesh, style, w, steps)):
         for name in want:
             check.same_bits(f"step {i}: {name} against a BF16 gather", low[i][name], high[i][name])
             check.within(f"step {i}: {name} against the oracle", low[i][name], want[name])

@@ -9,12 +9,10 @@ from shards import spans, unequal
 
 from bitproof import oracle
 from bitproof.backends import Unsupported
-from bitproof.harness.check import Mismatch
-from bitproof.harness.quantizer import describe, wrong_elements
+from bitproof.backends.protocol import SupportsAllGather
 from bitproof.harness.ranks.meshes import is_grid, line, two_rows
-from bitproof.harness.subject import from_backend
-from bitproof.oracle.tensor import as_matrix
-from bitproof.recipes import rotates
+from bitproof.judge.backend import from_backend
+from bitproof.judge.quantizer import check_quantized
 
 COLUMNS = 160
 
@@ -24,21 +22,16 @@ def test_available(reason):
     raise Unsupported(reason)
 
 
-def check_gathers(check, subject, specs, mesh, tensors):
-    rank, gather = mesh.get_local_rank(), subject.method("all_gather")
+def check_gathers(check, backend, specs, mesh, tensors):
+    """Every gather comes before any comparison, so that a wrong result leaves no rank waiting."""
+    rank = mesh.get_local_rank()
+    gather = backend.require(SupportsAllGather).all_gather
     results = [
-        (x, spec, col, gather(subject.tensor(x[spans(len(x), mesh.size())[rank]]), spec, mesh, col))
+        (x, spec, col, gather(backend.tensor(x[spans(len(x), mesh.size())[rank]]), spec, mesh, col))
         for x, spec, col in product(tensors, dict.fromkeys(specs), (False, True))
     ]
     for x, spec, columnwise, q in results:
-        name, got = "columnwise" if columnwise else "rowwise", from_backend(q, spec)
-        want = oracle.quantize(x, spec, columnwise=columnwise)
-        wrong = wrong_elements(check, name, got, want)
-        check.measure(name, int(np.count_nonzero(wrong)), 0)
-        if wrong.any():
-            matrix = as_matrix(x, columnwise)
-            matrix = oracle.hadamard(matrix) if columnwise and rotates(spec) else matrix
-            raise Mismatch(describe(name, matrix, got, want, wrong))
+        check_quantized(check, x, from_backend(q, spec), columnwise=columnwise)
 
 
 def draw(rng, rows, world, rising=True):
@@ -61,22 +54,23 @@ def splits(recipe, world, full):
 
 
 @pytest.mark.rows.with_args(splits)
-def test_gather(check, subject, recipe, row, rng):
+def test_gather(check, backend, recipe, row, rng):
     role, rows = row
-    mesh = line(subject.device.type)
+    mesh = line(backend.device.type)
     specs = [recipe.weight] if role == "weight" else [recipe.input, recipe.grad_output]
     tensors = [draw(rng, rows, mesh.size(), rising) for rising in (True, False)]
-    check_gathers(check, subject, specs, mesh, tensors)
+    check_gathers(check, backend, specs, mesh, tensors)
 
 
 @pytest.mark.rows.with_args(lambda *_: [("nan", np.nan), ("inf", -np.inf), ("zeros", 0)])
-def test_gather_special(check, subject, recipe, row, rng):
-    """The first rank's shard is the odd one, then the last rank's."""
-    mesh, tensors = line(subject.device.type), []
+def test_gather_special(check, backend, recipe, row, rng):
+    """The special values are in the first rank's shard, and then in the last rank's."""
+    mesh = line(backend.device.type)
+    tensors = []
     for rows in (slice(0, 48), slice(-48, None)):
         tensors.append(draw(rng, 48 * mesh.size(), mesh.size()))
         tensors[-1][rows][... if row == 0 else (5, 7)] = row
-    check_gathers(check, subject, [recipe.weight], mesh, tensors)
+    check_gathers(check, backend, [recipe.weight], mesh, tensors)
 
 
 def mesh_dims(recipe, world, full):
@@ -84,9 +78,9 @@ def mesh_dims(recipe, world, full):
 
 
 @pytest.mark.rows.with_args(mesh_dims)
-def test_gather_in_subgroup(check, subject, recipe, row, rng):
+def test_gather_in_subgroup(check, backend, recipe, row, rng):
     """Each group has its own magnitude, so an amax shared too widely shows too."""
-    mesh = two_rows(subject.device.type, "dp", "tp")[row]
+    mesh = two_rows(backend.device.type, "dp", "tp")[row]
     first = min(dist.get_process_group_ranks(mesh.get_group()))
     x = (draw(rng, 128 * mesh.size(), mesh.size()) * 2.0**first).astype(oracle.BF16)
-    check_gathers(check, subject, recipe.specs, mesh, [x])
+    check_gathers(check, backend, recipe.specs, mesh, [x])

@@ -5,12 +5,11 @@ import math
 import torch
 from torch.utils._pytree import tree_map
 
-from bitproof.harness.check import Mismatch
-from bitproof.oracle.tensor import stored_tile
+from bitproof.judge.check import Mismatch
 from bitproof.parallel.traffic import Traffic
 
 FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
-HEADER = 64  # bytes from each rank for shapes and per-tensor scales
+HEADER = 64  # bytes that each rank may add for shapes and per-tensor scales. This is a choice
 
 
 class Float8AsBytes(Traffic):
@@ -31,18 +30,20 @@ def copies(spec):
 
 
 def check_bytes(check, transfers, spec, shape, world, count, besides=0):
-    """At most `count` copies of the codes and their scales, and at least the codes of one.
+    """The gathers moved at least the codes, and at most `count` copies of codes and scales.
 
     `besides` is the size of whatever else has to be gathered in high precision.
     """
     moved = [transfer for transfer in transfers if not transfer.reduces]
     check.notes["collectives"] = "; ".join(map(str, transfers))
-    rows, columns = -(-shape[0] // world), shape[1]  # the longest shard sets every payload
-    codes = world * rows * math.ceil(columns * spec.format.bits / 8)
-    down, across = (size or math.inf for size in stored_tile(spec))
+    rows = -(-shape[0] // world)  # every rank sends as much as the one with the longest shard
+    columns = shape[1]
+    codes = world * rows * spec.format.packed_bytes(columns)
+    scale = spec.scales[0]
+    down, across = (size or math.inf for size in scale.tile)
     # A shard may touch one more tile than it fills.
     tiles = max((m // down + 2) * (k // across + 1) for m, k in ((rows, columns), (columns, rows)))
-    scales = world * (tiles * (1 if "_e" in spec.scale_names[0] else 4) + HEADER)
+    scales = world * (tiles * (1 if scale.format else 4) + HEADER)
     total = sum(transfer.bytes for transfer in moved)
     wide = sum(transfer.bytes for transfer in moved if transfer.dtype.itemsize > 1)
     why = f"The gather was not low precision: {check.notes['collectives']}"

@@ -12,10 +12,10 @@ def pytest_generate_tests(metafunc):
     ours = [(s, recipe) for s, recipe in plan.offered if s.name == "bitproof"]
     if "recipe" in metafunc.fixturenames:
         rows = [param(s, r, backend=s.name, recipe=r.name) for s, r in ours]
-        metafunc.parametrize(["subject", "recipe"], rows)
+        metafunc.parametrize(["backend", "recipe"], rows)
     else:
         metafunc.parametrize(
-            "subject", [param(s, backend=s.name, recipe=None) for s, _ in ours[:1]]
+            "backend", [param(s, backend=s.name, recipe=None) for s, _ in ours[:1]]
         )
 
 

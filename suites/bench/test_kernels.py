@@ -9,8 +9,8 @@ from timing import OURS, race
 from torch import nn
 
 from bitproof import oracle
-from bitproof.harness.arrays import DTYPES, to_numpy
-from bitproof.harness.quantizer import check_quantizer
+from bitproof.judge.arrays import DTYPES, to_numpy
+from bitproof.judge.quantizer import check_quantizer
 from bitproof.oracle import bounds
 from bitproof.oracle.clipping import NORM_ERROR
 from bitproof.quant.ops import flatten
@@ -31,43 +31,43 @@ def add_peer(contenders, name, work):
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp32"])
-def test_quantize(check, subject, recipe, peers, dtype, rng):
+def test_quantize(check, backend, recipe, peers, dtype, rng):
     x = normal(rng, (4096, 4096), dtype)
-    tensor, ready = subject.tensor(x), subject.tensor(x)
+    tensor, ready = backend.tensor(x), backend.tensor(x)
 
     def quantize(backend, spec):
         return flatten(backend.quantize(tensor, spec, False))
 
-    contenders = {OURS: partial(quantize, subject.backend, recipe.input)}
+    contenders = {OURS: partial(quantize, backend.adapter, recipe.input)}
     contenders["a copy"] = partial(ready.copy_, tensor)
     for peer, theirs in peers(recipe.name):
-        add_peer(contenders, peer.name, partial(quantize, peer.backend, theirs.input))
+        add_peer(contenders, peer.name, partial(quantize, peer.adapter, theirs.input))
     targets = {"a copy": 1 / 5 if recipe.name == "nvfp4" else 1 / 3}
-    race(check, subject.device, contenders, targets | {COMPILED: OVER_COMPILED.get(recipe.name)})
-    check_quantizer(check, subject, x, recipe.input, False)
+    race(check, backend.device, contenders, targets | {COMPILED: OVER_COMPILED.get(recipe.name)})
+    check_quantizer(check, backend, x, recipe.input, False)
 
 
-def test_dequantize(check, subject, recipe, peers, rng):
+def test_dequantize(check, backend, recipe, peers, rng):
     x, contenders = normal(rng, (4096, 4096)), {}
-    for each, its in [(subject, recipe), *peers(recipe.name)]:
-        q = each.backend.quantize(each.tensor(x), its.input, False)
-        add_peer(contenders, each.name, partial(each.backend.dequantize, q))
-    race(check, subject.device, contenders, {COMPILED: 1})
+    for each, its in [(backend, recipe), *peers(recipe.name)]:
+        q = each.adapter.quantize(each.tensor(x), its.input, False)
+        add_peer(contenders, each.name, partial(each.adapter.dequantize, q))
+    race(check, backend.device, contenders, {COMPILED: 1})
     want = oracle.quantize(x, recipe.input).dequantize()
     check.same_bits("values", to_numpy(contenders[OURS]()), want)
 
 
-def test_linear(check, subject, recipe, peers, rng):
+def test_linear(check, backend, recipe, peers, rng):
     """Forward and backward at 2048 cubed, in float32 on a CPU and in bf16 on a GPU."""
-    gpu = subject.device.type == "cuda"
+    gpu = backend.device.type == "cuda"
     x, w, dy = (normal(rng, (2048, 2048), "bf16" if gpu else "fp32") for _ in range(3))
-    tensor, grad = subject.tensor(x).requires_grad_(), subject.tensor(dy)
+    tensor, grad = backend.tensor(x).requires_grad_(), backend.tensor(dy)
 
     def stepping(convert):
         def step():
             if not made:
                 plain = nn.Linear(2048, 2048, bias=False, device="meta")
-                plain.weight = nn.Parameter(subject.tensor(w))
+                plain.weight = nn.Parameter(backend.tensor(w))
                 made.append(convert(plain))
             y = made[0](tensor)
             torch.autograd.grad(y, [tensor, *made[0].parameters()], grad)
@@ -77,42 +77,42 @@ def test_linear(check, subject, recipe, peers, rng):
         return step
 
     contenders = {
-        each.name: stepping(partial(each.backend.linear, recipe=its))
-        for each, its in [(subject, recipe), *peers(recipe.name)]
+        each.name: stepping(partial(each.adapter.linear, recipe=its))
+        for each, its in [(backend, recipe), *peers(recipe.name)]
     }
     contenders["nn.Linear"] = stepping(lambda plain: plain)
-    race(check, subject.device, contenders, {"nn.Linear": 1 / 1.2, "torchao": 1}, rounds=7)
-    bits = subject.least_bits(recipe)
+    race(check, backend.device, contenders, {"nn.Linear": 1 / 1.2, "torchao": 1}, rounds=7)
+    bits = backend.least_bits(recipe)
     operands = oracle.quantize(x, recipe.input), oracle.quantize(w, recipe.weight)
     want = bounds.product(*operands, bounds.summation_error(2048, bits)).rounded(x.dtype)
-    fresh = stepping(partial(subject.backend.linear, recipe=recipe))  # delayed scales have moved
+    fresh = stepping(partial(backend.adapter.linear, recipe=recipe))  # delayed scales have moved
     check.within("y", to_numpy(fresh()), want)
 
 
-def test_clip(check, subject, rng):
+def test_clip(check, backend, rng):
     """135M elements, in the shapes of SmolLM2-135M. Every call clips, to a little less."""
     layer = [(576, 576), (192, 576)] * 2 + [(1536, 576)] * 3 + [(576,)] * 2
     parameters = []
     for shape in [(49152, 576), *layer * 30]:
-        parameters.append(nn.Parameter(torch.empty(shape, device=subject.device)))
-        parameters[-1].grad = subject.tensor(normal(rng, shape))
+        parameters.append(nn.Parameter(torch.empty(shape, device=backend.device)))
+        parameters[-1].grad = backend.tensor(normal(rng, shape))
     limits = (1000 * 0.9**i for i in range(100))
-    functions = {OURS: subject.backend.clip_grad_norm, "torch": nn.utils.clip_grad_norm_}
+    functions = {OURS: backend.adapter.clip_grad_norm, "torch": nn.utils.clip_grad_norm_}
     contenders = {n: lambda f=f: f(parameters, next(limits)) for n, f in functions.items()}
-    race(check, subject.device, contenders, {"torch": 1 / 1.2})
+    race(check, backend.device, contenders, {"torch": 1 / 1.2})
     want = np.sqrt(sum(np.sum(to_numpy(p.grad).astype(np.float64) ** 2) for p in parameters))
     check.at_most("relative error of the norm", abs(contenders[OURS]() / want - 1), NORM_ERROR)
 
 
-def test_scaling(check, subject, recipe, rng):
+def test_scaling(check, backend, recipe, rng):
     """One tensor of 168M elements, against its ten parts one after the other."""
     part = normal(rng, (4096, 4096), "bf16")
-    whole = subject.tensor(part).repeat(10, 1)
-    quantize = partial(subject.backend.quantize, spec=recipe.input, columnwise=False)
+    whole = backend.tensor(part).repeat(10, 1)
+    quantize = partial(backend.adapter.quantize, spec=recipe.input, columnwise=False)
     contenders = {
         OURS: partial(quantize, whole),
         "ten tenths": lambda: [quantize(tenth) for tenth in whole.chunk(10)],
     }
-    race(check, subject.device, contenders, {}, rounds=5)
+    race(check, backend.device, contenders, {}, rounds=5)
     last = to_numpy(contenders[OURS]().codes[-128:])
     check.same_bits("codes", last, oracle.quantize(part, recipe.input).codes[-128:])

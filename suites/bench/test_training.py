@@ -3,11 +3,11 @@
 import subprocess
 import sys
 
+from sample_model import REAL_SHAPES, make_config
 from timing import OURS, record
 
 from bitproof.backends import Unsupported
-from bitproof.harness.check import Mismatch
-from bitproof.harness.workbench import REAL_SHAPES, make_config
+from bitproof.judge.check import Mismatch
 from bitproof.train.state import SUMMARY, Summary
 
 ROUNDS, STEPS = 2, 3  # the first step of a run is not timed
@@ -24,7 +24,7 @@ def train(config, device, *flags):
     return Summary.model_validate_json((out / SUMMARY).read_text())
 
 
-def test_training_step(check, subject, peers, options, tmp_path):
+def test_training_step(check, backend, peers, options, tmp_path):
     config = make_config(tmp_path, options.seed, shapes=REAL_SHAPES)
     flags = {OURS: []} | {peer.name: [f"--backend={peer.name}"] for peer, _ in peers("current")}
     if "transformer_engine" in flags:
@@ -33,12 +33,12 @@ def test_training_step(check, subject, peers, options, tmp_path):
     times, runs = {name: [] for name in flags}, {}
     for _ in range(ROUNDS):
         for name in flags:
-            runs[name] = train(config, subject.device.type, *flags[name])
+            runs[name] = train(config, backend.device.type, *flags[name])
             times[name] += [step.seconds for step in runs[name].steps[1:]]
     facts = {
         name: f"first call {run.steps[0].seconds:.2f} s, peak {run.peak_memory / 2**20:.0f} MiB"
         for name, run in runs.items()
     }
-    record(check, subject.device, times, facts, {"torchao": 1.5, "float32": 1 / 1.2})
+    record(check, backend.device, times, facts, {"torchao": 1.5, "float32": 1 / 1.2})
     uses = runs[OURS].layers.values()
     check.at_most("layers that were not quantized", sum(use.forward != 1 for use in uses), 2)

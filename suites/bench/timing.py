@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from bitproof.backends import Unsupported
-from bitproof.harness.report.overview import AGAINST
+from bitproof.report.overview import AGAINST
 
 OURS = "bitproof"
 

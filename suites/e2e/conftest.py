@@ -6,13 +6,13 @@ Quick level trains with `current`, and `@pytest.mark.also(name)` adds a recipe t
 import pytest
 import transformers
 from runs import Trainings, forking
+from sample_model import REAL_MODEL, make_config
 
 from bitproof.backends import Unsupported
 from bitproof.errors import brief
 from bitproof.harness import forks
 from bitproof.harness.collection import PLAN
 from bitproof.harness.plan import param
-from bitproof.harness.workbench import REAL_MODEL, make_config
 
 # What a run imports before its first step. Any causal model needs most of what Llama does.
 IMPORTS = [
@@ -38,16 +38,16 @@ def pytest_generate_tests(metafunc):
     offered = [(s, r) for s, r in plan.offered if options.full or options.recipe or r.name in usual]
     with_recipe = "recipe" in metafunc.fixturenames
     if not with_recipe:
-        offered = [(subject, None) for subject in plan.subjects.values()]
+        offered = [(backend, None) for backend in plan.backends.values()]
     cases = []
-    for subject, recipe in offered:
+    for backend, recipe in offered:
         name = recipe and recipe.name
         real = options.full and not options.config and name in (None, "current")
         for model in ["config" if options.config else "small", *["real"] * real]:
-            values = (subject, model, recipe) if with_recipe else (subject, model)
+            values = (backend, model, recipe) if with_recipe else (backend, model)
             label = "-".join(filter(None, (name, model)))
-            cases.append(param(*values, backend=subject.name, recipe=name, label=label))
-    metafunc.parametrize(["subject", "model", *["recipe"] * with_recipe], cases)
+            cases.append(param(*values, backend=backend.name, recipe=name, label=label))
+    metafunc.parametrize(["backend", "model", *["recipe"] * with_recipe], cases)
 
 
 @pytest.fixture(scope="session")
@@ -56,17 +56,17 @@ def made():
 
 
 @pytest.fixture
-def trainings(subject, model, options, made, tmp_path_factory):
+def trainings(backend, model, options, made, tmp_path_factory):
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     if model not in made:
         folder = tmp_path_factory.mktemp(model)
         base_model = _real_model() if model == "real" else None
         made[model] = options.config or make_config(folder, options.seed, base_model)
-    if (subject.name, model) not in made:
+    if (backend.name, model) not in made:
         scratch = tmp_path_factory.mktemp("runs")
-        made[subject.name, model] = Trainings(made[model], subject, options, scratch)
-    return made[subject.name, model]
+        made[backend.name, model] = Trainings(made[model], backend, options, scratch)
+    return made[backend.name, model]
 
 
 def _real_model():

@@ -10,8 +10,9 @@ from safetensors.numpy import load_file
 
 from bitproof import cli
 from bitproof.backends import Unsupported
+from bitproof.backends.protocol import SupportsConvert
 from bitproof.harness import forks
-from bitproof.harness.check import Mismatch
+from bitproof.judge.check import Mismatch
 from bitproof.train.resolve import load_config
 from bitproof.train.state import SUMMARY, Summary
 
@@ -77,7 +78,7 @@ class Trainings:
         """Whether weights are to travel as codes: asked for, and offered."""
         model = torch.nn.Sequential(torch.nn.Linear(128, 128, device=self.backend.device))
         try:
-            self.backend.method("convert")(model, recipe, [], True)
+            self.backend.require(SupportsConvert).convert(model, recipe, [], True)
         except Unsupported:
             return False
         return self.config.fp8_enable_fsdp_float8_all_gather

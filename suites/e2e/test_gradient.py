@@ -8,10 +8,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from runs import HIGH_PRECISION
+from sample_model import rows
 
 from bitproof.backends import Unsupported
-from bitproof.harness.check import Mismatch
-from bitproof.harness.workbench import rows
+from bitproof.judge.check import Mismatch
 from bitproof.oracle import bounds
 from bitproof.train.model import load_model
 from bitproof.train.samples import prepare

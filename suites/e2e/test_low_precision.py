@@ -10,10 +10,11 @@ from safetensors.torch import load_file
 
 from bitproof import oracle
 from bitproof.backends import Unsupported
-from bitproof.harness.arrays import to_numpy
-from bitproof.harness.check import Mismatch
+from bitproof.judge.arrays import to_numpy
+from bitproof.judge.check import Mismatch
+from bitproof.judge.step import GEMMS, check_step
 from bitproof.oracle import bounds
-from bitproof.oracle.tensor import stored_tile
+from bitproof.oracle.steps import Parameters
 from bitproof.recipes import is_stochastic, transposes
 
 
@@ -55,8 +56,9 @@ def test_gathered_bytes(check, trainings, recipe):
             size = rows * columns * (2 if trainings.config.bf16 else 4)
             least, most = least + size, most + size
             continue
-        copies, (down, across) = 2 - transposes(spec), (s or math.inf for s in stored_tile(spec))
-        codes = copies * rows * columns * spec.format.bits // 8
+        copies = 1 if transposes(spec) else 2
+        down, across = (size or math.inf for size in spec.scales[0].tile)
+        codes = copies * rows * spec.format.packed_bytes(columns)
         # Each shard may touch two more tiles than it fills, and a scale has at most 4 bytes.
         shard = rows // world, columns
         tiles = max((m // down + 2) * (k // across + 2) for m, k in (shard, shard[::-1]))
@@ -68,7 +70,7 @@ def test_gathered_bytes(check, trainings, recipe):
 
 
 @np.errstate(all="ignore")
-def test_captured_step(check, trainings, subject, recipe):
+def test_captured_step(check, trainings, backend, recipe):
     """y, dgrad and wgrad of the last block in step 1, from its own inputs, against the oracle."""
     run, file = trainings.main(recipe)
     tensors = {name: to_numpy(tensor) for name, tensor in load_file(file).items()}
@@ -78,29 +80,34 @@ def test_captured_step(check, trainings, subject, recipe):
     for layer in layers:
         x, dy, master = (tensors[f"{layer}.{role}"] for role in ("x", "dy", "weight"))
         try:
-            compare(check, subject, recipe, tensors, layer, x, master.astype(x.dtype), dy)
+            compare(check, backend, recipe, tensors, layer, x, master.astype(x.dtype), dy)
         except Mismatch as rounded:
             if not trainings.gathers(recipe):
                 raise
             check.measures.clear()
             try:  # a gather may quantize the float32 shard itself
-                compare(check, subject, recipe, tensors, layer, x, master, dy)
+                compare(check, backend, recipe, tensors, layer, x, master, dy)
             except Mismatch:
                 raise rounded from None
             check.notes["weights"] = "quantized from their float32 shards"
 
 
-def compare(check, subject, recipe, tensors, layer, x, w, dy):
+def compare(check, backend, recipe, tensors, layer, x, w, dy):
     bias = tensors.get(f"{layer}.bias")
-    want = bounds.layer_step(
-        oracle.Linear(recipe).operands(x, w, dy),
-        None if bias is None else bias.astype(x.dtype),
+    compared = ("y",) if is_stochastic(recipe.grad_output) else GEMMS
+    check_step(
+        check,
+        oracle.Linear(recipe),
+        x,
+        Parameters(w, None if bias is None else bias.astype(x.dtype)),
         dy,
-        lambda terms: bounds.summation_error(terms, subject.least_bits(recipe)),
-        rounds_before_bias=subject.rounds_before_bias,
+        {name: tensors[f"{layer}.{name}"] for name in compared},
+        relative_error=lambda terms: bounds.summation_error(terms, backend.least_bits(recipe)),
+        rounds_before_bias=backend.rounds_before_bias,
+        only=compared,
+        against_unquantized=False,  # a real layer's gradient may be all zeros
+        label=lambda name: f"{name} of {layer}",
     )
-    for name in ("y",) if is_stochastic(recipe.grad_output) else ("y", "dgrad", "wgrad"):
-        check.within(f"{name} of {layer}", tensors[f"{layer}.{name}"], want[name])
 
 
 def test_twin(check, trainings, recipe):

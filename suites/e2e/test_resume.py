@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from runs import check_gap
 
-from bitproof.harness.check import Mismatch
+from bitproof.judge.check import Mismatch
 from bitproof.recipes import DelayedScaling
 from bitproof.train.state import STATE
 

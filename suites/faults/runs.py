@@ -7,7 +7,7 @@ import sys
 from importlib.util import find_spec
 
 from bitproof.backends import Unsupported
-from bitproof.harness.report import files
+from bitproof.report import files
 
 SOUND = "bitproof"
 

@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 from runs import SOUND
 
-from bitproof.harness.report.overview import CAUGHT_BY
+from bitproof.report.overview import CAUGHT_BY
 
 
 def test_caught(check, fault, runs):

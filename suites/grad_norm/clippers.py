@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from torch.distributed.tensor import DTensor
 
 from bitproof.backends import Unsupported
+from bitproof.backends.protocol import SupportsClipGradNorm, SupportsFsdp2ClipGradNorm
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,10 @@ class Clipper:
         return self.function(given, max_norm, **options)
 
 
-def clippers(subject):
-    methods = {"meshes": "clip_grad_norm", "groups": "fsdp2_clip_grad_norm"}
-    found = {form: getattr(subject.backend, name, None) for form, name in methods.items()}
-    return [Clipper(form, function) for form, function in found.items() if function]
+def clippers(backend):
+    found = []
+    if backend.offers(SupportsClipGradNorm):
+        found.append(Clipper("meshes", backend.adapter.clip_grad_norm))
+    if backend.offers(SupportsFsdp2ClipGradNorm):
+        found.append(Clipper("groups", backend.adapter.fsdp2_clip_grad_norm))
+    return [clipper for clipper in found if clipper.function]

@@ -4,6 +4,7 @@ import pytest
 from clippers import clippers
 from layouts import LAYOUTS
 
+from bitproof.backends.protocol import HasXlaStrategy, SupportsXlaClipGradNorm
 from bitproof.harness.collection import PLAN
 from bitproof.harness.plan import param
 
@@ -12,14 +13,17 @@ from bitproof.harness.plan import param
 def pytest_generate_tests(metafunc):
     plan = metafunc.config.stash[PLAN]
     if "xla_ranks" in metafunc.fixturenames:
-        methods = {"xla_strategy", "xla_clip_grad_norm"}
-        subjects = [s for s in plan.subjects.values() if methods & set(dir(s.backend))]
+        backends = [
+            backend
+            for backend in plan.backends.values()
+            if backend.offers(HasXlaStrategy) or backend.offers(SupportsXlaClipGradNorm)
+        ]
         rows = [
             param(s, n, backend=s.name, recipe=None, devices=n)
-            for s in subjects
+            for s in backends
             for n in plan.xla_worlds
         ]
-        metafunc.parametrize(["subject", "world"], rows)
+        metafunc.parametrize(["backend", "world"], rows)
         return
     marker = metafunc.definition.get_closest_marker("layouts")
     layouts = [LAYOUTS[name] for name in (marker.args if marker else LAYOUTS)]
@@ -28,13 +32,13 @@ def pytest_generate_tests(metafunc):
         param(
             clip,
             layout,
-            backend=subject.name,
+            backend=backend.name,
             recipe=None,
             label=f"{clip.form}-{layout.__name__}",
             ranks=world,
         )
-        for subject in plan.subjects.values()
-        for clip in clippers(subject)
+        for backend in plan.backends.values()
+        for clip in clippers(backend)
         for layout in layouts
         if clip.form in layout.forms
         for world in [w for w in plan.worlds if layout.fits(w)][: 1 if once else None]

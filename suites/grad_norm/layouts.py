@@ -34,8 +34,9 @@ class Grads:
             self._attach(whole if mesh is None else _spread(whole, mesh, placements))
 
     def add_partial(self, shape, mesh, op):
-        """Terms of opposite signs, so that no norm of the terms can pass for that of their sum."""
-        whole, n = self._next(shape), mesh.size()
+        """The ranks' terms partly cancel, so their norm cannot pass for that of the sum."""
+        whole = self._next(shape)
+        n = mesh.size()
         term = whole * (n if op == "avg" else 1) if mesh.get_local_rank() == 0 else 0 * whole
         term += whole.flip(0) * (n - 1 if mesh.get_local_rank() == 0 else -1)
         self._attach(DTensor.from_local(term, mesh, [Partial(op)]), _spread(whole, mesh, None))
@@ -185,16 +186,19 @@ def _model(grads, width):
 
 @layout()
 def offloaded_model(grads, world):
-    model, mesh = _model(grads, 2 * world), line(grads.device)
+    model = _model(grads, 2 * world)
+    mesh = line(grads.device)
     model[1] = nn.Linear(2 * world, world).to(grads.device)
     shard(model, nn.Linear, mesh=mesh, offload=True)
     grads.adopt(model)
-    grads.fsdp_group, grads.offloaded = mesh.get_group(), True
+    grads.fsdp_group = mesh.get_group()
+    grads.offloaded = True
 
 
 @layout(is_grid)
 def fsdp_tp_model(grads, world):
-    model, mesh = _model(grads, 2 * world), two_rows(grads.device, "dp", "tp")
+    model = _model(grads, 2 * world)
+    mesh = two_rows(grads.device, "dp", "tp")
     parallelize_module(model, mesh["tp"], {"0": ColwiseParallel(), "1": RowwiseParallel()})
     shard(model, mesh=mesh["dp"])
     grads.adopt(model)
@@ -202,9 +206,9 @@ def fsdp_tp_model(grads, world):
 
 
 def build(layout, device, rng, *, dtypes=(torch.float32,), size=1.0, peak=None):
-    """Nonzero integers up to 7, times `size`: even float32 sums their powers exactly.
+    """Gradients of nonzero integers up to 7, times `size`. Even float32 sums their powers exactly.
 
-    `peak` counts the gradients, and puts a 12 in the last element of that one.
+    The gradient whose index is `peak` gets the largest magnitude, in its last element.
     """
 
     def draw(shape):

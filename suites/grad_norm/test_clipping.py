@@ -1,6 +1,6 @@
 """Norms and clipped gradients equal a float64 computation on the whole, unsharded gradients.
 
-Each check makes all of its calls before it compares, so that a wrong result strands no rank.
+Each check makes all of its calls before it compares, so a wrong result leaves no rank waiting.
 """
 
 import math
@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from layouts import Grads, build
 
-from bitproof.harness.check import Mismatch
+from bitproof.judge.check import Mismatch
 from bitproof.oracle import BF16
 from bitproof.oracle.clipping import NORM_ERROR, clipped, total_norm
 
@@ -32,7 +32,8 @@ def check_norm(check, got, want):
 
 def call(clip, grads, p=2.0, fraction=0.3, parameters=None):
     """Clips to a fraction of the norm. Returns the comparison, to be made later."""
-    want, before = total_norm(grads.whole, p), grads.local()
+    want = total_norm(grads.whole, p)
+    before = grads.local()
     dtypes = [parameter.dtype for parameter in grads.parameters if parameter.grad is not None]
     got = clip(grads, fraction * want, p, parameters)
 
@@ -79,7 +80,7 @@ def test_zero_gradients(check, clip, layout, device, rng):
 @pytest.mark.once
 @pytest.mark.layouts("fsdp")
 def test_many_tensors(check, clip, layout, device, rng):
-    """More than one launch of a fused kernel takes."""
+    """There are more tensors than one launch of a fused kernel takes."""
 
     def repeated(grads, world):
         for _ in range(75):
@@ -132,7 +133,8 @@ def test_many_elements(check, clip, layout, device, rng):
     """2^24 on each rank: a running float32 sum loses the later ones."""
     row = rng.standard_normal(4096).astype(np.float32)
     grads = build(layout, device, rng)
-    like, repeats = grads.parameters[0], 2**12
+    like = grads.parameters[0]
+    repeats = 2**12
     local = torch.tensor(row, device=device).repeat(repeats, 1)
     grad = type(like).from_local(local, like.device_mesh, like.placements)
     big = Grads(device, None, [torch.nn.Parameter(grad)], fsdp_group=grads.fsdp_group)
@@ -145,7 +147,7 @@ def test_many_elements(check, clip, layout, device, rng):
 @pytest.mark.parametrize("p", [2.0, math.inf], ids="p{:g}".format)
 @pytest.mark.parametrize("poison", [math.nan, math.inf], ids=str)
 def test_nonfinite(check, clip, layout, poison, p, device, rng):
-    """On the first rank, then on the last, and every rank must hear of it."""
+    """The value is on the first rank, and then on the last. Every rank's norm must show it."""
     norms = {}
     for rank in (0, dist.get_world_size() - 1):
         grads = build(layout, device, rng)
@@ -163,7 +165,8 @@ def test_nonfinite(check, clip, layout, poison, p, device, rng):
 @pytest.mark.once
 @pytest.mark.layouts("uneven")
 def test_rank_without_gradients(check, clip, layout, device, rng):
-    grads, world = build(layout, device, rng), dist.get_world_size()
+    grads = build(layout, device, rng)
+    world = dist.get_world_size()
     grads.whole = [whole[: -(-len(whole) // world) * (world - 1)] for whole in grads.whole]
     for parameter in grads.parameters if dist.get_rank() == world - 1 else ():
         parameter.grad = None

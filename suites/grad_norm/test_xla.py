@@ -9,7 +9,8 @@ from test_clipping import check_norm
 from torch import nn
 
 from bitproof import backends
-from bitproof.harness.check import Mismatch
+from bitproof.backends.protocol import HasXlaStrategy, SupportsXlaClipGradNorm, offers
+from bitproof.judge.check import Mismatch
 from bitproof.oracle.clipping import clipped, total_norm
 from bitproof.parallel.xla_fsdp import XLAFSDPStrategy
 
@@ -27,8 +28,8 @@ class Given(nn.Module):
 
 def clip_on_rank(rank, name, grads, max_norm, p):
     """The norm, and this rank's shards before and after."""
-    backend = backends.load(name, ("xla_strategy", "xla_clip_grad_norm"))
-    strategy = getattr(backend, "xla_strategy", XLAFSDPStrategy)()
+    backend = backends.load(name, ("xla_strategy", "xla_clip_grad_norm"), "xla")
+    strategy = (backend.xla_strategy if offers(backend, HasXlaStrategy) else XLAFSDPStrategy)()
     strategy.setup_environment()
     model = strategy.setup_module(Given([grad.shape for grad in grads]))
     model([torch.tensor(grad).to(strategy.root_device) for grad in grads]).backward()
@@ -38,7 +39,7 @@ def clip_on_rank(rank, name, grads, max_norm, p):
         return [parameter.grad.cpu().double().numpy() for parameter in model.parameters()]
 
     before = shards()
-    if hasattr(backend, "xla_clip_grad_norm"):
+    if offers(backend, SupportsXlaClipGradNorm):
         norm = backend.xla_clip_grad_norm(model, max_norm, p)
     else:
         norm = strategy.clip_gradients_norm(model, None, max_norm, p, error_if_nonfinite=False)
@@ -51,9 +52,9 @@ def draw(rng, size=1.0):
     return [(size * rng.standard_normal(shape)).astype(np.float32) for shape in ((37, 25), (1, 5))]
 
 
-def compare(check, xla_ranks, subject, world, grads, p, fraction=0.3):
+def compare(check, xla_ranks, backend, world, grads, p, fraction=0.3):
     max_norm = fraction * total_norm(grads, p)
-    seen = xla_ranks.run(world, clip_on_rank, subject.name, grads, max_norm, p)
+    seen = xla_ranks.run(world, clip_on_rank, backend.name, grads, max_norm, p)
     want = total_norm([shard for _, before, _ in seen for shard in before], p)
     for norm, before, after in seen:
         check_norm(check, norm, want)
@@ -65,17 +66,17 @@ def compare(check, xla_ranks, subject, world, grads, p, fraction=0.3):
 
 
 @pytest.mark.parametrize("p", [1.0, 2.0, math.inf], ids="p{:g}".format)
-def test_xla_norm(check, xla_ranks, subject, world, p, rng):
-    compare(check, xla_ranks, subject, world, draw(rng), p)
-    compare(check, xla_ranks, subject, world, draw(rng), p, fraction=1.01)
+def test_xla_norm(check, xla_ranks, backend, world, p, rng):
+    compare(check, xla_ranks, backend, world, draw(rng), p)
+    compare(check, xla_ranks, backend, world, draw(rng), p, fraction=1.01)
 
 
 @pytest.mark.parametrize("size", [2.0**100, 2.0**-100], ids=["huge", "tiny"])
-def test_xla_magnitude(check, xla_ranks, subject, world, size, rng):
+def test_xla_magnitude(check, xla_ranks, backend, world, size, rng):
     compare(
         check,
         xla_ranks,
-        subject,
+        backend,
         world,
         draw(rng, size),
         2.0,
@@ -84,10 +85,10 @@ def test_xla_magnitude(check, xla_ranks, subject, world, size, rng):
 
 
 @pytest.mark.parametrize("p", [2.0, math.inf], ids="p{:g}".format)
-def test_xla_nan(check, xla_ranks, subject, world, p, rng):
+def test_xla_nan(check, xla_ranks, backend, world, p, rng):
     grads = draw(rng)
     grads[0][-1, 0] = math.nan
-    for norm, _, _ in xla_ranks.run(world, clip_on_rank, subject.name, grads, 1.0, p):
+    for norm, _, _ in xla_ranks.run(world, clip_on_rank, backend.name, grads, 1.0, p):
         check.measure("finite norms", math.isfinite(norm), 0)
         if math.isfinite(norm):
             raise Mismatch(f"the norm is finite ({norm:g}), with a NaN in one shard")

@@ -1,7 +1,7 @@
 """Gives each check its cases, by the arguments that it takes.
 
-`subject` is a backend. With `fmt`, `spec` or `recipe` beside it, the check runs for each one that
-the backend offers, in the backend's own definition.
+A check takes `backend`, and one of `fmt`, `spec` and `recipe`. It then runs for each format, spec
+or recipe that each backend offers, in that backend's own definition.
 """
 
 from dataclasses import replace
@@ -13,16 +13,18 @@ import pytest
 import torch
 from variants import label, nearest, variants
 
+from bitproof.backends.protocol import HasFormats
 from bitproof.harness.collection import PLAN
-from bitproof.harness.golden.manifest import Damage
-from bitproof.harness.golden.reference import ORACLE
 from bitproof.harness.plan import param
 from bitproof.oracle.bounds import summation_error
+from bitproof.stored.golden.manifest import WrongChecksum
+from bitproof.stored.golden.reference import ORACLE
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_generate_tests(metafunc):
-    plan, takes = metafunc.config.stash[PLAN], metafunc.fixturenames
+    plan = metafunc.config.stash[PLAN]
+    takes = metafunc.fixturenames
     only = metafunc.definition.get_closest_marker("only")
     wanted = only.args[0] if only else lambda _: True
     full_only = metafunc.definition.get_closest_marker("full")
@@ -30,16 +32,20 @@ def pytest_generate_tests(metafunc):
     for name, cases in CASES.items():
         if name in takes:
             rows = [row for row in cases(plan) if wanted(row.values[1])]
-            metafunc.parametrize(["subject", name], [] if left_out else rows)
+            metafunc.parametrize(["backend", name], [] if left_out else rows)
     if "stored" in takes:
         metafunc.parametrize("stored", plan.tensors, ids=lambda stored: stored.label)
 
 
 def formats(plan):
-    pairs = {(s, spec.format): None for s, recipe in plan.offered for spec in recipe.specs}
-    for s in plan.subjects.values():  # a backend that has casts and no recipes
-        pairs |= {(s, fmt): None for fmt in getattr(s.backend, "formats", ())}
-    return [param(s, fmt, backend=s.name, recipe=None, label=fmt.name) for s, fmt in pairs]
+    pairs = [(backend, spec.format) for backend, recipe in plan.offered for spec in recipe.specs]
+    for backend in plan.backends.values():
+        if backend.offers(HasFormats):  # it may have casts and no recipes
+            pairs += [(backend, fmt) for fmt in backend.adapter.formats]
+    return [
+        param(backend, fmt, backend=backend.name, recipe=None, label=fmt.name)
+        for backend, fmt in dict.fromkeys(pairs)
+    ]
 
 
 def specs(plan):
@@ -65,9 +71,9 @@ def goldens(plan):
     selected = {None, *(recipe.name for recipe in plan.recipes)}
     return [
         param(s, golden, backend=s.name, recipe=golden.recipe, label=golden.name)
-        for s in (ORACLE, *plan.subjects.values())
+        for s in (ORACLE, *plan.backends.values())
         for golden in plan.golden
-        if golden.recipe in selected and (s is ORACLE or not isinstance(golden, Damage))
+        if golden.recipe in selected and (s is ORACLE or not isinstance(golden, WrongChecksum))
     ]
 
 
@@ -91,11 +97,11 @@ def poisoned_memory():
 
 @pytest.fixture
 def exact_recipe(recipe):
-    """With stochastic rounding off; test_stochastic_layer has it on."""
+    """The recipe with stochastic rounding off. test_stochastic_layer has it on."""
     return replace(recipe, grad_output=nearest(recipe.grad_output))
 
 
 @pytest.fixture
-def relative_error(subject, recipe):
+def relative_error(backend, recipe):
     """The bound on a GEMM of a given length, from the measured width of the accumulator."""
-    return partial(summation_error, accumulator_bits=accumulator.bits_for_bounds(subject, recipe))
+    return partial(summation_error, accumulator_bits=accumulator.bits_for_bounds(backend, recipe))

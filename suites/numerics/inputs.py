@@ -35,7 +35,7 @@ def nudge(x, ulps):
 
 
 def with_unit_scale(x, spec):
-    """Anchors that make the multiplier 1 in nearly every block."""
+    """Set the anchors so that the multiplier is 1 in nearly every block."""
     x = np.where(ANCHORS, np.copysign(spec.format.max, x), x)
     if isinstance(spec, NVFP4Scaling):
         x[0, 0] *= E4M3.max
@@ -76,7 +76,8 @@ def scale_ties(rng, spec, dtype):
 
 def scale_edges(rng, spec, dtype):
     """Row maxima within a few ulps of each place where a scale rule steps to the next power."""
-    top, rows = spec.format.max, np.arange(SHAPE[0])
+    top = spec.format.max
+    rows = np.arange(SHAPE[0])
     rounds_up = 2 - 2.0 ** -(spec.format.mantissa_bits + 1)
     edges = np.array([top / 2**spec.format.emax, 1, rounds_up])[rows % 3]
     amax = (edges * 2.0 ** (-12 - rows // 27 - 1)).astype(dtype)
@@ -123,7 +124,7 @@ def wide(rng, spec, dtype):
 
 
 def _sprinkled(rng, dtype, value):
-    """One at each of the 32 positions of a block, along rows and down columns."""
+    """Normal data with `value` at each of a block's 32 positions, along rows and down columns."""
     x = rng.standard_normal(SHAPE)
     x[np.arange(32), 32 + np.arange(32)] = value * signs(rng, 32)
     return x.astype(dtype)
@@ -146,7 +147,8 @@ FAMILIES = (
 def exact_under_hadamard(x):
     """x as bf16, changed just enough that its 16-point sums down columns are exact in any order.
 
-    Hardware chooses that order. 19 bits down from a run's largest, and 4 of carries, fit float32.
+    The hardware chooses that order. Each run of 16 keeps the 19 bits below its largest magnitude.
+    With 4 more bits for carries, every partial sum then fits float32.
     """
     matrix = oracle.tensor.as_matrix(x).astype(oracle.BF16).astype(np.float64)
     finite = np.isfinite(matrix)

@@ -1,35 +1,30 @@
-"""GEMM operands made by hand, so that a GEMM is judged apart from any quantizer."""
+"""GEMM operands built from chosen codes and scales, so that no quantizer is involved."""
 
 import numpy as np
 
 from bitproof import oracle
-from bitproof.formats import E4M3
-from bitproof.oracle.tensor import NVFP4_RANGE
 
 
 def by_hand(values, powers, spec):
     """`values` are exact in the element format. Tile (i, j) decodes by 2^powers(i, j)."""
     like = oracle.quantize(np.zeros(values.shape, np.float32), spec)
-    name, *second = spec.scale_names
-    i, j = np.indices(like.scales[name].shape)
-    power = powers(i // spec.tile[0] if second else i, j)
-    scales = {
-        name: {
-            "scale_inv": np.ldexp(np.float32(1), power),
-            "scale": np.ldexp(np.float32(1), -power),
-            "scale_e8m0": (power + 127).astype(np.uint8),
-            "scale_e4m3": oracle.cast(np.ldexp(np.float32(1), power), E4M3),
-        }[name]
-    }
-    for key in second:
-        scales[key] = np.full((1, 1), NVFP4_RANGE if key == "amax" else 1, np.float32)
+    block, *per_tensor = spec.scales
+    i, j = np.indices(like.scales[block.name].shape)
+    if block.tile != spec.tile:  # the tile's scale is stored once for each of its rows
+        i //= spec.tile[0]
+    power = powers(i, j)
+    factors = np.ldexp(np.float32(1), power if block.direction == "decode" else -power)
+    scales = {block.name: oracle.cast(factors, block.format) if block.format else factors}
+    for scale in per_tensor:
+        scales[scale.name] = np.full((1, 1), scale.unit, np.float32)
     codes = oracle.pack(oracle.cast(values, spec.format), spec.format)
-    return oracle.Quantized(codes, scales, spec, values.shape)
+    return oracle.QuantizedArray(codes, scales, spec, values.shape)
 
 
 def exactly_summable(rng, specs, sizes, bits):
     """Two operands whose every partial sum is a whole number below 2^bits."""
-    (m, n, k), density = sizes, 1.0
+    m, n, k = sizes
+    density = 1.0
     table = rng.integers(0, 3, (2, max(m, n), k))
     while True:
         left, right = (

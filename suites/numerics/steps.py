@@ -1,6 +1,7 @@
 """Parameters and batches for a layer."""
 
 from bitproof.oracle.norm import Norm
+from bitproof.oracle.steps import Parameters
 
 SIZES = (160, 256, 96)  # batch, hidden, out
 # Magnitudes of x and dy in each step. They fall and rise, so that a stale scale shows both ways.
@@ -13,9 +14,10 @@ def draw(rng, shape, dtype, size=1.0):
 
 def parameters(rng, dtype, sizes=SIZES, bias=True, norm=None):
     _, hidden, out = sizes
-    gamma, beta = rng.uniform(0.5, 1.5, hidden).astype(dtype), draw(rng, hidden, dtype, 0.25)
+    gamma = rng.uniform(0.5, 1.5, hidden).astype(dtype)
+    beta = draw(rng, hidden, dtype, 0.25)
     norms = {None: None, "LayerNorm": Norm(gamma, beta), "RMSNorm": Norm(gamma, None)}
-    return (
+    return Parameters(
         draw(rng, (out, hidden), dtype, 0.25),
         draw(rng, out, dtype) if bias else None,
         norms[norm],

@@ -6,7 +6,7 @@ import pytest
 from operands import exactly_summable
 
 from bitproof import oracle
-from bitproof.harness.arrays import DTYPES
+from bitproof.judge.arrays import DTYPES
 from bitproof.oracle import bounds
 
 SIZES = {
@@ -23,22 +23,23 @@ def specs_of(recipe, gemm):
     return {"fprop": (x, w), "dgrad": (dy, w), "wgrad": (dy, x)}[gemm]
 
 
-def test_accumulator(check, subject, recipe):
-    bits = accumulator.measured_bits(subject, recipe)
+def test_accumulator(check, backend, recipe):
+    bits = accumulator.measured_bits(backend, recipe)
     check.notes["accumulator_bits"] = str(bits)
-    lost, allowed = (bounds.FLOAT32_BITS - b for b in (bits, subject.least_bits(recipe)))
+    lost = bounds.FLOAT32_BITS - bits
+    allowed = bounds.FLOAT32_BITS - backend.least_bits(recipe)
     check.at_most("bits short of float32", lost, allowed, f"The accumulator keeps {bits} bits.")
 
 
 @each_gemm
 @pytest.mark.parametrize("sizes", SIZES)
 @pytest.mark.usefixtures("poisoned_memory")
-def test_gemm_exact(check, subject, recipe, gemm, sizes, rng):
-    bits = accumulator.bits_for_bounds(subject, recipe)
+def test_gemm_exact(check, backend, recipe, gemm, sizes, rng):
+    bits = accumulator.bits_for_bounds(backend, recipe)
     left, right = exactly_summable(rng, specs_of(recipe, gemm), SIZES[sizes], bits)
     for dtype in ("fp32", "bf16"):
         want = (left.exact() @ right.exact().T).astype(np.float32).astype(DTYPES[dtype])
-        got = subject.gemm(left, right, DTYPES[dtype])
+        got = backend.gemm(left, right, DTYPES[dtype])
         zero = np.zeros((), want.dtype)  # the sign of a zero sum depends on the order
         check.same_bits(f"{dtype} product", got + zero, want + zero)
 
@@ -49,18 +50,18 @@ def test_gemm_exact(check, subject, recipe, gemm, sizes, rng):
     [("fp32", (3, 0.02)), ("bf16", (3, 0.02)), ("fp32", (2.0**-30, 2.0**20))],
     ids=["fp32", "bf16", "far_apart"],
 )
-def test_gemm_bounded(check, subject, recipe, gemm, dtype, magnitudes, relative_error, rng):
+def test_gemm_bounded(check, backend, recipe, gemm, dtype, magnitudes, relative_error, rng):
     m, n, k = SIZES["aligned"]
     left, right = (
         oracle.quantize((rng.standard_t(3, (rows, k)) * size).astype(np.float32), spec)
         for rows, size, spec in zip((m, n), magnitudes, specs_of(recipe, gemm), strict=True)
     )
     want = bounds.product(left, right, relative_error(k)).rounded(DTYPES[dtype])
-    check.within("product", subject.gemm(left, right, DTYPES[dtype]), want)
+    check.within("product", backend.gemm(left, right, DTYPES[dtype]), want)
 
 
 @pytest.mark.only(lambda recipe: recipe.input.format.nan_code is not None)
-def test_gemm_nan(check, subject, recipe, relative_error, rng):
+def test_gemm_nan(check, backend, recipe, relative_error, rng):
     """A NaN code spoils its own row or column of the product, and no other."""
     left, right = (
         oracle.quantize(rng.standard_normal((32, 256)).astype(np.float32), spec)
@@ -69,4 +70,4 @@ def test_gemm_nan(check, subject, recipe, relative_error, rng):
     for q in (left, right):
         q.codes[rng.integers(32), rng.integers(256)] = q.spec.format.nan_code
     want = bounds.product(left, right, relative_error(256)).rounded(np.float32)
-    check.within("product", subject.gemm(left, right, DTYPES["fp32"]), want)
+    check.within("product", backend.gemm(left, right, DTYPES["fp32"]), want)

@@ -1,4 +1,4 @@
-"""How a layer is called changes no bit: each check holds it to a twin that takes plain steps."""
+"""How a layer is called changes no bit. Each check compares with a plainly called copy."""
 
 import copy
 from functools import partial
@@ -10,8 +10,8 @@ from steps import batches, parameters
 from torch.utils.checkpoint import checkpoint
 
 from bitproof.backends import Unsupported
-from bitproof.harness.arrays import to_numpy
-from bitproof.harness.layer import Layer
+from bitproof.judge.arrays import to_numpy
+from bitproof.judge.layer import Layer
 from bitproof.oracle import BF16
 
 
@@ -26,36 +26,39 @@ def state(layer):
     return {name: to_numpy(value) for name, value in tensors if torch.is_tensor(value)}
 
 
-def twins(subject, recipe, rng, warm_up=None):
+def twins(backend, recipe, rng, warm_up=None):
     given = parameters(rng, BF16)
-    layers = [Layer(subject, recipe, *given) for _ in range(2)]
+    layers = [Layer(backend, recipe, *given) for _ in range(2)]
     for layer in layers if warm_up else ():
         layer.step(*warm_up)
     return layers
 
 
 def settling(rng):
-    """A first step, and then three of which only the second moves a delayed scale: the input's."""
+    """Four batches. After the first, only the third moves a delayed scale, and only the input's."""
     return batches(rng, BF16, steps=[(1, 4), (0.25, 1), (7, 1), (0.5, 1)])
 
 
-def test_gradient_accumulation(check, subject, exact_recipe, rng):
-    given, data = parameters(rng, np.float32), batches(rng, np.float32)
-    apart, together = (Layer(subject, exact_recipe, *given) for _ in range(2))
+def test_gradient_accumulation(check, backend, exact_recipe, rng):
+    given = parameters(rng, np.float32)
+    data = batches(rng, np.float32)
+    apart, together = (Layer(backend, exact_recipe, *given) for _ in range(2))
     total = {"wgrad": 0, "bgrad": 0}
     for x, dy in data:
-        step, summed = apart.step(x, dy), together.step(x, dy, accumulate=True)
+        step = apart.step(x, dy)
+        summed = together.step(x, dy, accumulate=True)
         for name in total:
             total[name] = total[name] + step[name]
             check.same_bits(name, summed[name], total[name])
 
 
 @pytest.mark.parametrize("reentrant", [False, True], ids=["non_reentrant", "reentrant"])
-def test_recompute(check, subject, exact_recipe, reentrant, rng):
-    given, data = parameters(rng, BF16), batches(rng, BF16)
-    plain, replayed = (Layer(subject, exact_recipe, *given) for _ in range(2))
+def test_recompute(check, backend, exact_recipe, reentrant, rng):
+    given = parameters(rng, BF16)
+    data = batches(rng, BF16)
+    plain, replayed = (Layer(backend, exact_recipe, *given) for _ in range(2))
     recompute = checkpoint
-    if subject.device.type == "xla":
+    if backend.device.type == "xla":
         from torch_xla.utils.checkpoint import checkpoint as recompute
 
         if not reentrant:
@@ -68,12 +71,12 @@ def test_recompute(check, subject, exact_recipe, reentrant, rng):
 
 
 @pytest.mark.parametrize("used", [False, True], ids=["new", "used"])
-def test_state_dict(check, subject, exact_recipe, used, rng):
+def test_state_dict(check, backend, exact_recipe, used, rng):
     *earlier, last = batches(rng, BF16)
-    unbroken, resumed = (Layer(subject, exact_recipe, *parameters(rng, BF16)) for _ in range(2))
+    unbroken, resumed = (Layer(backend, exact_recipe, *parameters(rng, BF16)) for _ in range(2))
     for batch in earlier:
         unbroken.step(*batch)
-    if used:  # whatever it keeps of its old weights must go
+    if used:  # loading must drop whatever the layer has cached from its old weights
         resumed.step(*last)
     resumed.module.load_state_dict(copy.deepcopy(unbroken.module.state_dict()))
     got, want = ([layer.step(*last) | state(layer)] for layer in (resumed, unbroken))
@@ -81,9 +84,9 @@ def test_state_dict(check, subject, exact_recipe, used, rng):
 
 
 @pytest.mark.parametrize("frozen", ["dgrad", "wgrad"], ids=["input", "weight"])
-def test_frozen(check, subject, exact_recipe, frozen, rng):
+def test_frozen(check, backend, exact_recipe, frozen, rng):
     """A first layer's input needs no gradient, nor does a weight under LoRA."""
-    plain, layer = twins(subject, exact_recipe, rng)
+    plain, layer = twins(backend, exact_recipe, rng)
     layer.parameters["wgrad"].requires_grad_(frozen != "wgrad")
     got, want = [], []
     for x, dy in batches(rng, BF16):
@@ -93,10 +96,10 @@ def test_frozen(check, subject, exact_recipe, frozen, rng):
     same_steps(check, got, want)
 
 
-def test_evaluation(check, subject, exact_recipe, rng):
-    """Between steps, with the weights of the moment. No amax changes, and so no delayed scale."""
+def test_evaluation(check, backend, exact_recipe, rng):
+    """A call without gradients uses the current weights. No amax changes, so no scale moves."""
     x, dy = batches(rng, BF16)[0]
-    plain, layer = twins(subject, exact_recipe, rng, (x, dy))
+    plain, layer = twins(backend, exact_recipe, rng, (x, dy))
     for training in (False, False, True):
         layer.module.train(training)
         with torch.no_grad():
@@ -108,24 +111,25 @@ def test_evaluation(check, subject, exact_recipe, rng):
             each.step(x, dy)
 
 
-def test_interleaved(check, subject, exact_recipe, rng):
+def test_interleaved(check, backend, exact_recipe, rng):
     """As in a pipeline: a second forward pass comes before the backward pass of the first."""
     first, *data, _ = settling(rng)
-    plain, layer = twins(subject, exact_recipe, rng, first)
-    pending, got = [layer.forward(x) for x, _ in data], []
+    plain, layer = twins(backend, exact_recipe, rng, first)
+    pending = [layer.forward(x) for x, _ in data]
+    got = []
     for forward, (_, dy) in zip(pending[::-1], data[::-1], strict=True):
         layer.module.zero_grad()
         got.insert(0, forward.backward(dy))
     same_steps(check, got, [plain.step(*batch) for batch in data])
 
 
-def test_reused(check, subject, exact_recipe, rng):
-    """Three uses in one backward pass. The next step must know the largest, which is not last."""
+def test_reused(check, backend, exact_recipe, rng):
+    """One backward pass covers three uses. The largest, in the middle, sets the next scale."""
     first, small, large, last = settling(rng)
-    plain, layer = twins(subject, exact_recipe, rng, first)
+    plain, layer = twins(backend, exact_recipe, rng, first)
     uses = [small, large, small]
     ys = [layer.forward(x).outputs["y"] for x, _ in uses]
-    torch.autograd.backward(ys, [subject.tensor(dy) for _, dy in uses])
+    torch.autograd.backward(ys, [backend.tensor(dy) for _, dy in uses])
     for batch in uses:
         plain.step(*batch)
     same_steps(check, [layer.step(*last)], [plain.step(*last)])

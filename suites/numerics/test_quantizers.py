@@ -10,14 +10,14 @@ from variants import nearest
 
 from bitproof import oracle
 from bitproof.backends import Unsupported
-from bitproof.harness.arrays import DTYPES
-from bitproof.harness.check import Mismatch
-from bitproof.harness.golden.reference import ORACLE
-from bitproof.harness.quantizer import check_quantizer, describe, wrong_elements
-from bitproof.harness.subject import from_backend
-from bitproof.harness.tensors import FLOAT_TYPES
+from bitproof.formats import E8M0
+from bitproof.judge.arrays import DTYPES
+from bitproof.judge.backend import from_backend
+from bitproof.judge.quantizer import check_quantized, check_quantizer
 from bitproof.oracle import bounds
 from bitproof.recipes import DelayedScaling, FloatScaling, rotates
+from bitproof.stored.golden.reference import ORACLE
+from bitproof.stored.tensors import FLOAT_TYPES
 
 FAMILIES = [
     *((family, dtype) for family in inputs.FAMILIES for dtype in ("fp32", "bf16")),
@@ -35,13 +35,13 @@ SHAPES = {
 }
 
 
-def both_copies(check, subject, x, spec):
-    check_quantizer(check, subject, x, spec)
+def both_copies(check, backend, x, spec):
+    check_quantizer(check, backend, x, spec)
     x = inputs.exact_under_hadamard(x) if rotates(spec) else x
-    check_quantizer(check, subject, x, spec, columnwise=True)
+    check_quantizer(check, backend, x, spec, columnwise=True)
 
 
-def test_available(subject, reason):
+def test_available(backend, reason):
     """Puts the reason for each recipe that does not run into the report."""
     raise Unsupported(reason)
 
@@ -49,88 +49,89 @@ def test_available(subject, reason):
 @pytest.mark.parametrize(
     ("family", "dtype"), FAMILIES, ids=[f"{f.__name__}-{dtype}" for f, dtype in FAMILIES]
 )
-def test_quantize(check, subject, spec, family, dtype, rng):
-    both_copies(check, subject, family(rng, spec, DTYPES[dtype]), spec)
+def test_quantize(check, backend, spec, family, dtype, rng):
+    both_copies(check, backend, family(rng, spec, DTYPES[dtype]), spec)
 
 
 @pytest.mark.only(lambda recipe: 128 in recipe.weight.tile)
 @pytest.mark.parametrize("family", inputs.FAMILIES, ids=lambda family: family.__name__)
-def test_whole_blocks(check, subject, recipe, family, rng):
+def test_whole_blocks(check, backend, recipe, family, rng):
     """With no ragged edge, a backend may take a faster path."""
     for spec in dict.fromkeys(recipe.specs):
         for dtype in (DTYPES["fp32"], oracle.BF16):
-            both_copies(check, subject, family(rng, spec, dtype)[:128, :256].copy(), spec)
+            both_copies(check, backend, family(rng, spec, dtype)[:128, :256].copy(), spec)
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-def test_shape(check, subject, recipe, shape, rng):
+def test_shape(check, backend, recipe, shape, rng):
     for spec in dict.fromkeys(map(nearest, recipe.specs)):
         both_copies(
-            check, subject, SHAPES[shape](inputs.heavy_tailed(rng, spec, oracle.BF16)), spec
+            check, backend, SHAPES[shape](inputs.heavy_tailed(rng, spec, oracle.BF16)), spec
         )
 
 
-def test_buffers(check, subject, recipe, rng):
+def test_buffers(check, backend, recipe, rng):
     """Two calls on one view into a flat buffer, refilled in between. The second has less range."""
-    spec, shape = nearest(recipe.weight), (64, 256)
+    spec = nearest(recipe.weight)
+    shape = (64, 256)
     tensors = [(rng.standard_normal(shape) * size).astype(oracle.BF16) for size in (5, 0.3)]
-    view, results = subject.tensor(np.ones(64 * 257, oracle.BF16))[64:].view(shape), []
+    view = backend.tensor(np.ones(64 * 257, oracle.BF16))[64:].view(shape)
+    results = []
     for x in tensors:
-        view.data.copy_(subject.tensor(x))
-        results.append(subject.backend.quantize(view, spec, False))
+        view.data.copy_(backend.tensor(x))
+        results.append(backend.adapter.quantize(view, spec, False))
     for name, x, q in zip(("first call", "second call"), tensors, results, strict=True):
-        got, want = from_backend(q, spec), oracle.quantize(x, spec)
-        wrong = wrong_elements(check, name, got, want)
-        check.measure(name, int(wrong.sum()), 0)
-        if wrong.any():
-            raise Mismatch(describe(name, x, got, want, wrong))
+        check_quantized(check, x, from_backend(q, spec), name=name)
 
 
-def test_threads(check, subject, recipe, rng):
-    """Enough for a kernel to share out among threads, and a number of them that divides nothing."""
-    before, x = torch.get_num_threads(), rng.standard_t(3, (544, 384)).astype(oracle.BF16)
+def test_threads(check, backend, recipe, rng):
+    """A matrix large enough for a kernel to split among threads, of which there are three."""
+    x = rng.standard_t(3, (544, 384)).astype(oracle.BF16)
+    before = torch.get_num_threads()
     torch.set_num_threads(3)
     try:
-        both_copies(check, subject, x, nearest(recipe.input))
+        both_copies(check, backend, x, nearest(recipe.input))
     finally:
         torch.set_num_threads(before)
 
 
 @pytest.mark.full
-def test_large(check, subject, spec, rng):
+def test_large(check, backend, spec, rng):
     """More tiles than one wave of a GPU holds."""
-    both_copies(check, subject, rng.standard_t(3, (2080, 4128)).astype(oracle.BF16), spec)
+    both_copies(check, backend, rng.standard_t(3, (2080, 4128)).astype(oracle.BF16), spec)
 
 
-def test_tensor(check, subject, recipe, stored, options):
-    """--tensors, quantized as the recipe's weight; at --level full, as each operand."""
+def test_tensor(check, backend, recipe, stored, options):
+    """Each of --tensors is quantized as the recipe's weight, and at full level as each operand."""
     if stored.dtype not in FLOAT_TYPES:
         raise Unsupported(f"a tensor of type {stored.dtype} is not quantized")
     x = stored.load()
     for spec in dict.fromkeys(map(nearest, recipe.specs if options.full else [recipe.weight])):
-        both_copies(check, subject, x, spec)
+        both_copies(check, backend, x, spec)
 
 
-def test_golden(check, subject, golden):
-    golden.judge(check, subject)
+def test_golden(check, backend, golden):
+    golden.judge(check, backend)
 
 
-def test_dequantize(check, subject, spec, rng):
+def test_dequantize(check, backend, spec, rng):
     """Every code, under every scale byte or a wide range of float scales."""
     q = oracle.quantize(inputs.wide(rng, spec, np.float32) * np.float32(2.0**-40), spec)
     scales = dict(q.scales)
-    name = spec.scale_names[0]
-    if scales[name].dtype == np.uint8:
-        count = 256 if name == "scale_e8m0" else 128  # NVFP4's block scales have no sign
-        every = np.arange(scales[name].size) % count
-        scales[name] = every.astype(np.uint8).reshape(scales[name].shape)
-    q = replace(q, codes=rng.integers(256, size=q.codes.shape, dtype=np.uint8), scales=scales)
+    block = spec.scales[0]
+    if block.format:
+        count = 256 if block.format == E8M0 else 128  # a scale is never negative
+        every = np.arange(scales[block.name].size) % count
+        scales[block.name] = every.astype(np.uint8).reshape(scales[block.name].shape)
+    used_bits = spec.format.bits * spec.format.codes_per_byte
+    codes = rng.integers(2**used_bits, size=q.codes.shape, dtype=np.uint8)
+    q = replace(q, codes=codes, scales=scales)
     if len(scales) == 1:
-        check.same_bits("values", subject.dequantize(q), q.dequantize())
+        check.same_bits("values", backend.dequantize(q), q.dequantize())
     else:  # two scales can be applied in any order: three roundings at most
         exact = q.exact()
         check.within(
-            "values", subject.dequantize(q), bounds.Estimate(exact, 3 * bounds.UNIT * abs(exact))
+            "values", backend.dequantize(q), bounds.Estimate(exact, 3 * bounds.UNIT * abs(exact))
         )
 
 
@@ -139,16 +140,16 @@ def test_dequantize(check, subject, spec, rng):
     ("history_len", "margin", "algo"),
     [(1024, 0, "max"), (4, 0, "max"), (1, 0, "max"), (3, 2, "most_recent")],
 )
-def test_delayed_update(check, subject, spec, history_len, margin, algo, rng):
+def test_delayed_update(check, backend, spec, history_len, margin, algo, rng):
     spec = replace(spec, history_len=history_len, margin=margin, algo=algo)
     sizes = [1, 8, 0.1, 0.1, 0, 0.2, 0.1, 0.1, np.inf, 3, *[2.0**-126] * 5, 2.0**100, 1]
     steps = [(rng.uniform(-1, 0.5, (16, 32)) * size).astype(np.float32) for size in sizes]
     steps[2][3, 3] = np.nan
-    results = zip(steps, subject.delayed(steps, spec), ORACLE.delayed(steps, spec), strict=True)
-    for i, (x, (got, scale, history), (want, right_scale, right_history)) in enumerate(results):
-        wrong = wrong_elements(check, f"step {i}", got, want)
-        if wrong.any():
-            raise Mismatch(describe(f"step {i}", x, got, want, wrong))
+    results = zip(steps, backend.delayed(steps, spec), ORACLE.delayed(steps, spec), strict=True)
+    in_force = 1.0
+    for i, (x, (got, scale, history), (_, right_scale, right_history)) in enumerate(results):
+        check_quantized(check, x, got, scale=in_force, name=f"step {i}")
+        in_force = float(right_scale)
         check.same_bits(f"scale after step {i}", scale, right_scale)
         check.same_bits(f"history after step {i}", history, right_history)
 
@@ -158,10 +159,12 @@ def test_delayed_update(check, subject, spec, history_len, margin, algo, rng):
     "shape", [(3, 4), (128, 4), (130, 6), (258, 9)], ids="{0[0]}x{0[1]}".format
 )
 @pytest.mark.usefixtures("poisoned_memory")
-def test_scale_layout(check, subject, recipe, shape, rng):
+def test_scale_layout(check, backend, recipe, shape, rng):
     """Each scale is where the GEMM will look for it, and the padding is zero."""
     if isinstance(recipe.input, FloatScaling):
-        layout, scales = "transpose_scales", rng.uniform(1, 2, shape).astype(np.float32)
+        scales = rng.uniform(1, 2, shape).astype(np.float32)
+        want = oracle.transpose_scales(scales)
+        check.same_bits("transpose_scales", backend.transpose_scales(scales), want)
     else:
-        layout, scales = "swizzle", rng.integers(1, 127, shape, dtype=np.uint8)
-    check.same_bits(layout, subject.transform(layout, scales), ORACLE.transform(layout, scales))
+        scales = rng.integers(1, 127, shape, dtype=np.uint8)
+        check.same_bits("swizzle", backend.swizzle(scales), oracle.swizzle(scales))

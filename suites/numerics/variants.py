@@ -1,4 +1,7 @@
-"""The specs that stand for a recipe in the quantizer checks: its own, and each switch thrown."""
+"""The specs that a quantizer is checked on.
+
+They are the recipe's own specs, plus one variant for each field that can change.
+"""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -10,31 +13,36 @@ from bitproof.recipes import FloatScaling, MXRule, MXScaling, NVFP4Scaling, is_s
 
 
 def nearest(spec):
+    """The spec with stochastic rounding off."""
     return replace(spec, stochastic=False) if is_stochastic(spec) else spec
 
 
-def _switches(spec):
+def _with_variants(spec):
     yield spec
     if isinstance(spec, NVFP4Scaling):
         yield replace(spec, hadamard=False)
         return
-    yield replace(spec, format=E5M2 if spec.format == E4M3 else E4M3)
+    is_fp8 = spec.format in (E4M3, E5M2)
+    if is_fp8:
+        yield replace(spec, format=E5M2 if spec.format == E4M3 else E4M3)
     if isinstance(spec, FloatScaling):
         yield replace(spec, format=E4M3, pow2=not spec.pow2)
         if spec.tile[0] != 128:
             yield replace(spec, format=E4M3, epsilon=2.0**-14)
     if isinstance(spec, MXScaling):
         yield from (replace(spec, rule=rule) for rule in get_args(MXRule))
-        yield replace(spec, format=E5M2, rule="even")  # the one rule that reads the mantissa width
+        if is_fp8:  # "even" is the one rule that depends on the width of the mantissa
+            yield replace(spec, format=E5M2, rule="even")
 
 
-def variants(subject, recipe):
+def variants(backend, recipe):
+    """Those that the backend offers, in its own definition."""
     found = {}
     for own in recipe.specs:
-        for spec in _switches(nearest(own)):
+        for spec in _with_variants(nearest(own)):
             with suppress(Unsupported):
-                found[subject.define(spec)] = None
-    return [spec for spec in found if not subject.why_not(spec)]
+                found[backend.define(spec)] = None
+    return [spec for spec in found if not backend.why_no_spec(spec)]
 
 
 def label(recipe_name, spec):

@@ -2,6 +2,7 @@
 
 import pytest
 
+from bitproof.backends.protocol import HasXlaStrategy
 from bitproof.harness.collection import PLAN
 from bitproof.harness.plan import param
 
@@ -9,17 +10,17 @@ from bitproof.harness.plan import param
 @pytest.hookimpl(tryfirst=True)
 def pytest_generate_tests(metafunc):
     plan = metafunc.config.stash[PLAN]
-    subjects = [s for s in plan.subjects.values() if hasattr(s.backend, "xla_strategy")]
+    backends = [s for s in plan.backends.values() if s.offers(HasXlaStrategy)]
     if "world" not in metafunc.fixturenames:
-        rows = [param(s.backend.xla_strategy, backend=s.name, recipe=None) for s in subjects]
+        rows = [param(s.adapter.xla_strategy, backend=s.name, recipe=None) for s in backends]
         metafunc.parametrize("strategy", rows)
         return
     worlds = plan.xla_worlds
     if metafunc.definition.get_closest_marker("once") and not plan.options.full:
         worlds = [min(worlds, key=lambda n: abs(n - 2.4))]
     rows = [
-        param(s.backend.xla_strategy, n, backend=s.name, recipe=None, devices=n)
-        for s in subjects
+        param(s.adapter.xla_strategy, n, backend=s.name, recipe=None, devices=n)
+        for s in backends
         for n in worlds
     ]
     metafunc.parametrize(["strategy", "world"], rows)

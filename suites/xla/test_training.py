@@ -10,7 +10,7 @@ from models import HIDDEN, MICRO, ROWS, STEPS, WIDTH, Block, draw, train_unshard
 from test_arguments import equal
 
 from bitproof import oracle
-from bitproof.harness.check import Mismatch
+from bitproof.judge.check import Mismatch
 from bitproof.oracle import bounds
 from bitproof.parallel.xla_fsdp import consolidate
 from bitproof.recipes import RECIPES

@@ -5,17 +5,18 @@ import torch
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 
-from bitproof import backends
-from bitproof.harness.arrays import DTYPES
-from bitproof.harness.subject import Subject
+from bitproof.judge.arrays import DTYPES
+from bitproof.judge.backend import open_backends
+from bitproof.stored.findings import stock_findings
 
 search = settings(max_examples=1000, suppress_health_check=list(HealthCheck))
 dtypes = st.sampled_from(list(DTYPES.values()))
 
 
-def subject(name, device="cpu"):
+def backend(name, device="cpu"):
     """With its known findings, so that a search goes on past them."""
-    return Subject(name, backends.load(name, ("cast",)), torch.device(device))
+    (opened,), _ = open_backends([name], (), ("cast",), torch.device(device), stock_findings())
+    return opened
 
 
 @st.composite

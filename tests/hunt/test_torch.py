@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from searching import blocks, dtypes, matrices, search
 
 from bitproof import oracle
-from bitproof.harness.arrays import to_numpy, to_torch, torch_dtype
-from bitproof.harness.check import Check
+from bitproof.judge.arrays import to_numpy, to_torch, torch_dtype
+from bitproof.judge.check import Check
 from bitproof.oracle import bounds
 from bitproof.oracle.clipping import clipped, total_norm
 from bitproof.quant.elements import FP8_DTYPES

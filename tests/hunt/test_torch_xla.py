@@ -9,11 +9,11 @@ import torch
 from helpers import ROOT
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-from searching import dtypes, matrices, search, subject
+from searching import backend, dtypes, matrices, search
 
 from bitproof import oracle
-from bitproof.harness.arrays import to_numpy, to_torch
-from bitproof.harness.check import Check
+from bitproof.judge.arrays import to_numpy, to_torch
+from bitproof.judge.check import Check
 from bitproof.oracle import bounds
 from bitproof.oracle.clipping import clipped, total_norm
 from bitproof.quant.elements import FP8_DTYPES
@@ -25,7 +25,7 @@ SHAPES = st.sampled_from([(1, 1), (3, 37)])  # each is a program of its own
 
 @pytest.fixture(scope="module")
 def xla():
-    return subject("torch_xla", "xla")
+    return backend("torch_xla", "xla")
 
 
 @search

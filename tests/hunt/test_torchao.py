@@ -9,17 +9,17 @@ import pytest
 import torch
 from hypothesis import Phase, assume, find, given, settings
 from hypothesis import strategies as st
-from searching import blocks, matrices, search, subject
+from searching import backend, blocks, matrices, search
 
 from bitproof import oracle
-from bitproof.harness.check import Check
-from bitproof.harness.golden.reference import ORACLE
-from bitproof.harness.quantizer import check_quantizer
+from bitproof.judge.check import Check
+from bitproof.judge.quantizer import check_quantizer
 from bitproof.oracle import bounds
 from bitproof.recipes import RECIPES, FloatScaling, MXRule, MXScaling
+from bitproof.stored.golden.reference import ORACLE
 
 pytestmark = pytest.mark.slow
-TORCHAO = subject("torchao")
+TORCHAO = backend("torchao")
 USUAL = {n: TORCHAO.define(RECIPES[n].input) for n in ("current", "rowwise", "mxfp8", "nvfp4")}
 SPECS = [
     *USUAL.values(),
@@ -54,8 +54,8 @@ def test_the_search_finds_what_is_known(finding):
 @cache
 def compiled(name):
     torch.compiler.reset()
-    other = subject("torchao")
-    other.backend.quantize = torch.compile(other.backend.quantize, dynamic=False)
+    other = backend("torchao")
+    other.adapter.quantize = torch.compile(other.adapter.quantize, dynamic=False)
     return other
 
 
@@ -91,5 +91,5 @@ def test_gemm(name, data, depth, dtype):
 @given(st.integers(1, 520), st.integers(1, 20))
 def test_swizzle(rows, columns):
     scales = np.random.default_rng(0).integers(1, 255, (rows, columns), dtype=np.uint8)
-    got, want = (whose.transform("swizzle", scales) for whose in (TORCHAO, ORACLE))
+    got, want = (whose.swizzle(scales) for whose in (TORCHAO, ORACLE))
     Check().same_bits("scales", got, want)

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from bitproof.faults import planted
-from bitproof.parallel import xla_checkpoint, xla_wrap
+from bitproof.parallel.xla import checkpoint as xla_checkpoint
+from bitproof.parallel.xla import wrap as xla_wrap
 from bitproof.parallel.xla_fsdp import XLAFSDPStrategy
 from bitproof.quant import Linear
 

@@ -1,1 +1,1 @@
-"""Runs the suites and reports on them. Not a public interface."""
+"""Runs the suites in pytest, and their ranks. Only the suites in this project build on it."""

@@ -1,4 +1,4 @@
-"""pytest, with no garbage collection until it has its cases: imports are a quarter faster."""
+"""Starts pytest with garbage collection off, which speeds up imports. The plugin turns it on."""
 
 import gc
 import sys

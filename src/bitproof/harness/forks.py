@@ -13,7 +13,7 @@ Main = Callable[[list[str]], int]
 
 
 def preload(modules: Sequence[str]) -> None:
-    """Starts the fork server, which imports these while the caller goes on."""
+    """Start the fork server, which imports these modules while the caller goes on."""
     forkserver.set_forkserver_preload([__name__, *modules])
     forkserver.ensure_running()
 
@@ -21,7 +21,10 @@ def preload(modules: Sequence[str]) -> None:
 def start(
     main: Main, words: list[str], log: Path, defaults: Mapping[str, str], *, fresh: bool
 ) -> BaseProcess:
-    """A fork of the server, or a `fresh` interpreter. `defaults` are for the environment."""
+    """Run `main(words)` in a fork of the server, or with `fresh` in a new interpreter.
+
+    `defaults` are environment variables, which apply unless they are already set.
+    """
     context = multiprocessing.get_context("spawn" if fresh else "forkserver")
     process: BaseProcess = context.Process(target=_run, args=(main, words, log, defaults))  # type: ignore[attr-defined]
     log.write_bytes(b"")
@@ -30,7 +33,7 @@ def start(
 
 
 def _run(main: Main, words: list[str], log: Path, defaults: Mapping[str, str]) -> None:
-    gc.freeze()  # or the first collection would copy every page of the server's
+    gc.freeze()  # otherwise the first collection would copy every page of the server's memory
     os.environ.update({**defaults, **os.environ})
     with log.open("ab") as output:
         for stream in (sys.stdout, sys.stderr):

@@ -1,47 +1,20 @@
-"""The options of a suite. Whatever is not one of them goes to pytest."""
+"""The command-line options of a suite. Any other argument goes to pytest."""
 
 import argparse
-import json
 import os
 import shlex
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NoReturn
 
 from pydantic import BaseModel
 
-import bitproof
 from bitproof import cluster
+from bitproof.backends import BUILT_IN
 from bitproof.cluster import MAX_RANKS, Cluster
 from bitproof.devices import default_device
-from bitproof.errors import BadInput, CannotRun, unknown
+from bitproof.errors import BadInput, unknown
+from bitproof.harness.suites import SUITES, Suite
 from bitproof.recipes import RECIPES
-
-
-@dataclass(frozen=True)
-class Suite:
-    folder: str  # under suites/
-    backends: tuple[str, ...] = ("bitproof", "torchao", "transformer_engine")  # the default
-    methods: tuple[str, ...] = ("quantize",)  # a backend needs one of these
-    ranks: tuple[int, ...] = ()  # the world sizes of its cases, unless --ranks names others
-    timeouts: tuple[float, float] = (600, 600)  # seconds for a case, at each level
-
-
-SUITES = {
-    "numerics": Suite("numerics"),
-    "grad-norm": Suite(
-        "grad_norm",
-        backends=("bitproof", "torch"),
-        methods=("clip_grad_norm", "fsdp2_clip_grad_norm", "xla_strategy"),
-        ranks=(1, 2, 3, 4),
-        timeouts=(30, 120),
-    ),
-    "all-gather": Suite("all_gather", ranks=(2, 3, 4), timeouts=(60, 600)),
-    "e2e-fp8": Suite("e2e", backends=("bitproof",), methods=("quantize",), timeouts=(900, 3600)),
-    "xla": Suite("xla", backends=("bitproof",), methods=("xla_strategy",), timeouts=(300, 300)),
-    "bench": Suite("bench", timeouts=(1800, 1800)),
-    "faults": Suite("faults", backends=("bitproof",), timeouts=(3600, 36_000)),
-}
 
 
 class Options(BaseModel):
@@ -61,6 +34,10 @@ class Options(BaseModel):
     findings: Path | None = None
     ranks: list[int] = []
     cluster: Cluster = Cluster()
+
+    @property
+    def definition(self) -> Suite:
+        return SUITES[self.suite]
 
     @property
     def folder(self) -> Path:
@@ -109,8 +86,7 @@ def add_stack_arguments(parser: argparse.ArgumentParser) -> None:
         action="extend",
         default=[],
         metavar="NAME",
-        help="bitproof, torchao, torch, transformer_engine, torch_xla or pkg.module:Class; "
-        "repeatable (default: all that apply)",
+        help=f"{', '.join(BUILT_IN)} or pkg.module:Class; repeatable (default: all that apply)",
     )
     parser.add_argument(
         "--device", default=default_device(), help="cpu, cuda, cuda:N or xla (default: %(default)s)"
@@ -118,7 +94,7 @@ def add_stack_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def results_folder(arguments: list[str]) -> Path:
-    """Read apart from the rest, so that even wrong use replaces an earlier run's report."""
+    """This option is read on its own, so that even wrong use replaces an earlier run's report."""
     parser = _Parser(add_help=False, allow_abbrev=False)
     parser.add_argument("--results", default=os.environ.get("BITPROOF_RESULTS") or "results")
     return Path(parser.parse_known_args(arguments)[0].results).expanduser()
@@ -147,7 +123,7 @@ def parser() -> argparse.ArgumentParser:
     )
     add("--results", metavar="DIR", help="reports go to DIR/SUITE (default: results)")
     add("--ranks", type=_counts, action="extend", metavar="N", help="world sizes (default: 1 to 4)")
-    add("--timeout", type=float, metavar="S", help="a case that takes longer hangs")
+    add("--timeout", type=float, metavar="S", help="a case that takes longer counts as a hang")
     add("--case", action="append", metavar="GLOB", help="only the cases with this id")
     add("--tensors", metavar="PATH", help="numerics: also quantize this safetensors file or folder")
     add("--golden", metavar="DIR", help="numerics: also compare with these golden files")
@@ -181,8 +157,9 @@ def parse(suite: str, arguments: list[str]) -> tuple[Options, list[str]]:
 
 
 def _settle_ranks(options: Options) -> None:
+    """Reconcile --ranks with torchrun's options."""
     nodes, per_node = options.cluster.nnodes, options.cluster.nproc_per_node
-    if nodes > 1 and not SUITES[options.suite].ranks:
+    if nodes > 1 and not options.definition.ranks:
         raise BadInput(f"{options.suite} runs on one machine: leave out --nnodes")
     if per_node and set(options.ranks) - {nodes * per_node}:
         raise BadInput(f"--ranks differs from {nodes} nodes of {per_node} (--nproc-per-node)")
@@ -190,25 +167,3 @@ def _settle_ranks(options: Options) -> None:
     for world in options.ranks:
         if world % nodes or world > MAX_RANKS:
             raise BadInput(f"{world} ranks do not fit {nodes} equal nodes, or exceed {MAX_RANKS}")
-
-
-# pytest's log capture walks all of torch's loggers three times a case. Logs then go to stderr.
-NO_LOGGING = ("-p", "no:logging")
-
-
-def pytest_arguments(suite: str, link: dict[str, object]) -> list[str]:
-    """`link` is what the plugin needs to find whoever started it."""
-    suites = suites_folder()
-    return [
-        *(str(suites / SUITES[suite].folder), "-c", str(suites / "pytest.ini")),
-        *("-p", "bitproof.harness.plugin", f"--bitproof={json.dumps(link)}"),
-    ]
-
-
-def suites_folder() -> Path:
-    """Inside the package when installed from a wheel; at the root of a checkout otherwise."""
-    package = Path(bitproof.__file__).parent
-    for folder in (package / "suites", package.parents[1] / "suites"):
-        if (folder / "pytest.ini").is_file():
-            return folder
-    raise CannotRun(f"the suites are missing from {package}: reinstall bitproof")

@@ -1,4 +1,7 @@
-"""What a run covers: backends, their recipes, and the user's files. Fails before any case runs."""
+"""What a run covers: backends, their recipes, world sizes and the user's files.
+
+Whatever is wrong with these is found here, before any case runs.
+"""
 
 import os
 
@@ -7,13 +10,16 @@ import torch
 from _pytest.mark import ParameterSet
 
 from bitproof.backends import BUILT_IN
+from bitproof.backends.protocol import SupportsQuantize
 from bitproof.devices import find_xla, open_device, xla_platform
 from bitproof.errors import BadInput, CannotRun, unknown
-from bitproof.harness.golden.folder import read_golden
-from bitproof.harness.options import SUITES, Options
-from bitproof.harness.subject import Subject, open_subjects
-from bitproof.harness.tensors import list_tensors
+from bitproof.harness.options import Options
+from bitproof.judge.backend import BackendUnderTest, open_backends
+from bitproof.judge.findings import with_own
 from bitproof.recipes import RECIPES, Recipe
+from bitproof.stored.findings import read_findings, stock_findings
+from bitproof.stored.golden.folder import read_golden
+from bitproof.stored.tensors import list_tensors
 
 MAX_CPU_DEVICES = 16
 
@@ -26,7 +32,7 @@ def param(
     ranks: int = 0,
     devices: int = 0,
 ) -> ParameterSet:
-    """Parameters of a case, with its id, its cell in the report, and the ranks that run it.
+    """The parameters of a case, with its id, its backend and recipe, and the ranks that run it.
 
     `devices` is for ranks on XLA, which the case starts itself, through the `xla_ranks` fixture.
     """
@@ -38,43 +44,61 @@ def param(
 
 class Plan:
     def __init__(self, options: Options) -> None:
-        self.options, suite = options, SUITES[options.suite]
-        names = (options.recipe or RECIPES) if "quantize" in suite.methods else ()
+        self.options = options
+        suite = options.definition
+        own_findings = read_findings(options.findings) if options.findings else []
+        names = (options.recipe or RECIPES) if suite.has_recipes else ()
         self.recipes = [recipe for recipe in RECIPES.values() if recipe.name in names]
         self.tensors = list_tensors(options.tensors) if options.tensors else []
         self.golden = read_golden(options.golden) if options.golden else []
         self.worlds: list[int] = []
         self.xla_worlds: list[int] = []  # counts of XLA devices, which torchrun does not start
-        if options.suite == "xla" or (options.suite == "grad-norm" and "xla" in options.device):
-            self.xla_worlds, options.device = _xla_worlds(options), "xla"
-            device = torch.device("xla")  # not opened: a TPU serves one process
-        else:
-            device = open_device(options.device)
-            self.worlds = _worlds(options, device) if suite.ranks else []
-        subjects, self.absent = open_subjects(options.backend, device, suite)
-        self.subjects = {subject.name: subject for subject in subjects}
-        self.offered: list[tuple[Subject, Recipe]] = []
-        # (backend, recipe) -> why it is not offered
+        device = self._choose_device()
+        opened, self.absent = open_backends(
+            options.backend, suite.backends, suite.methods, device, stock_findings()
+        )
+        self.backends = {backend.name: backend for backend in opened}
+        # Each recipe that a backend offers, in that backend's own definition.
+        self.offered: list[tuple[BackendUnderTest, Recipe]] = []
+        # For the name of a backend and of a recipe that it does not offer, the reason.
         self.unavailable = {
             (name, recipe.name): reason
             for name, reason in self.absent.items()
             for recipe in self.recipes
         }
-        for subject in subjects:
-            for recipe in self.recipes if hasattr(subject.backend, "quantize") else ():
-                reason = subject.unavailable(recipe)
-                if not reason and options.suite == "e2e-fp8":
-                    reason = subject.untrainable(recipe)
-                if reason:
-                    self.unavailable[subject.name, recipe.name] = reason
-                else:
-                    self.offered.append((subject, subject.recipe(recipe)))
+        for backend in opened:
+            backend.findings = with_own(backend.findings, own_findings, backend.name, device.type)
+            if backend.offers(SupportsQuantize):
+                self._probe_recipes(backend)
         self._enforce_requirements()
+
+    def _choose_device(self) -> torch.device:
+        """Also settles the world sizes, which depend on the device."""
+        options = self.options
+        xla_ranks = options.definition.xla_ranks
+        if xla_ranks == "always" or (xla_ranks == "on_request" and "xla" in options.device):
+            self.xla_worlds = _xla_worlds(options)
+            options.device = "xla"
+            return torch.device("xla")  # the ranks open it, since a TPU serves only one process
+        device = open_device(options.device)
+        if options.definition.ranks:
+            self.worlds = _worlds(options, device)
+        return device
+
+    def _probe_recipes(self, backend: BackendUnderTest) -> None:
+        for recipe in self.recipes:
+            reason = backend.why_no_recipe(recipe)
+            if not reason and self.options.definition.needs_layers:
+                reason = backend.why_no_layer(recipe)
+            if reason:
+                self.unavailable[backend.name, recipe.name] = reason
+            else:
+                self.offered.append((backend, backend.recipe(recipe)))
 
     def _enforce_requirements(self) -> None:
         required = set(self.options.require)
         known = ["all", "native", *BUILT_IN, *RECIPES, *self.options.backend]
-        selected = {"all", "native", *self.subjects, *self.absent, *(r.name for r in self.recipes)}
+        selected = {"all", "native", *self.backends, *self.absent, *(r.name for r in self.recipes)}
         for name in sorted(required - selected - (set() if self.recipes else set(RECIPES))):
             if name in known:
                 raise BadInput(f"--require {name}, but --backend or --recipe leaves it out")
@@ -83,19 +107,20 @@ class Plan:
         promised = set(os.environ.get("BITPROOF_PROMISES", "").split(","))
         for name in sorted((required | promised) & self.absent.keys()):
             raise CannotRun(f"{name} is required here, but {self.absent[name]}")
-        offering = {subject.name for subject, _ in self.offered}
-        for (backend, recipe), reason in self.unavailable.items():
-            idle = backend not in offering and backend in (*required, *self.options.backend)
+        offering = {backend.name for backend, _ in self.offered}
+        for (name, recipe), reason in self.unavailable.items():
+            idle = name not in offering and name in (*required, *self.options.backend)
             if idle or required & {"all", recipe}:
-                raise CannotRun(f"{recipe} on {backend} is required but unavailable: {reason}")
-        for subject, offered in self.offered if "native" in required else []:
-            if (how := subject.arithmetic(offered)) != "native":
-                raise CannotRun(f"--require native, but {offered.name} on {subject.name} is {how}")
+                raise CannotRun(f"{recipe} on {name} is required but unavailable: {reason}")
+        for backend, offered in self.offered if "native" in required else []:
+            if (how := backend.arithmetic(offered)) != "native":
+                raise CannotRun(f"--require native, but {offered.name} on {backend.name} is {how}")
 
 
 def _worlds(options: Options, device: torch.device) -> list[int]:
     """The world sizes to run. Each rank needs a GPU of its own."""
-    nodes, usual = options.cluster.nnodes, SUITES[options.suite].ranks
+    nodes = options.cluster.nnodes
+    usual = options.definition.ranks
     if device.type == "cpu":
         return options.ranks or ([nodes] if nodes > 1 else list(usual))
     if device.type == "xla":

@@ -11,28 +11,31 @@ import zlib
 from collections.abc import Generator, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pytest
 
 from bitproof.devices import manual_seed
 from bitproof.errors import BitproofError, brief
-from bitproof.harness.check import Check, Mismatch
 from bitproof.harness.collection import CASE, CHECK, PLAN, Collector, world_of
-from bitproof.harness.lifeline import die_with
 from bitproof.harness.options import Options
+from bitproof.harness.parent_watch import exit_with_parent
 from bitproof.harness.ranks.pool import Pool
 from bitproof.harness.ranks.worker import Worker
-from bitproof.harness.report.model import Case
-from bitproof.harness.stack import describe_device
-from bitproof.harness.verdicts import conclude
-from bitproof.harness.xla_ranks import XlaRanks
+from bitproof.harness.ranks.xla import XlaRanks
+from bitproof.harness.settings import RankSettings, RunnerSettings, read_settings
+from bitproof.judge.check import Check, Mismatch, QuantizerInput
+from bitproof.judge.quantizer import shrink
+from bitproof.judge.results import Case
+from bitproof.judge.verdicts import conclude
+from bitproof.report.stack import describe_device
+from bitproof.stored.golden.writing import save_vector
 from bitproof.train.command import require_packages
 from bitproof.train.resolve import load_config
 
 MAX_SAVED_VECTORS = 20
-_BATCH = 24  # quick cases that a runner claims at a time. Neighbours share what they load
+# Quick cases that a runner claims at a time. Neighbouring cases use the same kernels and imports.
+_BATCH = 24
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -40,11 +43,10 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    config.addinivalue_line("markers", "about(backend, recipe): the case's cell in the report")
+    config.addinivalue_line("markers", "about(backend, recipe): what the case is about")
     config.addinivalue_line("markers", "ranks(n, devices): it runs on n ranks, or XLA devices")
-    link = json.loads(config.getoption("bitproof"))
-    on_a_rank = "launch" in link
-    role = Worker(Options(**link["options"]), link["launch"]) if on_a_rank else Reporter(link)
+    settings = read_settings(config.getoption("bitproof"))
+    role = Worker(settings) if isinstance(settings, RankSettings) else Reporter(settings)
     config.pluginmanager.register(role)
 
 
@@ -55,7 +57,8 @@ def options(pytestconfig: pytest.Config) -> Options:
 
 @pytest.fixture(scope="session")
 def xla_ranks(options: Options) -> Iterator[XlaRanks]:
-    ranks = XlaRanks(options.timeout / 2)  # a hang fails its case before it ends the run
+    # With half the time limit, a hang fails its own case before the supervisor ends the run.
+    ranks = XlaRanks(options.timeout / 2)
     yield ranks
     ranks.close()
 
@@ -67,7 +70,7 @@ def check(request: pytest.FixtureRequest) -> Check:
 
 @pytest.fixture(autouse=True)
 def rng(request: pytest.FixtureRequest, options: Options) -> np.random.Generator:
-    """From `--seed` and the case's id alone, so a case repeats on its own. Seeds torch too."""
+    """Seeded, as torch is here, from `--seed` and the case's id, so a case repeats on its own."""
     case_id = request.node.stash[CASE].id
     generator = np.random.default_rng([options.seed, zlib.crc32(case_id.encode())])
     manual_seed(int(generator.integers(2**63)))
@@ -75,19 +78,22 @@ def rng(request: pytest.FixtureRequest, options: Options) -> np.random.Generator
 
 
 class Reporter(Collector):
-    def __init__(self, link: dict[str, Any]) -> None:
-        super().__init__(Options(**link["options"]))
-        die_with(link["events"])
-        os.set_inheritable(link["events"], False)
-        self.events = os.fdopen(link["events"], "w", buffering=1)
-        self.stacks = Path(link["stacks"]).open("w")  # noqa: SIM115 (open until the process dies)
-        faulthandler.enable(self.stacks)
-        faulthandler.register(signal.SIGUSR1, self.stacks)
-        self.scratch, self.listener = Path(link["stacks"]).parent, link["listener"]
-        self.runners = link["runners"]
+    """The plugin of a process that the supervisor started."""
+
+    def __init__(self, settings: RunnerSettings) -> None:
+        super().__init__(settings.options)
+        self.settings = settings
+        exit_with_parent(settings.events)
+        os.set_inheritable(settings.events, False)
+        self.events = os.fdopen(settings.events, "w", buffering=1)
+        self.tracebacks = settings.tracebacks.open("w")  # it stays open until the process dies
+        faulthandler.enable(self.tracebacks)
+        faulthandler.register(signal.SIGUSR1, self.tracebacks)
         self.pool: Pool | None = None
-        self.saved, self.next_beat, self.checked = 0, 0.0, False
-        self.exit_code = 0  # for the other nodes: that of the worst case or refusal
+        self.saved_vectors = 0
+        self.next_heartbeat = 0.0
+        self.checked = False  # whether any case has compared something
+        self.exit_code = 0  # of the worst case or refusal so far; other nodes exit with it
 
     def send(self, **event: object) -> None:
         self.events.write(json.dumps(event) + "\n")
@@ -97,15 +103,15 @@ class Reporter(Collector):
         self.exit_code = self.exit_code or error.exit_code
 
     def heartbeat(self) -> None:
-        """While this process waits for ranks, their time limit applies and not its own."""
-        if time.monotonic() > self.next_beat:
-            self.next_beat = time.monotonic() + min(1, self.options.timeout / 4)
+        """Tell the supervisor that this process is waiting for ranks, and has not hung itself."""
+        if time.monotonic() > self.next_heartbeat:
+            self.next_heartbeat = time.monotonic() + min(1, self.options.timeout / 4)
             self.send(waiting=True)
 
     def prepare(self, session: pytest.Session) -> None:
-        if self.listener is not None:
-            self.pool = Pool(self.options, self.listener, self.scratch, self.heartbeat)
-        if self.options.suite in ("e2e-fp8", "bench"):
+        if (listener := self.settings.listener) is not None:
+            self.pool = Pool(self.options, listener, self.settings.folder, self.heartbeat)
+        if self.options.definition.needs_trainer:
             require_packages()
         if self.options.config:
             config = load_config(self.options.config)
@@ -113,6 +119,8 @@ class Reporter(Collector):
             self.options.recipe = self.options.recipe or [config.recipe or "current"]
         super().prepare(session)
         self.send(stack={"device": describe_device(self.options.device)})
+        for backend in self.plan.backends.values():
+            self.send(warnings=backend.warnings())
         if self.pool:
             self.pool.meet()
 
@@ -123,13 +131,13 @@ class Reporter(Collector):
         gc.enable()
 
     def pytest_runtestloop(self, session: pytest.Session) -> bool | None:
-        """Runners share the cases: a batch goes to the first that makes its folder."""
-        if self.runners == 1 or session.testsfailed:
+        """Share the cases among runners. A batch goes to the first runner that makes its folder."""
+        if self.settings.runners == 1 or session.testsfailed:
             return None
         batch = 1 if self.options.full else _BATCH
         for start in range(0, len(session.items), batch):
             try:
-                (self.scratch.parent / f"batch-{start}").mkdir()
+                (self.settings.folder.parent / f"batch-{start}").mkdir()
             except FileExistsError:
                 continue
             for item in session.items[start : start + batch]:
@@ -168,8 +176,8 @@ class Reporter(Collector):
             return (yield)
         error = call.excinfo.value if call.excinfo else None
         case = item.stash[CASE]
-        subject = self.plan.subjects.get(case.backend or "")
-        case = conclude(case, item.stash[CHECK], error, subject.findings if subject else [])
+        backend = self.plan.backends.get(case.backend or "")
+        case = conclude(case, item.stash[CHECK], error, backend.findings if backend else [])
         case.seconds = round(call.duration, 4)
         failed = case.verdict in ("failed", "error")
         self.checked |= case.verdict in ("passed", "known")
@@ -188,13 +196,16 @@ class Reporter(Collector):
         return report
 
     def _save_vector(self, case: Case, error: BaseException | None) -> None:
-        full = self.saved >= MAX_SAVED_VECTORS // self.runners
-        if full or not (isinstance(error, Mismatch) and error.save):
+        failing = error.failing_input if isinstance(error, Mismatch) else None
+        if failing is None or self.saved_vectors >= MAX_SAVED_VECTORS // self.settings.runners:
             return
-        self.saved += 1
-        folder = Path("failures", f"{self.saved:02}-{re.sub(r'[^A-Za-z0-9.-]+', '_', case.id)}")
+        if isinstance(failing, QuantizerInput) and case.backend:
+            failing = shrink(self.plan.backends[case.backend], failing)
+        self.saved_vectors += 1
+        name = re.sub(r"[^A-Za-z0-9.-]+", "_", case.id)
+        folder = Path("failures", f"{self.saved_vectors:02}-{name}")
         try:
-            error.save(self.options.folder / folder)
+            save_vector(self.options.folder / folder, failing)
             case.vector = str(folder)
         except OSError as problem:
             case.message += f"\nThe failing input could not be saved: {brief(problem)}"

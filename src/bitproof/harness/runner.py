@@ -1,4 +1,4 @@
-"""One pytest process, as the supervisor sees it: it tells what happens, one JSON event a line."""
+"""One pytest process, as the supervisor sees it. It reports through a pipe, in JSON lines."""
 
 import json
 import os
@@ -11,18 +11,21 @@ from pathlib import Path
 from typing import IO, Any
 
 from bitproof.devices import xla_platform
-from bitproof.harness.options import NO_LOGGING, Options, pytest_arguments
+from bitproof.harness.options import Options
+from bitproof.harness.settings import NO_LOGGING, RunnerSettings, pytest_arguments
 
 _START_UP = 300.0  # seconds for imports, collection and exit, however short --timeout is
-_MOST = 4  # runners of one suite. Each holds its own torch
+_MAX_RUNNERS = 4  # each one costs the memory of its own copy of torch
 
 
 def runner_count(options: Options, extra: list[str]) -> int:
-    """The many small cases of numerics go faster on a process for each core than on threads."""
+    """Many small cases go faster with a process on each core than with torch's threads."""
     on_cpu = options.device == "cpu" or (options.device == "xla" and xla_platform() == "CPU")
-    # pytest's options assume one process, and a few quick cases do not repay a second.
-    chosen = extra or options.tensors or (options.case and not options.full)
-    return min(_cores(), _MOST) if options.suite == "numerics" and on_cpu and not chosen else 1
+    # pytest's own options assume one process, and a few quick cases do not repay starting two.
+    stay_single = extra or options.tensors or (options.case and not options.full)
+    if options.definition.spreads_over_cores and on_cpu and not stay_single:
+        return min(_cores(), _MAX_RUNNERS)
+    return 1
 
 
 def _cores() -> int:
@@ -39,16 +42,20 @@ class Runner:
         listener: int | None,
         log: IO[bytes] | None,
     ) -> None:
-        """One of `count`, which share the parent of `folder`."""
-        self.timeout, self.stacks = options.timeout, folder / "stacks"
-        self.running: str | None = None
-        self.collected = self.finished = False
-        self.heard, self._pending = time.monotonic(), b""
-        folder.mkdir()
-        self.stacks.touch()
+        """Start one of `count` runners. `extra` are the user's arguments for pytest."""
+        self.timeout = options.timeout
+        self.running: str | None = None  # the id of the case in progress
+        self.collected = False
+        self.finished = False
+        self.last_heard = time.monotonic()
+        self._partial_line = b""
         self._events, child_end = os.pipe()
-        link = {"options": options.model_dump(mode="json"), "events": child_end, "runners": count}
-        link |= {"listener": listener, "stacks": str(self.stacks)}
+        settings = RunnerSettings(
+            options=options, runners=count, events=child_end, listener=listener, folder=folder
+        )
+        self.tracebacks = settings.tracebacks
+        folder.mkdir()
+        self.tracebacks.touch()
         command = [sys.executable, "-P", "-m", "bitproof.harness", f"--basetemp={folder / 'tmp'}"]
         # The idle threads of NumPy's BLAS would spin on the cores that torch's need.
         defaults = {"OPENBLAS_NUM_THREADS": "1", "BITPROOF_KERNELS": str(folder.parent)}
@@ -56,7 +63,7 @@ class Runner:
             defaults["OMP_NUM_THREADS"] = str(_cores() // count)
         handed = [fd for fd in (child_end, listener) if fd is not None]
         self.process = subprocess.Popen(
-            [*command, *pytest_arguments(options.suite, dict(link)), *(extra or NO_LOGGING)],
+            [*command, *pytest_arguments(settings), *(extra or NO_LOGGING)],
             stdout=log,
             stderr=log,
             env=defaults | dict(os.environ),
@@ -73,8 +80,9 @@ class Runner:
         """The events that have come, or None if the pipe has closed."""
         if not (chunk := os.read(self._events, 2**16)):
             return None
-        *lines, self._pending = (self._pending + chunk).split(b"\n")
-        self.heard, events = time.monotonic(), [json.loads(line) for line in lines]
+        *lines, self._partial_line = (self._partial_line + chunk).split(b"\n")
+        self.last_heard = time.monotonic()
+        events = [json.loads(line) for line in lines]
         for event in events:
             self.running = None if "case" in event else event.get("started", self.running)
             self.collected |= bool(event.get("collected"))
@@ -82,10 +90,14 @@ class Runner:
         return events
 
     def trouble(self, *, ended: bool) -> str | None:
-        """How it has hung or crashed. `ended` is as of before a read that brought nothing."""
+        """Say how the process has hung or crashed, or return None if it has not.
+
+        `ended` must say whether the process had exited before the last read, which found no event.
+        Otherwise its final events could still be in the pipe, and a clean exit would look early.
+        """
         if not ended:
             limit = self.timeout if self.running else max(self.timeout, _START_UP)
-            if time.monotonic() - self.heard <= limit:
+            if time.monotonic() - self.last_heard <= limit:
                 return None
             self.process.send_signal(signal.SIGUSR1)  # it answers with the stack of each thread
             time.sleep(1)

@@ -16,18 +16,21 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from bitproof.errors import BadInput, BitproofError, CannotRun, unknown
+from bitproof.errors import BadInput, BitproofError, CannotRun
 from bitproof.harness import options as suite_options
-from bitproof.harness.options import SUITES, Options
-from bitproof.harness.report import files, terminal
-from bitproof.harness.report.model import Case, Report, clean
+from bitproof.harness.options import Options
 from bitproof.harness.runner import Runner, runner_count
-from bitproof.harness.stack import describe_stack
+from bitproof.harness.suites import SUITES
+from bitproof.judge.results import Case
+from bitproof.printable import clean
+from bitproof.report import files, terminal
+from bitproof.report.model import Report
+from bitproof.report.stack import describe_stack
 
 _STATUS = {0: "passed", 1: "failed", 2: "bad_input", 3: "cannot_run"}
 # With these, the user wants to see pytest's own output.
 _VERBOSE = ("-v", "-s", "--verbose", "--co", "--pdb", "--trace", "--durations", "--capture")
-_POLL = 0.2
+_POLL = 0.2  # seconds
 
 
 class Stopped(KeyboardInterrupt):
@@ -35,13 +38,9 @@ class Stopped(KeyboardInterrupt):
 
 
 def run_suite(suite: str, arguments: list[str]) -> int:
-    if suite not in SUITES:
-        raise unknown("suite", suite, SUITES)
-    if {"-h", "--help"} & set(arguments):
-        suite_options.parser().print_help()
-        return 0
     folder = suite_options.results_folder(arguments) / suite
-    run, listener = _Run(suite, arguments, folder), None
+    run = _Run(suite, arguments, folder)
+    listener = None
     try:
         options, rest = suite_options.parse(suite, arguments)
         if SUITES[suite].ranks and (listener := options.cluster.claim()):
@@ -92,9 +91,9 @@ class _Run:
             stack=describe_stack(),
         )
         self.signals: list[int] = []
-        self.index: dict[str, int] = {}
+        self.index: dict[str, int] = {}  # where each case id is in the report
         self.done = 0
-        self.refusal: tuple[int, str] | None = None
+        self.refusal: tuple[int, str] | None = None  # the exit code and message of a runner
         self.runners: list[Runner] = []
         self.began = time.monotonic()
         self.next_save = 0.0
@@ -107,10 +106,12 @@ class _Run:
         except OSError as error:
             raise CannotRun("no writable temporary folder: mount one (--tmpfs /tmp)") from error
         with scratch, (self.folder / "pytest.log").open("wb") as log, ExitStack() as started:
-            count, store = runner_count(options, extra), listener.detach() if listener else None
+            count = runner_count(options, extra)
+            store = listener.detach() if listener else None
+            output = None if verbose else log
             for i in range(count):
-                own, output = Path(scratch.name, str(i)), None if verbose else log
-                self.runners.append(Runner(options, extra, count, own, store, output))
+                folder = Path(scratch.name, str(i))
+                self.runners.append(Runner(options, extra, count, folder, store, output))
                 started.callback(self.runners[-1].close)
             with terminal.Progress(options.suite, shown=not verbose) as progress:
                 culprit, cut_short = self._listen(progress)
@@ -118,7 +119,10 @@ class _Run:
             self._conclude(culprit, cut_short)
 
     def _listen(self, progress: terminal.Progress) -> tuple[Runner, str | None]:
-        """Take events until all runners end, or one has to be given up, with the reason."""
+        """Take events until all runners have ended, or one has crashed, hung or been stopped.
+
+        Returns the runner that did worst, and how it was cut short if it was.
+        """
         while not self.signals:
             ended = {runner for runner in self.runners if runner.process.poll() is not None}
             ready = select.select(self.runners, [], [], _POLL)[0]
@@ -143,6 +147,9 @@ class _Run:
         match event:
             case {"stack": stack}:
                 self.report.stack |= stack
+            case {"warnings": warnings}:  # every runner sends the same ones
+                known = dict.fromkeys((*self.report.warnings, *map(clean, warnings)))
+                self.report.warnings = list(known)
             case {"collected": cases} if not self.index:
                 self.report.cases = [Case(**case) for case in cases]
                 self.index = {case.id: i for i, case in enumerate(self.report.cases)}
@@ -153,16 +160,18 @@ class _Run:
                 self.refusal = code, message
 
     def _conclude(self, runner: Runner, cut_short: str | None) -> None:
-        n, returncode = self.report.counts(), runner.process.returncode
+        n = self.report.counts()
+        returncode = runner.process.returncode
         if cut_short:
             running = self.report.running = runner.running
-            stacks = runner.stacks.read_text(errors="replace")
+            tracebacks = runner.tracebacks.read_text(errors="replace")
             where = f"in {running}" if running else "between cases" if self.index else "at start-up"
             cause = f"the run {cut_short} {where}"
             if running:
                 case = self.report.cases[self.index[running]]
-                case.verdict, case.message = "error", clean(f"{cause}\n{stacks}".strip())
-            self.end(1, cause if running else f"{cause}\n{stacks}".strip())
+                case.verdict = "error"
+                case.message = clean(f"{cause}\n{tracebacks}".strip())
+            self.end(1, cause if running else f"{cause}\n{tracebacks}".strip())
         elif n["failed"] or n["error"]:
             self.end(1, self.refusal[1] if self.refusal else "")
         elif self.refusal:
@@ -186,7 +195,7 @@ class _Run:
         self.report = self.report.model_copy(update=update)
 
     def save(self) -> None:
-        """Also while the run is on, so that even a SIGKILL leaves a report that is not green."""
+        """This is also called during the run, so a SIGKILL leaves a report that is not green."""
         start = time.monotonic()
         self.report.seconds = round(start - self.began, 2)
         if self.report.status == "incomplete":
@@ -195,4 +204,5 @@ class _Run:
                 self.report.cause = "the run did not finish"
         files.write(self.report, self.folder)
         now = time.monotonic()
+        # Writing a large report takes a twentieth of the time at most.
         self.next_save = now + max(1.0, 20 * (now - start))

@@ -6,7 +6,7 @@ from bitproof.oracle.gemm import gemm
 from bitproof.oracle.layers import LayerNormLinear, Linear
 from bitproof.oracle.layouts import swizzle, transpose_scales
 from bitproof.oracle.quantizers import hadamard, quantize
-from bitproof.oracle.tensor import Quantized
+from bitproof.oracle.tensor import QuantizedArray
 
 __all__ = [
     "BF16",
@@ -14,7 +14,7 @@ __all__ = [
     "DelayedState",
     "LayerNormLinear",
     "Linear",
-    "Quantized",
+    "QuantizedArray",
     "cast",
     "decode",
     "gemm",

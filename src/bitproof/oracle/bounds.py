@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike
 
 from bitproof.oracle.elements import Array
 from bitproof.oracle.norm import Norm, row_mean
-from bitproof.oracle.tensor import Quantized
+from bitproof.oracle.tensor import QuantizedArray
 
 FLOAT32_BITS = 24
 # The narrowest accumulator accepted of FP8 tensor cores. Hopper's are reported to keep about 14.
@@ -51,7 +51,7 @@ def summation_error(terms: int, accumulator_bits: int) -> float:
     return terms * 2.0 ** (1 - accumulator_bits) + SCALING_ROUNDINGS * UNIT
 
 
-def product(left: Quantized, right: Quantized, relative_error: float) -> Estimate:
+def product(left: QuantizedArray, right: QuantizedArray, relative_error: float) -> Estimate:
     a, b = left.exact(), right.exact()
     return Estimate(a @ b.T, relative_error * (np.abs(a) @ np.abs(b).T))
 
@@ -97,7 +97,7 @@ def _norm_gradients(norm: Norm, x: Array, grad: Estimate) -> dict[str, Estimate]
 
 
 def layer_step(
-    operands: dict[str, tuple[Quantized, Quantized]],
+    operands: dict[str, tuple[QuantizedArray, QuantizedArray]],
     bias: Array | None,
     dy: Array,
     relative_error: Callable[[int], float],

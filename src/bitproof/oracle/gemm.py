@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from bitproof.oracle.elements import Array
-from bitproof.oracle.tensor import NVFP4_RANGE, Quantized
+from bitproof.oracle.tensor import NVFP4_RANGE, QuantizedArray
 from bitproof.recipes import FloatScaling, NVFP4Scaling
 
 f32, f64 = np.float32, np.float64
@@ -12,7 +12,7 @@ f32, f64 = np.float32, np.float64
 
 @np.errstate(all="ignore")
 def gemm(
-    left: Quantized, right: Quantized, bias: Array | None = None, dtype: DTypeLike = f32
+    left: QuantizedArray, right: QuantizedArray, bias: Array | None = None, dtype: DTypeLike = f32
 ) -> Array:
     """A sum whose order the recipe leaves open is taken in float64 and rounded once."""
     if isinstance(left.spec, NVFP4Scaling):
@@ -24,7 +24,7 @@ def gemm(
     return (product if bias is None else product + bias.astype(f32)).astype(dtype)
 
 
-def _nvfp4(left: Quantized, right: Quantized) -> Array:
+def _nvfp4(left: QuantizedArray, right: QuantizedArray) -> Array:
     a, b = (q.values() * q.block_factors() for q in (left, right))
     total = np.zeros((len(a), len(b)), f32)
     for k in range(0, a.shape[1], 16):
@@ -36,7 +36,7 @@ def _nvfp4(left: Quantized, right: Quantized) -> Array:
     return alpha * total
 
 
-def _blockwise(left: Quantized, right: Quantized, width: int) -> Array:
+def _blockwise(left: QuantizedArray, right: QuantizedArray, width: int) -> Array:
     a, b = left.values().astype(f64), right.values().astype(f64)
     a_scales, b_scales = left.block_factors().astype(f32), right.block_factors().astype(f32)
     total = np.zeros((len(a), len(b)), f32)

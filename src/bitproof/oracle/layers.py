@@ -7,7 +7,7 @@ from bitproof.oracle.elements import Array
 from bitproof.oracle.gemm import gemm
 from bitproof.oracle.norm import Norm
 from bitproof.oracle.quantizers import quantize
-from bitproof.oracle.tensor import Quantized
+from bitproof.oracle.tensor import QuantizedArray
 from bitproof.recipes import DelayedScaling, Recipe, as_recipe
 
 
@@ -21,9 +21,11 @@ class Linear:
             for spec in self.recipe.specs
         ]
 
-    def operands(self, x: Array, w: Array, dy: Array) -> dict[str, tuple[Quantized, Quantized]]:
+    def operands(
+        self, x: Array, w: Array, dy: Array
+    ) -> dict[str, tuple[QuantizedArray, QuantizedArray]]:
         """The two operands of each GEMM. This is a step: it advances delayed scaling."""
-        copies: list[Quantized] = []
+        copies: list[QuantizedArray] = []
         for tensor, spec, state in zip((x, w, dy), self.recipe.specs, self.states, strict=True):
             scale = float(state.scale) if state else 1.0
             copies += [quantize(tensor, spec, columnwise=c, scale=scale) for c in (False, True)]

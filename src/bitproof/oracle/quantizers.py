@@ -5,7 +5,7 @@ import numpy as np
 
 from bitproof.formats import E2M1, E4M3
 from bitproof.oracle.elements import BF16, FLOAT32_MAX, Array, cast, decode, pack
-from bitproof.oracle.tensor import NVFP4_RANGE, Quantized, as_matrix, spread, tile_amax
+from bitproof.oracle.tensor import NVFP4_RANGE, QuantizedArray, as_matrix, spread, tile_amax
 from bitproof.recipes import (
     HADAMARD_SIGNS,
     DelayedScaling,
@@ -23,7 +23,7 @@ Scaled = tuple[Array, dict[str, Array]]  # the elements just before their cast, 
 
 def quantize(
     x: Array, spec: Spec | str, *, columnwise: bool = False, scale: float = 1.0
-) -> Quantized:
+) -> QuantizedArray:
     """Quantize x as [M, K], or its transpose. A stochastic spec is rounded to nearest.
 
     `scale` is the multiplier in force under delayed scaling.
@@ -31,7 +31,9 @@ def quantize(
     spec = as_spec(spec)
     scaled, scales = apply_scales(x, spec, columnwise=columnwise, scale=scale)
     rows, columns = scaled.shape
-    return Quantized(pack(cast(scaled, spec.format), spec.format), scales, spec, (rows, columns))
+    return QuantizedArray(
+        pack(cast(scaled, spec.format), spec.format), scales, spec, (rows, columns)
+    )
 
 
 @np.errstate(all="ignore")

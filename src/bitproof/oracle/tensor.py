@@ -46,7 +46,7 @@ def stored_tile(spec: Spec) -> Tile:
 
 
 @dataclass(frozen=True)
-class Quantized:
+class QuantizedArray:
     codes: Array  # uint8; E2M1 is packed
     scales: dict[str, Array]  # by `spec.scale_names`, each two-dimensional
     spec: Spec

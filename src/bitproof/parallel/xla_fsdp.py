@@ -19,11 +19,13 @@ from torch.overrides import TorchFunctionMode
 
 from bitproof.devices import find_xla
 from bitproof.errors import BadInput, unknown
-from bitproof.parallel import xla_launch, xla_state, xla_wrap
 from bitproof.parallel.grad_norm import _checked
-from bitproof.parallel.xla_checkpoint import consolidate
-from bitproof.parallel.xla_plugins import XLAEnvironment, XLAPrecision
-from bitproof.parallel.xla_wrap import Layers, is_wrapped
+from bitproof.parallel.xla import launch as xla_launch
+from bitproof.parallel.xla import state as xla_state
+from bitproof.parallel.xla import wrap as xla_wrap
+from bitproof.parallel.xla.checkpoint import consolidate
+from bitproof.parallel.xla.plugins import XLAEnvironment, XLAPrecision
+from bitproof.parallel.xla.wrap import Layers, is_wrapped
 
 __all__ = ["XLAEnvironment", "XLAFSDPStrategy", "XLAPrecision", "consolidate"]
 T = TypeVar("T")

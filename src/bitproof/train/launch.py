@@ -15,14 +15,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import transformers
-from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
+from torch.distributed.elastic.multiprocessing import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
-from torch.distributed.launcher.api import LaunchConfig, elastic_launch
+from torch.distributed.launcher.api import elastic_launch
 
 from bitproof import backends
 from bitproof.cluster import JOIN_SECONDS, Cluster
 from bitproof.errors import BadInput, BitproofError, CannotRun, Failed, brief
-from bitproof.parallel import xla_launch
+from bitproof.parallel.xla import launch as xla_launch
 from bitproof.train.engine import Engine
 from bitproof.train.loop import Job, Trainer
 from bitproof.train.xla import XlaEngine
@@ -69,18 +69,14 @@ def launch(job: Job, cluster: Cluster, per_node: int) -> None:
     os.environ.update(cluster.environment() | {"OMP_NUM_THREADS": str(threads)})
     store, node = _meet(cluster)
     with tempfile.TemporaryDirectory(prefix="bitproof-") as scratch:
-        config = LaunchConfig(
-            min_nodes=cluster.nnodes,
-            max_nodes=cluster.nnodes,
-            nproc_per_node=per_node,
+        config = cluster.launch_config(
+            per_node,
+            job.device,
+            Path(scratch),
             run_id=cluster.rdzv_id,
             rdzv_backend="static",
-            rdzv_endpoint=cluster.endpoint,
             rdzv_configs={"rank": node, "timeout": JOIN_SECONDS},
             local_addr=cluster.local_addr or cluster.host,
-            max_restarts=0,
-            start_method="fork" if job.device == "cpu" else "spawn",  # a GPU's state does not fork
-            logs_specs=DefaultLogsSpecs(log_dir=scratch),
         )
         sys.stdout.flush()
         try:

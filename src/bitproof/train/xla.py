@@ -9,7 +9,9 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten_with_path
 
 from bitproof.errors import BadInput
-from bitproof.parallel import xla_checkpoint, xla_launch, xla_state
+from bitproof.parallel.xla import checkpoint as xla_checkpoint
+from bitproof.parallel.xla import launch as xla_launch
+from bitproof.parallel.xla import state as xla_state
 from bitproof.parallel.xla_fsdp import XLAFSDPStrategy
 from bitproof.train import model as models
 from bitproof.train.batches import MicroBatch

@@ -10,7 +10,6 @@ from torch import Tensor
 from bitproof.backends.transformer_engine.recipes import DTYPES
 from bitproof.backends.transformer_engine.support import is_block
 from bitproof.quant import Quantized
-from bitproof.quant.tensor import stored_tile
 from bitproof.quant.tiles import grid
 from bitproof.recipes import MXScaling, NVFP4Scaling, Spec
 
@@ -28,7 +27,7 @@ def from_te(theirs: Any, spec: Spec, shape: tuple[int, int], columnwise: bool) -
             codes, scale = codes.t(), scale.t()
         elif spec.tile == (1, 128):
             scale = scale.t()
-    down, across = grid(shape, stored_tile(spec))
+    down, across = grid(shape, spec.scales[0].tile)
     scales = [scale[:down, :across].contiguous()]
     if isinstance(spec, NVFP4Scaling):
         scales.append(getattr(theirs, f"_amax_{side}").reshape(1, 1))

@@ -8,12 +8,13 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 @cache
 def line(device: str, name: str = "dp") -> DeviceMesh:
-    """All ranks."""
+    """A 1D mesh of all ranks."""
     return init_device_mesh(device, (dist.get_world_size(),), mesh_dim_names=(name,))
 
 
 @cache
 def two_rows(device: str, outer: str, inner: str) -> DeviceMesh:
+    """A 2D mesh of all ranks, whose outer dimension has size 2."""
     return init_device_mesh(device, (2, dist.get_world_size() // 2), mesh_dim_names=(outer, inner))
 
 

@@ -1,4 +1,4 @@
-"""One machine's part in a run: starts and stops its ranks when the store says so."""
+"""One machine's part in a run. It starts and stops its ranks when the store says so."""
 
 import json
 import os
@@ -17,9 +17,10 @@ import bitproof
 from bitproof.backends import BUILT_IN
 from bitproof.errors import CannotRun, brief
 from bitproof.harness import forks
-from bitproof.harness.options import SUITES, Options
+from bitproof.harness.options import Options
 from bitproof.harness.ranks import agent
-from bitproof.harness.ranks.board import Board
+from bitproof.harness.ranks.store import Store
+from bitproof.harness.settings import RankSettings
 
 
 def follow(options: Options) -> int:
@@ -44,23 +45,27 @@ def must_agree(options: Options) -> dict[str, object]:
 
 
 def serve(options: Options, scratch: Path) -> int:
+    """Launch ranks on each order, until one gives the run's exit code."""
     _start_fork_server(options)
-    board = Board(options)
-    node = board.count("nodes", add=1) - 1
-    board.post(f"node/{node}", {"host": socket.gethostname(), "options": must_agree(options)})
+    store = Store(options)
+    node = store.count("nodes", add=1) - 1
+    store.post(f"node/{node}", {"host": socket.gethostname(), "options": must_agree(options)})
     for launch in count():
-        order = board.read(f"{launch}/order")
+        order = store.read(f"{launch}/order")
         if "exit_code" in order:
             break
         folder = scratch / f"launch-{launch}"
         folder.mkdir()
-        _run_agent(board, options, launch, order["per_node"], folder)
+        _run_agent(store, options, launch, order["per_node"], folder)
         codes = folder / "exit_codes"
-        stacks = {f.name[6:]: f.read_text(errors="replace") for f in folder.glob("stack-*")}
+        tracebacks = {
+            file.name.removeprefix("traceback-"): file.read_text(errors="replace")
+            for file in folder.glob("traceback-*")
+        }
         exit_codes = json.loads(codes.read_text()) if codes.exists() else {}
-        board.post(f"{launch}/stopped/{node}", {"stacks": stacks, "exit_codes": exit_codes})
+        store.post(f"{launch}/stopped/{node}", {"tracebacks": tracebacks, "exit_codes": exit_codes})
     with suppress(DistError):  # the store may close before it answers
-        board.count("left", add=1)
+        store.count("left", add=1)
     return order["exit_code"]
 
 
@@ -71,30 +76,28 @@ def _start_fork_server(options: Options) -> None:
     """
     modules = [agent.__name__, "bitproof.harness.plan", "torch._dynamo"]
     if options.device == "cpu":
-        names = set(options.backend or SUITES[options.suite].backends) & BUILT_IN.keys()
-        modules += [BUILT_IN[name].partition(":")[0] for name in sorted(names)]
-        if "torchao" in names and options.suite == "all-gather":
-            modules.append("torch._inductor.codegen.triton")  # its first conversion imports this
+        suite = options.definition
+        for name in sorted(set(options.backend or suite.backends) & BUILT_IN.keys()):
+            modules += [BUILT_IN[name].partition(":")[0], *suite.preload.get(name, ())]
     os.environ.update(options.cluster.environment())
     forks.preload(modules)
 
 
-def _run_agent(board: Board, options: Options, launch: int, per_node: int, folder: Path) -> None:
-    link = {"launch": launch, "per_node": per_node, "folder": str(folder)}
-    link["options"] = options.model_dump(mode="json")
-    process = get_context("forkserver").Process(target=agent.main, args=[link])
+def _run_agent(store: Store, options: Options, launch: int, per_node: int, folder: Path) -> None:
+    settings = RankSettings(options=options, launch=launch, per_node=per_node, folder=folder)
+    process = get_context("forkserver").Process(target=agent.main, args=[settings])
     try:
         process.start()
     except (OSError, EOFError):  # the fork server has died, and has printed why
-        board.post(f"{launch}/broken")
+        store.post(f"{launch}/broken")
         return
     assert process.pid
     try:
-        while process.is_alive() and not board.has(f"{launch}/stop"):
+        while process.is_alive() and not store.has(f"{launch}/stop"):
             process.join(0.05)
         if not process.is_alive():
-            board.post(f"{launch}/broken")
-        if board.read(f"{launch}/stop")["stacks"] and process.is_alive():
+            store.post(f"{launch}/broken")
+        if store.read(f"{launch}/stop")["tracebacks"] and process.is_alive():
             os.killpg(process.pid, signal.SIGUSR1)
             process.join(1)
     finally:

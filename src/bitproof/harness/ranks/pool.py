@@ -1,4 +1,4 @@
-"""The leading node's view of the ranks: runs a case on all, and restarts them if need be."""
+"""On the leading node: runs each case on all ranks, and restarts them when that is needed."""
 
 import signal
 import threading
@@ -11,13 +11,13 @@ from typing import Any
 from bitproof.backends import Unsupported
 from bitproof.cluster import JOIN_SECONDS
 from bitproof.errors import BadInput, CannotRun
-from bitproof.harness.check import Check, Mismatch
 from bitproof.harness.options import Options
 from bitproof.harness.ranks import node
-from bitproof.harness.ranks.board import Board, wait
-from bitproof.harness.verdicts import RankError
+from bitproof.harness.ranks.store import Store, wait
+from bitproof.judge.check import Check, Mismatch
+from bitproof.judge.verdicts import RankError
 
-_GRACE = 3.0  # seconds that the others get, at least, once one rank has failed
+_GRACE = 3.0  # once one rank has failed, the others get at least this many seconds to finish
 _STOP_SECONDS = 60.0
 
 
@@ -25,19 +25,23 @@ class Pool:
     def __init__(
         self, options: Options, listener: int, scratch: Path, heartbeat: Callable[[], None]
     ) -> None:
-        self.options, self.heartbeat, self.board = options, heartbeat, Board(options, listener)
+        self.options = options
+        self.heartbeat = heartbeat
+        self.store = Store(options, listener)
         self.nodes = range(options.cluster.nnodes)
-        self.launch, self.turn = 0, 0
-        self.hosts: list[str] = []  # of each rank that is up
+        self.launch = 0  # how often the ranks have been restarted
+        self.turn = 0  # how many cases they have run since then
+        self.hosts: list[str] = []  # the host name of each rank; empty while none is running
         threading.Thread(target=node.serve, args=(options, scratch), daemon=True).start()
 
     def meet(self) -> None:
-        """Wait for every node, and see that all were given the same run."""
-        keys, ours = [f"node/{i}" for i in self.nodes], node.must_agree(self.options)
-        if not self._wait(lambda: self.board.has(*keys), JOIN_SECONDS):
-            joined = self.board.count("nodes")
+        """Wait for every node, and check that all were given the same options."""
+        keys = [f"node/{i}" for i in self.nodes]
+        ours = node.must_agree(self.options)
+        if not self._wait(lambda: self.store.has(*keys), JOIN_SECONDS):
+            joined = self.store.count("nodes")
             raise CannotRun(f"only {joined} of {len(keys)} nodes joined in {JOIN_SECONDS} s")
-        for other in map(self.board.read, keys):
+        for other in map(self.store.read, keys):
             for name, value in other["options"].items():
                 if value != ours[name]:
                     raise BadInput(f"{name} is {ours[name]} here, but {value} on {other['host']}")
@@ -46,22 +50,20 @@ class Pool:
         if len(self.hosts) == world:
             return
         if self.hosts:
-            self._stop(stacks=False)
-        self.board.post(f"{self.launch}/order", {"per_node": world // len(self.nodes)})
-        ready, refused = (
-            [f"{self.launch}/ready/{r}" for r in range(world)],
-            f"{self.launch}/refused",
-        )
-        self._wait(lambda: self.board.has(*ready) or self._broken(), JOIN_SECONDS)
-        if not self.board.has(*ready):
-            why = self.board.read(refused) if self.board.has(refused) else None
-            deaths, stacks = self._stop(stacks=True)
-            why = why or self._by_rank(deaths or stacks) or "torchrun failed: see pytest.log"
+            self._stop(tracebacks=False)
+        self.store.post(f"{self.launch}/order", {"per_node": world // len(self.nodes)})
+        ready = [f"{self.launch}/ready/{rank}" for rank in range(world)]
+        refused = f"{self.launch}/refused"
+        self._wait(lambda: self.store.has(*ready) or self._broken(), JOIN_SECONDS)
+        if not self.store.has(*ready):
+            why = self.store.read(refused) if self.store.has(refused) else None
+            deaths, tracebacks = self._stop(tracebacks=True)
+            why = why or self._by_rank(deaths or tracebacks) or "torchrun failed: see pytest.log"
             raise CannotRun(f"{world} ranks did not start: {why}")
-        self.hosts = [self.board.read(key) for key in ready]
+        self.hosts = [self.store.read(key) for key in ready]
 
     def run(self, case_id: str, check: Check) -> None:
-        """Fills `check`, and raises what the case would have raised in one process."""
+        """Fill `check`, and raise what the case would have raised in one process."""
         results, timed_out = self._collect(case_id)
         for result in results.values():
             check.absorb(result["check"])
@@ -71,11 +73,10 @@ class Pool:
         if missing := [rank for rank in range(len(self.hosts)) if rank not in results]:
             raise self._abandon(missing, said, timed_out)
         text = self._by_rank(said)
-        alike = (
-            len(said) == len(results) and len({t.partition("\n")[0] for t in said.values()}) == 1
-        )
+        first_lines = {message.partition("\n")[0] for message in said.values()}
+        alike = len(said) == len(results) and len(first_lines) == 1
         if "error" in outcomes and not alike:
-            self._stop(stacks=False)  # a collective may be half done
+            self._stop(tracebacks=False)  # a collective may be half done
         if "error" in outcomes:
             raise RankError(text)
         if outcomes == {"skipped"}:
@@ -85,20 +86,22 @@ class Pool:
 
     def close(self, exit_code: int) -> None:
         if self.hosts:
-            self._stop(stacks=False)
-        self.board.post(f"{self.launch}/order", {"exit_code": exit_code})
-        self._wait(lambda: self.board.count("left") >= len(self.nodes), 10)
+            self._stop(tracebacks=False)
+        self.store.post(f"{self.launch}/order", {"exit_code": exit_code})
+        self._wait(lambda: self.store.count("left") >= len(self.nodes), 10)
 
     def _collect(self, case_id: str) -> tuple[dict[int, Any], bool]:
-        turn, self.turn = f"{self.launch}/{self.turn}", self.turn + 1
-        self.board.post(f"{turn}/case", case_id)
+        """The result of each rank that answered, and whether the time limit was reached."""
+        turn = f"{self.launch}/{self.turn}"
+        self.turn += 1
+        self.store.post(f"{turn}/case", case_id)
         results: dict[int, Any] = {}
         start = time.monotonic()
 
         def finished() -> bool:
             for rank in set(range(len(self.hosts))) - results.keys():
-                if self.board.has(key := f"{turn}/result/{rank}"):
-                    results[rank] = self.board.read(key)
+                if self.store.has(key := f"{turn}/result/{rank}"):
+                    results[rank] = self.store.read(key)
             return len(results) == len(self.hosts) or self._broken()
 
         def one_failed() -> bool:
@@ -110,30 +113,35 @@ class Pool:
         return dict(sorted(results.items())), timed_out
 
     def _abandon(self, missing: list[int], said: dict[int, str], timed_out: bool) -> Mismatch:
+        """Stop all ranks, and explain why the `missing` ones gave no result."""
         name = self._namer()
-        deaths, stacks = self._stop(stacks=True)
+        deaths, tracebacks = self._stop(tracebacks=True)
         if deaths:  # whatever the others say follows from this
             return Mismatch(self._by_rank(deaths, name))
-        how = f"hung for over {self.options.timeout:g} s (--timeout)"
-        how = how if timed_out else "left waiting" if said else "lost with torchrun"
-        waiting = {rank: f"{how}\n{stacks.get(rank, '  no stack')}" for rank in missing}
+        if timed_out:
+            how = f"hung for over {self.options.timeout:g} s (--timeout)"
+        else:
+            how = "left waiting" if said else "lost with torchrun"
+        waiting = {rank: f"{how}\n{tracebacks.get(rank, '  no stack')}" for rank in missing}
         return Mismatch(self._by_rank(said | waiting, name))
 
-    def _stop(self, *, stacks: bool) -> tuple[dict[int, str], dict[int, str]]:
-        """How each dead rank died, and where each rank was."""
+    def _stop(self, *, tracebacks: bool) -> tuple[dict[int, str], dict[int, str]]:
+        """Stop the ranks. Returns how each dead one had died, and the traceback of each."""
         keys = [f"{self.launch}/stopped/{i}" for i in self.nodes]
-        self.board.post(f"{self.launch}/stop", {"stacks": stacks})
-        self.launch, self.turn, self.hosts = self.launch + 1, 0, []
-        if not self._wait(lambda: self.board.has(*keys), _STOP_SECONDS):
-            lost = next(i for i in self.nodes if not self.board.has(keys[i]))
-            raise CannotRun(f"node {self.board.read(f'node/{lost}')['host']} no longer answers")
-        nodes = [self.board.read(key) for key in keys]
-        where = {int(r): _trim(text) for n in nodes for r, text in n["stacks"].items() if text}
+        self.store.post(f"{self.launch}/stop", {"tracebacks": tracebacks})
+        self.launch += 1
+        self.turn = 0
+        self.hosts = []
+        if not self._wait(lambda: self.store.has(*keys), _STOP_SECONDS):
+            lost = next(i for i in self.nodes if not self.store.has(keys[i]))
+            raise CannotRun(f"node {self.store.read(f'node/{lost}')['host']} no longer answers")
+        nodes = [self.store.read(key) for key in keys]
+        where = {int(r): _trim(text) for n in nodes for r, text in n["tracebacks"].items() if text}
         codes = {int(rank): code for n in nodes for rank, code in n["exit_codes"].items()}
         return {r: f"{_death(c)}\n{where.get(r, '')}".strip() for r, c in codes.items()}, where
 
     def _broken(self) -> bool:
-        return self.board.has(f"{self.launch}/broken")
+        return self.store.has(f"{self.launch}/broken")
 
     def _wait(self, done: Callable[[], object], seconds: float) -> bool:
         return wait(done, seconds, self.heartbeat)
@@ -143,7 +151,7 @@ class Pool:
         return lambda rank: f"{rank} ({hosts[rank]})" if hosts else str(rank)
 
     def _by_rank(self, texts: Mapping[int, str], name: Callable[[int], str] | None = None) -> str:
-        """Ranks that say the same say it once."""
+        """One paragraph for each distinct text, headed by the ranks that gave it."""
         name = name or self._namer()
         ranks: dict[str, list[str]] = {}
         for rank, text in texts.items():
@@ -155,7 +163,7 @@ def _death(code: int) -> str:
     return f"died with {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
 
 
-def _trim(stack: str) -> str:
-    """faulthandler's frames, innermost first, down to the case."""
-    frames = (line for line in stack.splitlines() if line.startswith("  File "))
+def _trim(traceback: str) -> str:
+    """faulthandler's frames, innermost first, without those of pytest."""
+    frames = (line for line in traceback.splitlines() if line.startswith("  File "))
     return "\n".join(takewhile(lambda line: "/_pytest/" not in line, frames))

@@ -1,0 +1,39 @@
+"""Reads the small files that users hand in: reports, manifests and findings."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from bitproof.errors import BadInput
+
+
+def read_bytes(path: Path, limit: int) -> bytes:
+    """The whole file, unless it has more than `limit` bytes. It may be a pipe."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(limit + 1)
+    except OSError as error:
+        raise BadInput(f"cannot read {path}: {error.strerror}") from error
+    if len(data) > limit:
+        raise BadInput(f"{path} is over the limit of {limit >> 20} MB")
+    return data
+
+
+def read_json(path: Path, limit: int) -> Any:
+    """Given bytes, `json` itself reads UTF-8, UTF-16 and UTF-32, and skips a byte order mark."""
+    data = read_bytes(path, limit)
+    try:
+        return json.loads(data)
+    except RecursionError as error:
+        raise BadInput(f"{path} is nested too deeply") from error
+    except ValueError as error:
+        raise BadInput(f"{path} is not valid JSON: {error}") from error
+
+
+def read_text(path: Path, limit: int) -> str:
+    """UTF-8, or the UTF-16 that Windows tools write."""
+    data = read_bytes(path, limit)
+    try:
+        return data.decode(json.detect_encoding(data))
+    except UnicodeError as error:
+        raise BadInput(f"{path} is not UTF-8 text") from error

@@ -1,0 +1,69 @@
+"""The suites, and what the harness has to know about each."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+import bitproof
+from bitproof.errors import CannotRun
+
+
+@dataclass(frozen=True)
+class Suite:
+    folder: str  # under suites/
+    backends: tuple[str, ...] = ("bitproof", "torchao", "transformer_engine")  # without --backend
+    methods: tuple[str, ...] = ("quantize",)  # a backend needs one of these
+    ranks: tuple[int, ...] = ()  # the world sizes of its cases, unless --ranks names others
+    timeouts: tuple[float, float] = (600, 600)  # seconds for a case, at quick and at full level
+    # When its ranks are XLA devices, which the cases start themselves, and not torchrun's.
+    xla_ranks: Literal["never", "on_request", "always"] = "never"
+    needs_trainer: bool = False  # it runs `bitproof train`, and so needs the `train` extra
+    needs_layers: bool = False  # a backend that has only a recipe's quantizer cannot take part
+    spreads_over_cores: bool = False  # it has many small cases, which several processes can share
+    # For each backend, slow imports that it makes on first use. Ranks get them ready-made.
+    preload: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+
+    @property
+    def has_recipes(self) -> bool:
+        return "quantize" in self.methods
+
+
+SUITES = {
+    "numerics": Suite("numerics", spreads_over_cores=True),
+    "grad-norm": Suite(
+        "grad_norm",
+        backends=("bitproof", "torch"),
+        methods=("clip_grad_norm", "fsdp2_clip_grad_norm", "xla_strategy"),
+        ranks=(1, 2, 3, 4),
+        timeouts=(30, 120),
+        xla_ranks="on_request",
+    ),
+    "all-gather": Suite(
+        "all_gather",
+        ranks=(2, 3, 4),
+        timeouts=(60, 600),
+        preload={"torchao": ("torch._inductor.codegen.triton",)},
+    ),
+    "e2e-fp8": Suite(
+        "e2e", backends=("bitproof",), timeouts=(900, 3600), needs_trainer=True, needs_layers=True
+    ),
+    "xla": Suite(
+        "xla",
+        backends=("bitproof",),
+        methods=("xla_strategy",),
+        timeouts=(300, 300),
+        xla_ranks="always",
+    ),
+    "bench": Suite("bench", timeouts=(1800, 1800), needs_trainer=True),
+    "faults": Suite("faults", backends=("bitproof",), timeouts=(3600, 36_000)),
+}
+
+
+def suites_folder() -> Path:
+    """It is inside the package when that came from a wheel, and else at the checkout's root."""
+    package = Path(bitproof.__file__).parent
+    for folder in (package / "suites", package.parents[1] / "suites"):
+        if (folder / "pytest.ini").is_file():
+            return folder
+    raise CannotRun(f"the suites are missing from {package}: reinstall bitproof")

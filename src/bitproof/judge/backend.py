@@ -1,0 +1,191 @@
+"""A backend on a device, called with NumPy arrays."""
+
+import importlib.metadata
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from bitproof import oracle, quant
+from bitproof.backends import Unsupported, load, protocol
+from bitproof.backends.loading import for_device
+from bitproof.backends.protocol import Arithmetic, Capability, offers
+from bitproof.backends.spelling import did_you_mean, near_misses
+from bitproof.errors import BadInput, CannotRun
+from bitproof.formats import Format
+from bitproof.judge.arrays import to_numpy, to_torch, torch_dtype
+from bitproof.judge.check import Mismatch
+from bitproof.judge.findings import Finding, findings_for
+from bitproof.oracle import Array, QuantizedArray
+from bitproof.oracle.bounds import FLOAT32_BITS, TENSOR_CORE_BITS
+from bitproof.recipes import DelayedScaling, Recipe, Spec
+
+_PROBE = 128  # the side of a matrix that holds whole tiles under every recipe
+
+
+class BackendUnderTest:
+    """`adapter` is the user's object, or a built-in one, with members of `backends.protocol`."""
+
+    def __init__(
+        self, name: str, adapter: Any, device: torch.device, findings: Sequence[Finding] = ()
+    ) -> None:
+        self.name = name
+        self.adapter = adapter
+        self.device = device
+        self.findings = list(findings)  # its known faults
+        self.misspelt = near_misses(adapter)
+        self.rounds_before_bias = (
+            offers(adapter, protocol.HasRoundsBeforeBias) and adapter.rounds_before_bias
+        )
+
+    def warnings(self) -> list[str]:
+        return [
+            f"backend {self.name} does not define {member}. {did_you_mean(member, misspelling)}"
+            for member, misspelling in self.misspelt.items()
+        ]
+
+    def offers(self, capability: type) -> bool:
+        return offers(self.adapter, capability)
+
+    def require(self, capability: type[Capability]) -> Capability:
+        """The adapter, typed as the protocol. If it lacks that, the case is skipped."""
+        if offers(self.adapter, capability):
+            return self.adapter
+        member = protocol.member_of(capability)
+        reason = f"{self.name} has no {member} method"
+        if member in self.misspelt:
+            reason += f". {did_you_mean(member, self.misspelt[member])}"
+        raise Unsupported(reason)
+
+    def define(self, spec: Spec) -> Spec:
+        return protocol.define_spec(self.adapter, spec)
+
+    def recipe(self, recipe: Recipe) -> Recipe:
+        """The recipe in this backend's definition."""
+        x, w, dy = (self.define(spec) for spec in recipe.specs)
+        return replace(recipe, input=x, weight=w, grad_output=dy)
+
+    def why_no_spec(self, spec: Spec) -> str | None:
+        """Why the backend cannot quantize under a spec, or None if it can."""
+        ones = self.tensor(np.ones((_PROBE, _PROBE), oracle.BF16))
+        return _refusal(lambda: self.adapter.quantize(ones, spec, False))
+
+    def why_no_recipe(self, recipe: Recipe) -> str | None:
+        try:
+            return self.why_no_spec(self.recipe(recipe).input)
+        except Unsupported as reason:
+            return str(reason)
+
+    def why_no_layer(self, recipe: Recipe) -> str | None:
+        """Why the backend has no layer for a recipe, though it may have the quantizer."""
+        if not self.offers(protocol.SupportsLinear):  # it may train through `convert` alone
+            return None
+        linear = torch.nn.Linear(_PROBE, _PROBE, device=self.device)
+        return _refusal(lambda: self.adapter.linear(linear, self.recipe(recipe)))
+
+    def arithmetic(self, recipe: Recipe | None) -> Arithmetic:
+        return protocol.arithmetic_of(self.adapter, recipe, self.device)
+
+    def least_bits(self, recipe: Recipe) -> int:
+        """The narrowest accumulator that its GEMMs may have."""
+        return FLOAT32_BITS if self.arithmetic(recipe) == "emulated" else TENSOR_CORE_BITS
+
+    def tensor(self, x: Array) -> torch.Tensor:
+        return to_torch(x, self.device)
+
+    def cast(self, x: Array, fmt: Format, stochastic: bool = False) -> Array:
+        return to_numpy(self.require(protocol.SupportsCast).cast(self.tensor(x), fmt, stochastic))
+
+    def quantize(self, x: Array, spec: Spec, columnwise: bool = False) -> QuantizedArray:
+        tensor = self.tensor(x)
+        q = self.require(protocol.SupportsQuantize).quantize(tensor, spec, columnwise)
+        result = from_backend(q, spec)
+        if to_numpy(tensor).tobytes() != x.tobytes():
+            raise Mismatch("quantize changed its input")
+        return result
+
+    def dequantize(self, q: QuantizedArray) -> Array:
+        return to_numpy(self.require(protocol.SupportsDequantize).dequantize(self._to_backend(q)))
+
+    def hadamard(self, x: Array) -> Array:
+        return to_numpy(self.require(protocol.SupportsHadamard).hadamard(self.tensor(x)))
+
+    def swizzle(self, scales: Array) -> Array:
+        return to_numpy(self.require(protocol.SupportsSwizzle).swizzle(self.tensor(scales)))
+
+    def transpose_scales(self, scales: Array) -> Array:
+        adapter = self.require(protocol.SupportsTransposeScales)
+        return to_numpy(adapter.transpose_scales(self.tensor(scales)))
+
+    def delayed(
+        self, steps: Iterable[Array], spec: DelayedScaling
+    ) -> Iterator[tuple[QuantizedArray, Array, Array]]:
+        adapter = self.require(protocol.SupportsDelayed)
+        for q, scale, history in adapter.delayed(map(self.tensor, steps), spec):
+            yield from_backend(q, spec), to_numpy(scale).reshape(()), to_numpy(history)
+
+    def gemm(self, left: QuantizedArray, right: QuantizedArray, dtype: np.dtype) -> Array:
+        a, b = self._to_backend(left), self._to_backend(right)
+        return to_numpy(self.require(protocol.SupportsGemm).gemm(a, b, torch_dtype(dtype)))
+
+    def _to_backend(self, q: QuantizedArray) -> quant.Quantized:
+        scales = {name: self.tensor(np.ascontiguousarray(s)) for name, s in q.scales.items()}
+        return quant.Quantized(self.tensor(q.codes), scales, q.spec, q.shape)
+
+
+def _refusal(probe: Callable[[], object]) -> str | None:
+    """The reason with which a backend declines a probe. A crash is left for the cases to show."""
+    try:
+        probe()
+    except Unsupported as reason:
+        return str(reason)
+    except Exception:
+        return None
+    return None
+
+
+def from_backend(q: quant.Quantized, spec: Spec) -> QuantizedArray:
+    """What a backend's `quantize` returned, as arrays."""
+    if not isinstance(q, quant.Quantized):
+        raise Mismatch(f"quantize returned {type(q).__name__}, expected bitproof.Quantized")
+    if set(q.scales) != set(spec.scale_names):
+        raise Mismatch(f"the scales are named {list(q.scales)}, expected {list(spec.scale_names)}")
+    codes = np.atleast_1d(to_numpy(q.codes))
+    codes = codes.reshape(math.prod(codes.shape[:-1]), codes.shape[-1])
+    scales = {name: np.atleast_2d(to_numpy(q.scales[name])) for name in spec.scale_names}
+    return QuantizedArray(codes, scales, spec, q.matrix_shape)
+
+
+def open_backends(
+    asked: Sequence[str],
+    defaults: Sequence[str],
+    methods: Sequence[str],
+    device: torch.device,
+    findings: Sequence[Finding],
+) -> tuple[list[BackendUnderTest], dict[str, str]]:
+    """The backends asked for, or else the defaults that load, and why the others do not.
+
+    Each must have one of `methods`, and gets those of `findings` that hold for its version.
+    """
+    opened = []
+    absent = {}
+    for name in asked or for_device(defaults, device.type):
+        if name == "torch_xla" and device.type != "xla":
+            raise BadInput("the torch_xla backend needs --device xla")
+        try:
+            # torch-xla has no quantizer, and takes part with its casts.
+            adapter = load(name, ("cast",) if name == "torch_xla" else methods, device)
+        except CannotRun as error:
+            if asked:
+                raise
+            absent[name] = str(error)
+            continue
+        try:
+            known = findings_for(findings, name, importlib.metadata.version(name), device.type)
+        except importlib.metadata.PackageNotFoundError:
+            known = []
+        opened.append(BackendUnderTest(name, adapter, device, known))
+    return opened, absent

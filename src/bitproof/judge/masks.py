@@ -1,0 +1,61 @@
+"""Masks of the elements that a known finding can spoil. A finding's `trigger` names one.
+
+Each function takes the input matrix and the oracle's result.
+"""
+
+import numpy as np
+
+from bitproof.formats import E4M3
+from bitproof.oracle import Array, QuantizedArray, decode
+from bitproof.oracle.tensor import spread, tile_amax
+from bitproof.recipes import FloatScaling, MXScaling, NVFP4Scaling
+
+# A float32 log2 below 128 is good to 2^-17, so it cannot tell values this near a power of two.
+_LOG2_RESOLUTION = 2.0**-17
+
+
+def _amax_just_over_boundary(x: Array, want: QuantizedArray) -> Array:
+    amax = tile_amax(x, want.spec.tile, skip_nan=False).astype(np.float64)
+    excess = 2 * np.frexp(amax / want.spec.format.max)[0] - 1
+    return spread((excess > 0) & (excess < _LOG2_RESOLUTION), want.spec.tile, x.shape)
+
+
+def mx_smallest_scale(x: Array, want: QuantizedArray) -> Array | bool:
+    if not isinstance(want.spec, MXScaling):
+        return False
+    return spread(want.scales["scale_e8m0"] == 0, want.spec.tile, x.shape)
+
+
+def mx_rceil_boundary(x: Array, want: QuantizedArray) -> Array | bool:
+    if not (isinstance(want.spec, MXScaling) and want.spec.rule == "rceil"):
+        return False
+    return _amax_just_over_boundary(x, want)
+
+
+def pow2_boundary(x: Array, want: QuantizedArray) -> Array | bool:
+    if not (isinstance(want.spec, FloatScaling) and want.spec.pow2):
+        return False
+    return _amax_just_over_boundary(x, want)
+
+
+def nvfp4_zero_tensor_scale(x: Array, want: QuantizedArray) -> Array | bool:
+    return isinstance(want.spec, NVFP4Scaling) and want.tensor_factor() == 0
+
+
+def nvfp4_multiplier_overflow(x: Array, want: QuantizedArray) -> Array | bool:
+    if "tensor_scale" not in want.scales or want.tensor_factor() == 0:
+        return False
+    multiplier = (1 / want.scales["tensor_scale"]) / decode(want.scales["scale_e4m3"], E4M3)
+    return (x == 0) & spread(np.isinf(multiplier), (1, 16), x.shape)
+
+
+MASKS = {
+    mask.__name__: mask
+    for mask in (
+        mx_smallest_scale,
+        mx_rceil_boundary,
+        pow2_boundary,
+        nvfp4_zero_tensor_scale,
+        nvfp4_multiplier_overflow,
+    )
+}

@@ -1,0 +1,73 @@
+"""What one training step of a layer must give: its output and each of its gradients."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from bitproof.oracle import bounds
+from bitproof.oracle.bounds import Estimate
+from bitproof.oracle.elements import Array
+from bitproof.oracle.layers import Linear
+from bitproof.oracle.norm import Norm
+
+
+class Parameters(NamedTuple):
+    """The parameters of a linear layer, and of the norm before it if there is one."""
+
+    weight: Array
+    bias: Array | None = None
+    norm: Norm | None = None
+
+
+def expected_step(
+    reference: Linear,
+    x: Array,
+    parameters: Parameters,
+    dy: Array,
+    ln_out: Array | None,
+    relative_error: Callable[[int], float],
+    rounds_before_bias: bool = False,
+) -> dict[str, Estimate]:
+    """Each result of the quantized step, with its tolerance. This advances delayed scaling.
+
+    A norm's last bit is not portable, and one such bit can flip a code. So the backend's own
+    `ln_out` is held to a bound, and then serves as the input of the GEMMs.
+    """
+    weight, bias, norm = parameters
+    operands = reference.operands(x if ln_out is None else ln_out, weight, dy)
+    step = bounds.layer_step(
+        operands, bias, dy, relative_error, rounds_before_bias=rounds_before_bias
+    )
+    return bounds.through_norm(step, norm, x) if norm else step
+
+
+def unquantized_step(x: Array, parameters: Parameters, dy: Array) -> dict[str, Array]:
+    """The same step with no quantization, in float64."""
+    weight, bias, norm = parameters
+    ln_out = norm.forward(x).astype(x.dtype) if norm else x
+    a, w, grad = (array.astype(np.float64) for array in (ln_out, weight, dy))
+    step = {"y": a @ w.T, "dgrad": grad @ w, "wgrad": grad.T @ a}
+    if bias is not None:
+        step["y"] += bias.astype(np.float64)
+        step["bgrad"] = grad.sum(axis=0)
+    if norm:
+        step |= {"ln_out": a, **norm.backward(x, step["dgrad"])}
+    return step
+
+
+def distance(value: Array, unquantized: Array) -> float:
+    """How far a result is from the unquantized one, relative to the norm of the latter."""
+    gap = value.astype(np.float64) - unquantized
+    return float(np.linalg.norm(gap) / np.linalg.norm(unquantized))
+
+
+def distance_range(want: Estimate, unquantized: Array) -> tuple[float, float]:
+    """The least and the greatest `distance` that a correctly quantized result can have.
+
+    However loose the tolerance is, the least is half of the oracle's own distance. That half is a
+    choice: it asks that a result be nearer to the oracle's than to the unquantized one.
+    """
+    right = distance(want.value, unquantized)
+    slack = np.linalg.norm(want.slack) / np.linalg.norm(unquantized)
+    return max(right - slack, right / 2), right + slack

@@ -1,0 +1,171 @@
+"""Saving and restoring a training state under XLA FSDP. Every rank takes part."""
+
+import shutil
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils._pytree import tree_map_only
+
+from bitproof.errors import BadInput
+from bitproof.parallel.xla import checkpoint as files
+from bitproof.parallel.xla.launch import together
+from bitproof.parallel.xla.wrap import is_wrapped, warn
+
+if TYPE_CHECKING:
+    from bitproof.parallel.xla_fsdp import XLAFSDPStrategy
+
+T = TypeVar("T")
+State = dict[str, Any]
+Filters = dict[str, Callable[[str, Any], bool]]
+
+
+def to_host(value: T) -> T:
+    """Runs the graph first: on its own, each read would run the part that it needs again."""
+    _sync()
+    return _copy(value)
+
+
+def save(strategy: "XLAFSDPStrategy", path: Path, state: State, filters: Filters) -> None:
+    key, full = _model_key(state, "save"), strategy._state_dict_type == "full"
+    if files.METADATA in state:
+        raise BadInput(f"the key {files.METADATA!r} is taken: the strategy saves that itself")
+    if unknown := filters.keys() - state.keys():
+        raise BadInput(f"`filter` names {sorted(unknown)}, which the state does not have")
+    import torch_xla.runtime as xr
+
+    if full and xr.local_device_count() < strategy.world_size:
+        raise OSError(
+            "Multihost setups do not have a shared filesystem to consolidate in. Save with "
+            "state_dict_type='sharded', copy the shards into one folder, and call `consolidate`"
+        )
+    folder = path.with_name(f".{path.name}.shards") if full else path
+    optimizers = [name for name, value in state.items() if isinstance(value, Optimizer)]
+    if full and optimizers:
+        warn(f"a full checkpoint leaves out the optimizer {optimizers[0]!r}: to resume, shard it")
+        state = {name: value for name, value in state.items() if name not in optimizers}
+    _sync()
+    together(partial(_refuse_to_overwrite, path, full))  # before any rank has written
+    saved = {name: _state_of(value, filters.get(name)) for name, value in state.items()}
+    saved[files.METADATA] = files.shard_metadata(state[key], key)
+    file = files.shard_file(folder, strategy.global_rank, strategy.world_size)
+    custom = strategy.checkpoint_io and not full
+    write = strategy.checkpoint_io.save_checkpoint if custom else files.write
+    turns = xr.local_device_count() if strategy._sequential_save else 1
+    for turn in range(turns):
+        mine = strategy.local_rank % turns == turn
+        together(lambda mine=mine: mine and write(_copy(saved), file))  # type: ignore[misc]
+    if full:
+        rest = {name: saved[name] for name in state if name != key}
+        together(lambda: _consolidate(folder, path, rest) if strategy.is_global_zero else None)
+
+
+def _refuse_to_overwrite(path: Path, full: bool) -> None:
+    if path.is_dir() and any(path.iterdir()):
+        raise FileExistsError(f"The checkpoint directory already exists and is not empty: {path}")
+    if path.is_file() and not full:
+        raise FileExistsError(f"{path} is a file, and a sharded checkpoint is a directory")
+
+
+def _consolidate(folder: Path, path: Path, rest: State) -> None:
+    whole = files.consolidate(folder, weights_only=False)  # written just now
+    if path.is_dir():
+        path.rmdir()
+    files.write(whole | _copy(rest), path)
+    shutil.rmtree(folder)
+
+
+def load(
+    strategy: "XLAFSDPStrategy", path: Path, state: State, strict: bool, weights_only: bool
+) -> State:
+    """The path says which kind of checkpoint this is."""
+    read = partial(_read, strategy, path, state, strict, weights_only)
+    saved = together(read) if strategy._launched else read()
+    saved.pop(files.METADATA, None)
+    for name in [name for name in state if name in saved]:
+        target, value = state[name], saved.pop(name)
+        if isinstance(target, nn.Module):
+            target.load_state_dict(value, strict=strict)
+        elif hasattr(target, "load_state_dict"):
+            target.load_state_dict(value)
+        else:
+            state[name] = value
+    _sync()
+    return saved
+
+
+def _read(
+    strategy: "XLAFSDPStrategy", path: Path, state: State, strict: bool, weights_only: bool
+) -> State:
+    wanted = set(state)
+    if path.is_file():
+        if any(map(is_wrapped, state.values())):
+            raise BadInput(
+                f"Found a XLAFSDP model in the state, but {path} is one file. "
+                "Load it into the model before `setup_module`"
+            )
+        saved = files.read(path, weights_only)
+        if files.METADATA in saved:
+            raise BadInput(f"{path} is one rank's shard: pass its directory")
+        for name in [name for name in state if isinstance(state[name], Optimizer)]:
+            warn(f"a full checkpoint holds no optimizer, so {name!r} is not restored")
+            wanted.remove(name)
+    else:
+        file = files.shard_file(path, strategy.global_rank, strategy.world_size)
+        if not file.is_file():
+            raise BadInput(_why_missing(file, strategy))
+        _model_key(state, "load")
+        io = strategy.checkpoint_io
+        saved = io.load_checkpoint(file) if io else files.read(file, weights_only)
+        if saved.get(files.METADATA, {}).get("rank") != strategy.global_rank:
+            raise BadInput(f"{file} does not hold the shard of rank {strategy.global_rank}")
+    for name in sorted(wanted - saved.keys()):
+        if strict or isinstance(state[name], nn.Module):  # an untrained model is never the intent
+            raise KeyError(
+                f"The requested state contains a key {name!r} that does not exist in {path}, "
+                f"which has {sorted(saved.keys() - {files.METADATA})}"
+            )
+    return saved
+
+
+def _why_missing(file: Path, strategy: "XLAFSDPStrategy") -> str:
+    folder, world = file.parent, strategy.world_size
+    if worlds := files.saved_worlds(folder):
+        why = f"{file.name} is missing"
+        if world not in worlds:
+            why = f"it was saved on {min(worlds)} ranks, not {world}. Use `consolidate` first"
+        return f"{folder} does not point to valid sharded checkpoints: {why}"
+    full = strategy._state_dict_type == "full"
+    kind = "a valid full checkpoint" if full else "valid sharded checkpoints"
+    return f"{folder} does not point to {kind}"
+
+
+def _model_key(state: State, verb: str) -> str:
+    keys = [key for key, value in state.items() if is_wrapped(value)]
+    if not keys:
+        raise BadInput(
+            f"Could not find a XLAFSDP model to {verb}: pass what `setup_module` returns"
+        )
+    if len(keys) > 1:
+        raise BadInput(f"Found multiple XLAFSDP modules, {keys}: {verb} each with its own path")
+    return keys[0]
+
+
+def _state_of(value: Any, keep: Callable[[str, Any], bool] | None) -> Any:
+    value = value.state_dict() if hasattr(value, "state_dict") else value
+    if keep and isinstance(value, dict):
+        return {name: item for name, item in value.items() if keep(name, item)}
+    return value
+
+
+def _copy(value: T) -> T:
+    return tree_map_only(Tensor, lambda tensor: tensor.detach().cpu(), value)
+
+
+def _sync() -> None:
+    if xla := sys.modules.get("torch_xla"):
+        xla.sync()

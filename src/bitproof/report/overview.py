@@ -1,0 +1,158 @@
+"""The tables that sum up a run, for the terminal, the page and the Markdown summary alike."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from itertools import zip_longest
+from typing import Literal
+
+from bitproof.judge.results import Case, Measure
+from bitproof.report.model import Report
+
+Tone = Literal["bad", "good", "known", "dim"]
+Cell = list[tuple[str, Tone]]
+SPEED_COLUMNS = ["work", "by", "its time over ours (quartiles)", "median"]
+CAUGHT_BY = "caught by "  # how the notes of a planted fault's case name a check
+AGAINST = "against "  # how those of a benchmark name a peer
+
+
+@dataclass
+class Grid:
+    corner: str
+    columns: list[str]
+    rows: dict[str, list[Cell]]
+
+
+def passed(report: Report) -> bool:
+    return report.status == "passed" and not any(case.failed for case in report.cases)
+
+
+def status(report: Report) -> str:
+    contradicted = report.status == "passed" and not passed(report)
+    return "failed" if contradicted else report.status.replace("_", " ")
+
+
+def verdict(reports: dict[str, Report]) -> str:
+    """Of several sessions: that of the worst."""
+    found = {status(report) for report in reports.values()}
+    return "failed" if "failed" in found else min(found - {"passed"}, default="passed")
+
+
+def settings(report: Report) -> dict[str, str]:
+    return report.stack | {"level": report.level, "seed": str(report.seed)}
+
+
+def tally(cases: list[Case]) -> str:
+    n = Counter(case.verdict for case in cases)
+    return (
+        f"{n['passed']} passed, {n['failed'] + n['error']} failed, {n['known']} known findings, "
+        f"{n['skipped']} skipped" + (f", {n['not_run']} not run" if n["not_run"] else "")
+    )
+
+
+def grid(cases: list[Case]) -> Grid:
+    """Backend against recipe, or against check in a suite that has no recipes."""
+    cells: dict[str, dict[str, list[Case]]] = defaultdict(lambda: defaultdict(list))
+    by_recipe = any(case.recipe for case in cases)
+    for case in cases:
+        row = (case.recipe or "(any)") if by_recipe else case.check
+        cells[row][case.backend or "-"].append(case)
+    backends = list(dict.fromkeys(case.backend or "-" for case in cases))
+    rows = {row: [_cell(cells[row][backend]) for backend in backends] for row in sorted(cells)}
+    return Grid("recipe" if by_recipe else "check", backends, rows)
+
+
+def _cell(cases: list[Case]) -> Cell:
+    n = Counter(case.verdict for case in cases)
+    if not any(case.ran for case in cases):
+        return [("not run" if n["not_run"] else "unavailable", "dim")] if cases else []
+    failed = n["failed"] + n["error"]
+    parts: Cell = [(f"{failed} FAILED", "bad")] if failed else []
+    parts.append((f"{n['passed']} ok", "good" if n["passed"] else "dim"))
+    if n["known"]:
+        parts.append((f"{n['known']} known", "known"))
+    if n["not_run"]:
+        parts.append((f"{n['not_run']} not run", "dim"))
+    facts = sorted({case.arithmetic for case in cases if case.arithmetic})
+    widths = {case.notes.get("accumulator_bits", "") for case in cases}
+    sums = [f"{bits:.3}-bit sums" for bits in sorted(widths) if bits.isdecimal()]
+    return parts + [(fact, "dim") for fact in (*facts, *sums)]
+
+
+def skips(cases: list[Case]) -> list[tuple[str, int]]:
+    return Counter(case.message for case in cases if case.verdict == "skipped").most_common()
+
+
+def known(cases: list[Case]) -> list[tuple[str, int]]:
+    """Each finding that showed, as `id: summary`, and in how many cases."""
+    lines = (case.message.splitlines() for case in cases if case.verdict == "known")
+    return sorted(Counter(line for some in lines for line in some).items())
+
+
+def failures(cases: list[Case]) -> list[Case]:
+    """One of each check and backend in turn, so that the first few show every kind."""
+    kinds: dict[tuple[str, str | None], list[Case]] = defaultdict(list)
+    for case in cases:
+        if case.failed:
+            kinds[case.check, case.backend].append(case)
+    return [case for turn in zip_longest(*kinds.values()) for case in turn if case]
+
+
+def tightest(cases: list[Case]) -> list[tuple[Case, Measure, int]]:
+    """For each check and backend: the measure nearest its bound, its case, and how many ran.
+
+    Known findings are left out, as they are over their bounds by definition.
+    """
+    kinds: dict[tuple[str, str], list[Case]] = defaultdict(list)
+    for case in cases:
+        if case.measures and case.verdict in ("passed", "failed"):
+            kinds[case.check, case.backend or ""].append(case)
+    rows = []
+    for _, some in sorted(kinds.items()):
+        pairs = ((case, measure) for case in some for measure in case.measures)
+        case, measure = max(pairs, key=lambda pair: _nearness(pair[1]))
+        rows.append((case, measure, len(some)))
+    return rows
+
+
+def worst_measures(case: Case) -> list[Measure]:
+    return sorted(case.measures, key=_nearness, reverse=True)
+
+
+def _nearness(measure: Measure) -> tuple[bool, float]:
+    return measure.broken(), measure.closeness()
+
+
+def planted(cases: list[Case]) -> dict[str, list[Case]]:
+    """The cases of planted faults, by the suite that had to catch them."""
+    suites = defaultdict(list)
+    for case in cases:
+        if {"fault", "suite"} <= case.notes.keys():
+            suites[case.notes["suite"]].append(case)
+    return suites
+
+
+def catchers(cases: list[Case]) -> list[str]:
+    return sorted({check for case in cases for check in catches(case)})
+
+
+def catches(case: Case) -> dict[str, str]:
+    """For a planted fault's case: each check that caught it, and in how many of its cases."""
+    notes = case.notes.items()
+    return {name.removeprefix(CAUGHT_BY): n for name, n in notes if name.startswith(CAUGHT_BY)}
+
+
+def speeds(cases: list[Case]) -> list[list[str]]:
+    """For each benchmark: the work, who did it, their time over ours, and their own figures."""
+    rows = []
+    for case in cases:
+        peers = {k.removeprefix(AGAINST): v for k, v in case.notes.items() if k.startswith(AGAINST)}
+        if peers:
+            rows.append([case.id, "bitproof", "", case.notes.get("bitproof", "")])
+        rows += [["", name, *note.partition("; ")[::2]] for name, note in peers.items()]
+    return rows
+
+
+def number(value: float | None) -> str:
+    if value is None:
+        return "not finite"
+    return f"{value:.0f}" if value.is_integer() and abs(value) < 1e9 else f"{value:.3g}"

@@ -1,0 +1,35 @@
+"""The HTML page. It needs no other file, and has no script."""
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from bitproof.printable import clean
+from bitproof.report import charts, overview
+from bitproof.report.model import Report
+
+MAX_TEXT = 3000  # characters of any one value on the page
+
+
+def html(reports: dict[str, Report]) -> str:
+    environment = Environment(
+        loader=PackageLoader(__package__, "."),
+        autoescape=True,
+        finalize=_bounded,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["number"] = overview.number
+    template = environment.get_template("page.html.jinja")
+    return template.render(reports=reports, overview=overview, charts=charts, drawn=_drawn)
+
+
+def _bounded(value: object) -> object:
+    """Every value passes here, so none depends on the template to be cut and scrubbed."""
+    is_text = isinstance(value, str) and not isinstance(value, Markup)
+    return clean(str(value), MAX_TEXT) if is_text else value
+
+
+def _drawn(path: str) -> Markup:
+    """An SVG path, which must not be cut."""
+    return Markup.escape(path)

@@ -1,0 +1,42 @@
+"""Describes the software and the device that a run used."""
+
+import importlib.metadata
+import os
+import platform
+import sys
+from pathlib import Path
+
+import bitproof
+from bitproof.backends import BUILT_IN
+from bitproof.devices import xla_platform
+
+# Besides the package of each built-in backend, these can change a result.
+_LIBRARIES = ("libtpu", "numpy", "ml_dtypes", "llvmlite", "triton", "transformers")
+
+
+def describe_stack() -> dict[str, str]:
+    """Package versions and the image. No package is imported, so a broken one does no harm."""
+    stack = {"bitproof": bitproof.__version__, "python": platform.python_version()}
+    for package in (*sorted(BUILT_IN.keys() - stack.keys()), *_LIBRARIES):
+        try:
+            stack[package] = importlib.metadata.version(package)
+        except importlib.metadata.PackageNotFoundError:
+            continue
+    stack["platform"] = f"{platform.system()} {platform.machine()}"
+    # A container cannot see its image's id, so the image also carries a hash of its own contents.
+    built = Path(sys.prefix, "build-id")
+    fallback = f"build:{built.read_text().strip()}" if built.is_file() else "none"
+    stack["image"] = os.environ.get("BITPROOF_IMAGE") or fallback
+    return stack
+
+
+def describe_device(name: str) -> str:
+    import torch
+
+    device = torch.device(name)
+    if device.type == "cuda":
+        major, minor = torch.cuda.get_device_capability(device)
+        return f"{name} ({torch.cuda.get_device_name(device)}, sm_{major}{minor})"
+    if device.type == "xla":
+        return f"{name} ({xla_platform()})"
+    return f"{name} ({torch.backends.cpu.get_cpu_capability()})" if device.type == "cpu" else name

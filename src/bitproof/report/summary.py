@@ -1,0 +1,88 @@
+"""The Markdown summary, for a CI job's page. A report's own text is only ever set as code."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from bitproof.judge.results import Case
+from bitproof.printable import clean
+from bitproof.report import overview
+from bitproof.report.model import Report
+
+MAX_BYTES = 60_000  # a GitHub comment takes 65,536 characters, and a job summary 1 MiB
+_FAILURES, _ROWS, _COLUMNS = 10, 20, 8
+
+
+def markdown(reports: dict[str, Report]) -> str:
+    rows = [
+        [_cell(name), overview.status(report), overview.tally(report.cases)]
+        for name, report in reports.items()
+    ]
+    text = f"# bitproof: {overview.verdict(reports)}\n\n"
+    text += _table(["session", "verdict", "cases"], rows[:_ROWS])
+    for name, report in reports.items():
+        for block in _blocks(name, report):
+            if len(text.encode()) + len(block.encode()) > MAX_BYTES - 100:
+                return f"{text}\n\nThe rest is in report.html.\n"
+            text += f"\n\n{block}"
+    return f"{text}\n"
+
+
+def _blocks(name: str, report: Report) -> Iterator[str]:
+    yield f"## {_code(name)}: {overview.status(report)}"
+    settings = list(overview.settings(report).items())[:_ROWS]
+    yield ", ".join(_code(f"{key} {value}") for key, value in settings)
+    if report.cause:
+        yield _fenced(clean(report.cause, 1500))
+    if report.warnings:
+        yield "Warnings:\n\n" + _fenced(clean("\n".join(report.warnings), 3000))
+    if report.cases:
+        yield _grid(report.cases)
+    failures = overview.failures(report.cases)
+    for case in failures[:_FAILURES]:
+        repeat = f"\nRepeat: {clean(case.repeat, 600)}" if case.repeat else ""
+        message = _fenced(clean(case.message, 1000) + repeat)
+        yield f"**{case.verdict}** {_code(case.id)}\n\n{message}"
+    if failures[_FAILURES:]:
+        yield f"{len(failures) - _FAILURES} more failures are in report.html."
+    for title, found in (("known finding", overview.known), ("skipped", overview.skips)):
+        if rows := [[str(count), _cell(text)] for text, count in found(report.cases)[:_ROWS]]:
+            yield _table(["cases", title], rows)
+
+
+def _grid(cases: list[Case]) -> str:
+    grid = overview.grid(cases)
+    rows = [
+        [_cell(name), *map(_parts, cells[:_COLUMNS])]
+        for name, cells in list(grid.rows.items())[:_ROWS]
+    ]
+    cut = len(grid.rows) > _ROWS or len(grid.columns) > _COLUMNS
+    table = _table([grid.corner, *map(_cell, grid.columns[:_COLUMNS])], rows)
+    return table + cut * "\n\nThe whole grid is in report.html."
+
+
+def _parts(cell: overview.Cell) -> str:
+    return ", ".join(f"**{text}**" if tone == "bad" else text for text, tone in cell)
+
+
+def _table(head: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *rows))
+
+
+def _ticks(text: str, least: int) -> str:
+    """More backticks than any run of them in the text."""
+    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
+
+
+def _code(text: str) -> str:
+    text = " ".join(clean(text, 200).split()) or "-"
+    ticks, space = _ticks(text, 1), " " * ("`" in text or text.endswith("\\"))
+    return f"{ticks}{space}{text}{space}{ticks}"
+
+
+def _cell(text: str) -> str:
+    # Renderers disagree on what a backslash does to an escaped pipe, so none may come before it.
+    return re.sub(r"(\\?)\|", lambda found: found[1] + " " * len(found[1]) + r"\|", _code(text))
+
+
+def _fenced(text: str) -> str:
+    return f"{_ticks(text, 3)}text\n{text}\n{_ticks(text, 3)}"

@@ -1,0 +1,131 @@
+"""What a person sees: progress while a suite runs, then a summary."""
+
+import time
+from pathlib import Path
+from textwrap import indent
+from typing import Self
+
+from rich import box, progress
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from bitproof.judge.results import Case
+from bitproof.printable import clean
+from bitproof.report import overview
+from bitproof.report.model import Report
+
+_LOG_INTERVAL = 15.0  # seconds between progress lines where there is no terminal
+_STYLES = {"bad": "bold red", "good": "green", "known": "yellow", "dim": "dim"}
+
+
+def console(*, stderr: bool = False) -> Console:
+    """Prints text as it is: no markup, and no wrapping of commands."""
+    made = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=stderr)
+    if not made.is_terminal:
+        made.width = 160
+    return made
+
+
+def warn(warnings: list[str]) -> None:
+    for warning in warnings:
+        console(stderr=True).print(f"bitproof: warning: {clean(warning, 2000)}", style="yellow")
+
+
+def table(*columns: str) -> Table:
+    return Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False)
+
+
+class Progress:
+    """A bar on a terminal; a line now and then in a CI log."""
+
+    def __init__(self, session: str, *, shown: bool) -> None:
+        self.console, self.session, self.shown = console(), session, shown
+        self.bar = progress.Progress(
+            progress.TextColumn("{task.description}", markup=False),
+            progress.BarColumn(),
+            progress.MofNCompleteColumn(),
+            progress.TimeElapsedColumn(),
+            console=self.console,
+            transient=True,
+            disable=not (shown and self.console.is_terminal),
+            refresh_per_second=4,
+        )
+        self.task = self.bar.add_task(session, total=None)
+        self.logged = time.monotonic()
+
+    def __enter__(self) -> Self:
+        self.bar.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if not self.bar.disable:
+            self.bar.stop()
+
+    def update(self, done: int, total: int, running: str | None) -> None:
+        check = (running or "").partition("/")[0]
+        label = f"{self.session} {check}"
+        self.bar.update(self.task, completed=done, total=total or None, description=label)
+        if self.shown and self.bar.disable and time.monotonic() - self.logged > _LOG_INTERVAL:
+            self.logged = time.monotonic()
+            self.console.print(f"{self.session}: {done}/{total} {running or ''}")
+
+
+def summarize(report: Report, folder: Path) -> None:
+    out = console()
+    if any(case.verdict != "not_run" for case in report.cases):
+        shown = ("device", "torch", *sorted({case.backend or "" for case in report.cases}))
+        stack = [f"{name} {report.stack[name]}" for name in shown if name in report.stack]
+        out.print(f"\n{report.session}, {report.level}, seed {report.seed}: {', '.join(stack)}")
+        out.print(_grid(report.cases))
+        if rows := overview.speeds(report.cases):
+            speeds = table(*overview.SPEED_COLUMNS)
+            for row in rows:
+                speeds.add_row(*row)
+            out.print(speeds)
+        print_details(out, report.cases, failures=5)
+    warn(report.warnings)
+    if report.cause:
+        console(stderr=True).print(f"bitproof: {report.cause}", style="red")
+    out.print(f"Reports: {folder}/junit.xml, {folder}/report.json")
+    if report.cases:
+        out.print(
+            f"{report.status.upper()} in {report.seconds:.0f} s: {overview.tally(report.cases)}",
+            style="bold green" if report.status == "passed" else "bold red",
+        )
+
+
+def _grid(cases: list[Case]) -> Table:
+    found = overview.grid(cases)
+    grid = table(found.corner, *found.columns)
+    for name, cells in found.rows.items():
+        parts = ([Text(text, _STYLES[tone]) for text, tone in cell] for cell in cells)
+        grid.add_row(name, *map(Text(", ").join, parts))
+    return grid
+
+
+def print_details(out: Console, cases: list[Case], *, failures: int) -> None:
+    """Why cases were skipped, which known findings showed, and the first failures."""
+    skips = overview.skips(cases)
+    if skips:
+        out.print("Skipped", style="bold")
+    for reason, count in skips[:12]:
+        out.print(f"{count:6}  {clean(reason, 200)}", style="dim")
+    known = overview.known(cases)
+    if known:
+        out.print(
+            "Known findings (real faults of a backend; they do not fail the run)", style="bold"
+        )
+    for finding, count in known:
+        out.print(f"{count:6}  {finding}", style="yellow")
+    failed = [case for case in cases if case.failed]
+    for case in failed[:failures]:
+        out.print(f"\n{case.verdict.upper()} {case.id}", style="bold red")
+        out.print(indent(clean(case.message, 2000), "  "))
+        if case.repeat:
+            out.print(f"  Repeat: {case.repeat}")
+        if case.vector:
+            out.print(f"  Smallest failing input, beside the report: {case.vector}")
+    if failed[failures:]:
+        out.print(f"\n... and {len(failed) - failures} more failures", style="red")
+    out.print()
