@@ -79,6 +79,11 @@ if Path("scripts").is_dir():  # in a checkout, and not in an image
         session.run("images/tpu/local", "pytest", "-m", "slow and xla", *files)
 
     @nox.session
+    def guest(session: nox.Session) -> None:
+        """Installs bitproof beside the oldest stack that it supports, and runs the suites there."""
+        session.run("scripts/test-guest", *session.posargs)
+
+    @nox.session
     def hunt(session: nox.Session) -> None:
         """Property-based searches for faults in the installed torch, torchao or torch-xla."""
         names = ["torch_xla"] if find_spec("torch_xla") else ["torch", "torchao"]

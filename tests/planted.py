@@ -6,6 +6,7 @@ import time
 
 import torch
 
+import bitproof
 from bitproof.backends import Unsupported
 from bitproof.backends.runtime import Runtime
 
@@ -63,3 +64,20 @@ class Shouts(Runtime):
 class OffersNothing:
     def quantize(self, x, spec, columnwise):
         raise Unsupported("not on this device")
+
+
+class Quantises:
+    def quantise(self, x, spec, columnwise):
+        return bitproof.quantize(x, spec, columnwise=columnwise)
+
+
+class Dequantises:
+    quantize = Quantises.quantise
+
+    def dequantise(self, q):
+        return q.dequantize()
+
+
+class KnowsItsDevice(Runtime):
+    def __init__(self, device):
+        self.device = device

@@ -78,9 +78,15 @@ def test_a_case_that_compares_nothing_is_an_error():
     assert conclude(Case(id="empty/case"), Check(), None, []).verdict == "error"
 
 
+def listed_versions(finding):
+    releases = (f"{major}.{minor}" for major in range(3) for minor in range(30))
+    held = [release for release in releases if finding.holds(release, (finding.devices or "x")[0])]
+    return " to ".join(dict.fromkeys((held[0], held[-1])))
+
+
 def test_the_docs_list_every_finding_with_its_versions():
-    rows = re.findall(r"^\| `(\S+)` \| ([\d.]+) \| .+ \| .+ \| .+ \|$", DOCS, re.MULTILINE)
-    assert sorted(rows) == sorted((f.id, f.versions.strip("=.*")) for f in stock_findings())
+    rows = re.findall(r"^\| `(\S+)` \| ([\d. to]+) \| .+ \| .+ \| .+ \|$", DOCS, re.MULTILINE)
+    assert sorted(rows) == sorted((f.id, listed_versions(f)) for f in stock_findings())
     assert OWN in DOCS
 
 

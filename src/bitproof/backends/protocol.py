@@ -108,7 +108,7 @@ class SupportsConvert(Protocol):
 
 
 class SupportsShard(Protocol):
-    def shard(self, model: nn.Module, layers: Sequence[str], /, **options: Any) -> None:
+    def shard(self, model: nn.Module, layers: Sequence[str], **options: Any) -> None:
         """As `bitproof.parallel.shard`."""
 
 

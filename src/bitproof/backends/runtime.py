@@ -1,4 +1,4 @@
-"""bitproof's own runtime as a backend, and the reference for the optional methods."""
+"""bitproof's own runtime as a backend. `protocol` says what each method must do."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from glob import escape
@@ -21,45 +21,37 @@ from bitproof.recipes import DelayedScaling, Recipe, Spec
 
 
 class Runtime:
-    # True for a stack that rounds the GEMM's result to the activation dtype before it adds bias.
+    """It also serves as a base class, for a backend that replaces only some of the methods."""
+
     rounds_before_bias = False
 
     def define(self, spec: Spec) -> Spec:
-        """The spec as this backend documents it. The oracle then follows that definition."""
         return spec
 
     def is_native(self, recipe: Recipe, device: torch.device) -> bool:
-        """Whether the recipe's GEMMs run on low-precision hardware."""
         return native.supports_recipe(recipe, device)
 
     def quantize(self, x: Tensor, spec: Spec, columnwise: bool) -> Quantized:
-        """As `bitproof.quantize`. Under delayed scaling this is a first step, with scale 1."""
         return quant.quantize(x, spec, columnwise=columnwise)
 
     def dequantize(self, q: Quantized) -> Tensor:
-        """To float32."""
         return q.dequantize()
 
     def cast(self, x: Tensor, fmt: Format, stochastic: bool) -> Tensor:
-        """A saturating cast with no scale: one code per element."""
         return quant.cast(x, fmt, stochastic=stochastic)
 
     def hadamard(self, x: Tensor) -> Tensor:
-        """NVFP4's transform along the rows of a matrix, as bf16."""
         return quantizers.hadamard(x)
 
     def swizzle(self, scales: Tensor) -> Tensor:
-        """Scale bytes in padded 128x4 tiles, flat."""
         return layouts.swizzle(scales)
 
     def transpose_scales(self, scales: Tensor) -> Tensor:
-        """1x128 scales as [blocks, M padded to 4]."""
         return layouts.transpose_scales(scales)
 
     def delayed(
         self, steps: Iterable[Tensor], spec: DelayedScaling
     ) -> Iterator[tuple[Quantized, Tensor, Tensor]]:
-        """For each step: the quantized tensor, then the scale and the history after the update."""
         state = DelayedState(spec)
         for x in steps:
             q = quant.quantize(x, spec, scale=state.to(x.device).scale)
@@ -68,18 +60,15 @@ class Runtime:
             yield q, state.scale, state.amax_history
 
     def gemm(self, left: Quantized, right: Quantized, dtype: torch.dtype) -> Tensor:
-        """left @ right^T."""
         return quant.gemm(left, right, dtype=dtype)
 
     def linear(self, linear: nn.Linear, recipe: Recipe) -> nn.Module:
-        """A quantized layer that holds the same Parameter objects."""
         quant.convert(linear, recipe)
         return linear
 
     def layernorm_linear(
         self, norm: nn.LayerNorm | nn.RMSNorm, linear: nn.Linear, recipe: Recipe
     ) -> nn.Module:
-        """A layer that holds the same Parameter objects, and returns (y, ln_out)."""
         layer = quant.LayerNormLinear(
             linear.in_features,
             linear.out_features,
@@ -93,15 +82,11 @@ class Runtime:
         layer.layer_norm_weight, layer.layer_norm_bias = norm.weight, getattr(norm, "bias", None)
         return layer
 
-    # (parameters, max_norm, norm_type, pp_group=...), as in torch.
     clip_grad_norm = staticmethod(grad_norm.clip_grad_norm_)
-    # (parameters, max_norm, fsdp_group, tp_group, pp_group, norm_type, offload_params).
     fsdp2_clip_grad_norm = staticmethod(grad_norm.fsdp2_clip_grad_norm)
-    # A class with the interface of Lightning Fabric's XLAFSDPStrategy.
     xla_strategy: type[XLAFSDPStrategy] = XLAFSDPStrategy
 
     def all_gather(self, x: Tensor, spec: Spec, mesh: DeviceMesh, columnwise: bool) -> Quantized:
-        """As `quantize` of the rows of all ranks of a 1D mesh, which travel as codes."""
         try:
             return parallel.all_gather_quantized(x, spec, mesh.get_group(), columnwise=columnwise)
         except BadInput as refusal:
@@ -115,7 +100,6 @@ class Runtime:
         style: Literal["column", "row"],
         quantized_gather: bool,
     ) -> nn.Module:
-        """This rank's part of the layer, with sequence parallelism, on plain local tensors."""
         split = parallel.column_parallel if style == "column" else parallel.row_parallel
         quant.convert(linear, recipe)
         assert isinstance(linear, quant.Linear)
@@ -124,11 +108,9 @@ class Runtime:
     def convert(
         self, model: nn.Module, recipe: Recipe, skip: Sequence[str], quantized_gather: bool
     ) -> None:
-        """Quantize, in place, every linear layer that `skip` does not name. `shard` may follow."""
         if quantized_gather and isinstance(recipe.weight, DelayedScaling):
             raise Unsupported("under delayed scaling, FSDP2 gathers weights in high precision")
         quant.convert(model, recipe, skip=map(escape, skip))
 
     def shard(self, model: nn.Module, layers: Sequence[str], **options: Any) -> None:
-        """As `bitproof.parallel.shard`."""
         parallel.shard(model, layers, **options)

@@ -5,9 +5,8 @@ from difflib import SequenceMatcher
 
 from bitproof.backends.protocol import CAPABILITIES
 
-_SIMILAR = 0.75  # difflib's ratio for one wrong letter in a name of four, such as `gemm`
-# A name that is longer or shorter by more letters than this, such as `quantize_rows`, is a helper.
-_LENGTH_SLACK = 2
+# Letters that either name may have to itself. One wrong letter costs two, and so does a swap.
+_MAX_DISTANCE = 2
 
 
 def near_misses(backend: object) -> dict[str, str]:
@@ -24,8 +23,8 @@ def near_misses(backend: object) -> dict[str, str]:
         for name, value in own.items():
             if name.startswith("_") or name in CAPABILITIES or not _could_be_member(value):
                 continue
-            meant = max(CAPABILITIES, key=lambda member: _similarity(name, member))
-            if _similarity(name, meant) >= _SIMILAR and meant not in defined:
+            meant = min(CAPABILITIES, key=lambda member: _distance(name, member))
+            if _distance(name, meant) <= _MAX_DISTANCE and meant not in defined:
                 found.setdefault(meant, name)
     return found
 
@@ -38,9 +37,8 @@ def _could_be_member(value: object) -> bool:
     return callable(value) or inspect.isroutine(value) or isinstance(value, bool | tuple | property)
 
 
-def _similarity(name: str, member: str) -> float:
-    """From 0 to 1, ignoring case and underscores."""
+def _distance(name: str, member: str) -> int:
+    """How many letters of the two names have no match in the other, ignoring case and `_`."""
     name, member = (text.lower().replace("_", "") for text in (name, member))
-    if abs(len(name) - len(member)) > _LENGTH_SLACK:
-        return 0
-    return SequenceMatcher(None, name, member).ratio()
+    matched = sum(block.size for block in SequenceMatcher(None, name, member).get_matching_blocks())
+    return len(name) + len(member) - 2 * matched

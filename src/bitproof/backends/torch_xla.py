@@ -14,7 +14,7 @@ class TorchXLA:
     clip_grad_norm = staticmethod(torch.nn.utils.clip_grad_norm_)
 
     def cast(self, x: Tensor, fmt: Format, stochastic: bool) -> Tensor:
-        """The bare cast. The host clamps, since a cast that XLA can fuse gets other code."""
+        """The clamp runs on the host. On the device, XLA would fuse it into a different cast."""
         if stochastic or fmt not in FP8_DTYPES:
             raise Unsupported("torch-xla casts to E4M3 and E5M2 only, and to the nearest value")
         return x.cpu().clamp(-fmt.max, fmt.max).to(x.device).to(FP8_DTYPES[fmt])

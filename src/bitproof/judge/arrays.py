@@ -19,7 +19,7 @@ def torch_dtype(dtype: np.dtype) -> torch.dtype:
 
 
 def to_torch(x: Array, device: torch.device | str = "cpu") -> Tensor:
-    """A copy with the same strides, so that a non-contiguous input stays one. XLA has none."""
+    """A copy with the same strides, so a non-contiguous input stays so. XLA has no strides."""
     bits = x.view(np.int16) if x.dtype == BF16 else x
     source = torch.from_numpy(np.array(bits, order="C")).view(torch_dtype(x.dtype))
     if x.flags.c_contiguous or min(x.strides) <= 0 or torch.device(device).type == "xla":
@@ -33,7 +33,7 @@ def to_numpy(x: Tensor) -> Array:
     if x.device.type == "xla":
         import torch_xla
 
-        torch_xla.sync()  # or each read compiles and runs its own graph, from the very start
+        torch_xla.sync()  # otherwise each read would compile and run the whole graph again
     x = x.detach().to("cpu", copy=True)
     if x.dtype == torch.bfloat16:
         return x.view(torch.int16).numpy().view(BF16)

@@ -9,7 +9,7 @@ from bitproof.judge.results import Case, Map
 
 WIDTH, HEIGHT = 460, 200  # of a chart's plotting area
 MAX_POINTS, MAX_LINES = 500, 6
-_LARGEST = 1e300  # so that a span is finite too
+_LARGEST = 1e300  # larger values count as not finite, so that the range of an axis stays finite
 
 
 @dataclass
@@ -17,7 +17,7 @@ class Line:
     name: str
     path: str
     last: float | None
-    gaps: list[float]  # the x of steps that are not finite
+    gaps: list[float]  # the x position of each step whose value is not finite
 
 
 @dataclass
@@ -29,7 +29,7 @@ class Chart:
 
 
 def shades(where: Map) -> dict[int, str]:
-    """A path for each share of wrong elements, in ninths, with one unit to a cell."""
+    """For each share of wrong elements, in ninths, an SVG path over the cells that have it."""
     paths: dict[int, str] = defaultdict(str)
     for y, row in enumerate(where.rows):
         x = 0
@@ -42,7 +42,7 @@ def shades(where: Map) -> dict[int, str]:
 
 
 def of_cases(cases: list[Case]) -> list[tuple[Case, Chart]]:
-    """Those of failed cases first."""
+    """The charts of all cases, starting with those of the cases that failed."""
     ordered = sorted(cases, key=lambda case: not case.failed)
     return [(case, chart) for case in ordered for chart in _charts(case.curves)]
 
@@ -63,7 +63,8 @@ def _chart(title: str, curves: dict[str, list[float | None]]) -> Chart:
     finite = [value for values in curves.values() for value in values if value is not None]
     low, high = min(finite, default=0), max(finite, default=1)
     margin = max((high - low) / 20, abs(high) * 1e-6, 1e-30)
-    low, high, steps = low - margin, high + margin, max(map(len, curves.values()))
+    low, high = low - margin, high + margin
+    steps = max(map(len, curves.values()))
 
     def x(step: float) -> float:
         return round((step - 1) / max(steps - 1, 1) * WIDTH, 1)
@@ -73,7 +74,9 @@ def _chart(title: str, curves: dict[str, list[float | None]]) -> Chart:
 
     lines = []
     for name, values in curves.items():
-        path, gaps, drawing = "", [], False
+        path = ""
+        gaps = []
+        drawing = False
         for i in _kept(values):
             if (value := values[i]) is None:
                 gaps.append(x(i + 1))
@@ -86,7 +89,7 @@ def _chart(title: str, curves: dict[str, list[float | None]]) -> Chart:
 
 
 def _kept(values: list[float | None]) -> list[int]:
-    """Of a long curve, the two extremes of each stretch, so that no spike or NaN is lost."""
+    """The steps to draw. Each stretch keeps its two extremes, so no spike or NaN is lost."""
 
     def height(i: int) -> float:
         return math.inf if (value := values[i]) is None else value

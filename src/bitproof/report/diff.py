@@ -25,7 +25,7 @@ _TITLES: dict[Kind, str] = {
 }
 _REGRESSIONS: set[Kind] = {"worse", "stopped", "fallback", "bits"}
 _BADNESS = {"passed": 0, "known": 1, "failed": 2, "error": 2}
-_SHOWN = 10  # cases of each kind, and the checks that they are counted by
+_SHOWN = 10  # cases listed for each kind of change. As many lines again count the rest by check
 
 
 def diff(old_path: Path, new_path: Path, ignore_bits: bool) -> int:
@@ -36,7 +36,10 @@ def diff(old_path: Path, new_path: Path, ignore_bits: bool) -> int:
             f"and {new_path} has {', '.join(new)}"
         )
     one_named = files.single(old_path) or files.single(new_path)
-    out, regressions, doubts, compared = terminal.console(), 0, [], 0
+    out = terminal.console()
+    regressions = 0
+    compared = 0  # cases that ran in both
+    doubts = []  # reasons why the runs could not be compared
     for name in sorted(old.keys() & new.keys() if one_named else old.keys() | new.keys()):
         out.print(_line(name), style="bold")
         if name not in new:
@@ -142,5 +145,5 @@ def _print_kind(out: Console, kind: Kind, cases: list[tuple[Case, str]]) -> None
 
 
 def _line(text: str) -> str:
-    """One line, so that a report cannot pass its text off as a line of ours, or of the CI's."""
+    """Flatten the text, so that a report cannot fake a line of our output or a command to CI."""
     return " ".join(clean(text, 200).split())

@@ -1,4 +1,4 @@
-"""Writes and reads reports. A reader sees the old file or the new, never a part."""
+"""Writes and reads reports. A reader sees the old file or the new one, and never half of one."""
 
 import io
 import os
@@ -14,9 +14,10 @@ from bitproof.judge.results import Case
 from bitproof.printable import MAX_MESSAGE, clean
 from bitproof.report.model import Report
 
-# Together these keep junit.xml under 30 MB, where escaping makes one character six bytes.
+# Together these keep junit.xml under 30 MB, even if escaping makes each character six bytes.
 MAX_JUNIT_CASES = 20_000
-_MESSAGE_BUDGET, _NOTES_BUDGET = 1_000_000, 200_000
+_MESSAGE_BUDGET = 1_000_000  # characters, for all cases together
+_NOTES_BUDGET = 200_000
 MAX_REPORT_BYTES = 2**28
 _SEVERITY = ("error", "failed", "not_run", "known", "skipped", "passed")
 
@@ -42,7 +43,7 @@ def write(report: Report, folder: Path) -> None:
 
 
 def read(path: Path) -> dict[str, Report]:
-    """By session: the reports of a results folder, of one session's folder, or of one file."""
+    """The reports by session. `path` is a results folder, one session's folder, or one file."""
     if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises on a name that is too long)
         raise BadInput(f"{path} does not exist")
     if (file := single(path)) is not None:
@@ -54,7 +55,7 @@ def read(path: Path) -> dict[str, Report]:
 
 
 def single(path: Path) -> Path | None:
-    """The report's file, where the path names one session."""
+    """The report's file if the path names a single session, and otherwise None."""
     file = path / "report.json" if path.is_dir() else path
     return file if os.path.lexists(file) else None
 

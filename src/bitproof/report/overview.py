@@ -12,7 +12,7 @@ Tone = Literal["bad", "good", "known", "dim"]
 Cell = list[tuple[str, Tone]]
 SPEED_COLUMNS = ["work", "by", "its time over ours (quartiles)", "median"]
 CAUGHT_BY = "caught by "  # how the notes of a planted fault's case name a check
-AGAINST = "against "  # how those of a benchmark name a peer
+AGAINST = "against "  # how the notes of a benchmark name a peer
 
 
 @dataclass
@@ -32,7 +32,7 @@ def status(report: Report) -> str:
 
 
 def verdict(reports: dict[str, Report]) -> str:
-    """Of several sessions: that of the worst."""
+    """The status of the worst of several sessions."""
     found = {status(report) for report in reports.values()}
     return "failed" if "failed" in found else min(found - {"passed"}, default="passed")
 
@@ -89,7 +89,7 @@ def known(cases: list[Case]) -> list[tuple[str, int]]:
 
 
 def failures(cases: list[Case]) -> list[Case]:
-    """One of each check and backend in turn, so that the first few show every kind."""
+    """The failed cases, taken from each check and backend in turn, so the first few are varied."""
     kinds: dict[tuple[str, str | None], list[Case]] = defaultdict(list)
     for case in cases:
         if case.failed:

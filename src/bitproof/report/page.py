@@ -25,7 +25,7 @@ def html(reports: dict[str, Report]) -> str:
 
 
 def _bounded(value: object) -> object:
-    """Every value passes here, so none depends on the template to be cut and scrubbed."""
+    """Every value in the template passes through here, to be cut to length and made printable."""
     is_text = isinstance(value, str) and not isinstance(value, Markup)
     return clean(str(value), MAX_TEXT) if is_text else value
 

@@ -1,4 +1,4 @@
-"""The Markdown summary, for a CI job's page. A report's own text is only ever set as code."""
+"""The Markdown summary, for a CI job's page. Text from a report is always formatted as code."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -9,7 +9,8 @@ from bitproof.report import overview
 from bitproof.report.model import Report
 
 MAX_BYTES = 60_000  # a GitHub comment takes 65,536 characters, and a job summary 1 MiB
-_FAILURES, _ROWS, _COLUMNS = 10, 20, 8
+_FAILURES = 10
+_ROWS, _COLUMNS = 20, 8  # the most that a table shows
 
 
 def markdown(reports: dict[str, Report]) -> str:
@@ -75,7 +76,8 @@ def _ticks(text: str, least: int) -> str:
 
 def _code(text: str) -> str:
     text = " ".join(clean(text, 200).split()) or "-"
-    ticks, space = _ticks(text, 1), " " * ("`" in text or text.endswith("\\"))
+    ticks = _ticks(text, 1)
+    space = " " if "`" in text or text.endswith("\\") else ""
     return f"{ticks}{space}{text}{space}{ticks}"
 
 

@@ -20,7 +20,7 @@ _STYLES = {"bad": "bold red", "good": "green", "known": "yellow", "dim": "dim"}
 
 
 def console(*, stderr: bool = False) -> Console:
-    """Prints text as it is: no markup, and no wrapping of commands."""
+    """A console that prints text as it is, with no markup and no wrapping of commands."""
     made = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=stderr)
     if not made.is_terminal:
         made.width = 160
@@ -40,7 +40,9 @@ class Progress:
     """A bar on a terminal; a line now and then in a CI log."""
 
     def __init__(self, session: str, *, shown: bool) -> None:
-        self.console, self.session, self.shown = console(), session, shown
+        self.console = console()
+        self.session = session
+        self.shown = shown
         self.bar = progress.Progress(
             progress.TextColumn("{task.description}", markup=False),
             progress.BarColumn(),

@@ -1,4 +1,4 @@
-"""The methods of the backend. `bitproof.backends.runtime.Runtime` states their contracts."""
+"""The methods of the backend. `bitproof.backends.protocol` says what each must do."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -45,12 +45,15 @@ class TransformerEngine:
     def delayed(
         self, steps: Iterable[Tensor], spec: DelayedScaling
     ) -> Iterator[tuple[Quantized, Tensor, Tensor]]:
-        """With the fused update that training uses."""
-        dtype, scale, history = recipes.DTYPES[spec.format], None, torch.zeros(spec.history_len, 1)
+        """The scale moves by the fused update that Transformer Engine uses in training."""
+        dtype = recipes.DTYPES[spec.format]
+        scale = None
+        history = torch.zeros(spec.history_len, 1)
         for x in steps:
             _check_input(x, spec)
             if scale is None:
-                scale, history = torch.ones(1, device=x.device), history.to(x.device)
+                scale = torch.ones(1, device=x.device)
+                history = history.to(x.device)
             rows, columns = as_matrix(x).shape
             q = te.Float8Quantizer(scale, history[0], dtype)(as_matrix(x))
             tex.fused_amax_and_scale_update_after_reduction(
@@ -120,7 +123,7 @@ class TransformerEngine:
 
 
 def _check_input(x: Tensor, spec: Spec, group: dist.ProcessGroup | None = None) -> None:
-    """Every rank of `group` gets the same answer."""
+    """Decline an input that cannot be judged. All ranks of `group` decline, or none does."""
     support.use_device_of(x)
     support.check_gpu(spec)
     support.check_dtype(spec, x.dtype)

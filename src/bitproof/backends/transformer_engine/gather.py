@@ -43,8 +43,11 @@ class ParallelLinear(nn.Module):
         super().__init__()
         if "bias" in dict(linear.named_parameters()):
             raise Unsupported("this adapter splits only layers with no bias")
-        self.group, self.column, self.as_codes = group, style == "column", as_codes
-        dim, self.gathered = (0, recipe.input) if self.column else (1, recipe.grad_output)
+        self.group = group
+        self.column = style == "column"
+        self.as_codes = as_codes
+        self.gathered = recipe.input if self.column else recipe.grad_output
+        dim = 0 if self.column else 1
         support.check_sizes("split features", (linear.weight.shape[dim],), group.size())
         weight = linear.weight.detach().chunk(group.size(), dim)[group.rank()].contiguous()
         whole = linear.weight if as_codes else weight  # Transformer Engine divides the sizes itself
@@ -70,7 +73,8 @@ class _Collective(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, split: Split, there: Callable[..., Tensor], back: Callable[..., Tensor]
     ) -> Tensor:
-        ctx.split, ctx.back = split, back
+        ctx.split = split
+        ctx.back = back
         return there(x, split)
 
     @staticmethod

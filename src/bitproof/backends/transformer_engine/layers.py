@@ -19,11 +19,12 @@ from bitproof.recipes import Recipe
 
 
 class _Autocast(nn.Module):
-    """Goes before a layer of Transformer Engine in a list of bases."""
+    """A mixin. It must come before the Transformer Engine layer in the list of base classes."""
 
     fp8_meta: dict[str, Any]
     use_bias: bool
-    # Its own extra state is a pickle, which it refuses to load, and a key that a plain model lacks.
+    # Transformer Engine's extra state is left out of `state_dict`. It is a pickle, which that
+    # library itself refuses to load, and it adds a key that a plain model lacks.
     get_extra_state = nn.Module.get_extra_state
     set_extra_state = nn.Module.set_extra_state
 
@@ -39,7 +40,9 @@ class _Autocast(nn.Module):
         options |= {"bias": linear.bias is not None, "params_dtype": linear.weight.dtype}
         super().__init__(*features, device="meta", **options)
         self.weight, self.bias = linear.weight, linear.bias
-        self.spec, self.recipe, self.group = recipe.input, recipes.recipe(recipe), group
+        self.spec = recipe.input
+        self.recipe = recipes.recipe(recipe)
+        self.group = group
 
     def forward(self, x: Tensor) -> Any:
         support.use_device_of(x)
@@ -88,7 +91,7 @@ class _Autocast(nn.Module):
 
 class Linear(_Autocast, te.Linear):  # type: ignore[misc]
     def forward(self, x: Tensor) -> Tensor:
-        """Rows of zeros, which change no scale and no sum, fill a batch up to whole blocks."""
+        """The batch is padded to whole blocks with rows of zeros, which change no scale or sum."""
         rows = as_matrix(x)
         spare = -len(rows) % support.depth_unit(self.spec)
         if not spare or self.sequence_parallel:

@@ -17,11 +17,12 @@ DTYPES = {E4M3: te.DType.kFloat8E4M3, E5M2: te.DType.kFloat8E5M2, E2M1: te.DType
 
 
 def quantizer(spec: Spec, device: torch.device, group: ProcessGroup | None = None) -> Any:
-    """It makes both copies at once, as in a layer. The ranks of `group` share a tensor's amax."""
+    """A quantizer that makes both copies at once, as in a layer. `group` shares the amax."""
     dtype = DTYPES[spec.format]
     shared = {"with_amax_reduction": group is not None, "amax_reduction_group": group}
     if isinstance(spec, DelayedScaling):
-        scale, amax = torch.ones(1, device=device), torch.zeros(1, device=device)
+        scale = torch.ones(1, device=device)
+        amax = torch.zeros(1, device=device)
         return te.Float8Quantizer(scale, amax, dtype)
     if isinstance(spec, MXScaling):
         return te.MXFP8Quantizer(dtype)

@@ -7,6 +7,7 @@ import transformer_engine.pytorch as te
 from torch import Tensor
 
 from bitproof.backends.protocol import Unsupported
+from bitproof.formats import E4M3, E5M2
 from bitproof.recipes import DelayedScaling, FloatScaling, MXScaling, NVFP4Scaling, Spec, rotates
 
 
@@ -18,6 +19,8 @@ def define(spec: Spec) -> Spec:
             return replace(spec, convention="te", max_scale="float32")
         case FloatScaling(tile=(1 | 128, 128)):
             return replace(spec, convention="te", max_scale="input")
+        case MXScaling() if spec.format not in (E4M3, E5M2):
+            raise Unsupported("Transformer Engine's MX formats have FP8 elements only")
         case MXScaling(rule="rceil"):
             return replace(spec, on_inf="saturate")
         case MXScaling():
@@ -63,12 +66,12 @@ def check_dtype(spec: Spec, dtype: torch.dtype) -> None:
 
 
 def block_unit(spec: Spec) -> int:
-    """What both sides of a matrix must be a multiple of, to be quantized."""
+    """A matrix can be quantized only if its rows and its columns are multiples of this."""
     return {MXScaling: 32, NVFP4Scaling: 16}.get(type(spec), 1)
 
 
 def depth_unit(spec: Spec) -> int:
-    """What the length of a GEMM's sum must be a multiple of: 16 bytes, and whole MX blocks."""
+    """The length of a GEMM's sum must be a multiple of this: 16 bytes, and whole MX blocks."""
     return 32 if isinstance(spec, MXScaling | NVFP4Scaling) else 16
 
 

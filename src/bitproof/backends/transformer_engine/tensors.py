@@ -1,4 +1,4 @@
-"""Between Transformer Engine's padded layouts and `Quantized`, which has no padding."""
+"""Converts between Transformer Engine's padded layouts and `Quantized`, which has no padding."""
 
 from typing import Any
 
@@ -15,8 +15,9 @@ from bitproof.recipes import MXScaling, NVFP4Scaling, Spec
 
 
 def from_te(theirs: Any, spec: Spec, shape: tuple[int, int], columnwise: bool) -> Quantized:
-    """One copy of a quantized matrix of this shape."""
-    shape, side = (shape[::-1], "columnwise") if columnwise else (shape, "rowwise")
+    """The rowwise or the columnwise copy of a quantized matrix of this shape."""
+    shape = shape[::-1] if columnwise else shape
+    side = "columnwise" if columnwise else "rowwise"
     if spec.tile == (None, None):
         codes, scale = theirs._data, theirs._scale_inv.reshape(1, 1)
         if columnwise:  # Blackwell's GEMMs need no transpose, so none is stored there
@@ -36,8 +37,10 @@ def from_te(theirs: Any, spec: Spec, shape: tuple[int, int], columnwise: bool) -
 
 
 def to_te(q: Quantized) -> Any:
-    """As a rowwise copy, with its scales not yet swizzled."""
-    spec, codes, scale = q.spec, q.codes.contiguous(), q.scales[q.spec.scale_names[0]]
+    """q as a rowwise copy of Transformer Engine's, with its scales not yet swizzled."""
+    spec = q.spec
+    codes = q.codes.contiguous()
+    scale = q.scales[spec.scale_names[0]]
     common: dict[str, Any] = {"quantizer": None, "fake_dtype": torch.float32}
     dtype = DTYPES[spec.format]
     if spec.tile == (None, None):

@@ -1,0 +1,43 @@
+"""Which built-in adapter has which capability. mypy checks each against its protocol here.
+
+Nothing imports this module. A test holds the lists to the members that the adapters really have.
+"""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from bitproof.backends import protocol
+    from bitproof.backends.runtime import Runtime
+    from bitproof.backends.torch import StockTorch
+    from bitproof.backends.torch_xla import TorchXLA
+    from bitproof.backends.torchao import TorchAO
+    from bitproof.backends.transformer_engine import TransformerEngine
+
+    ours = Runtime()
+    ao = TorchAO()
+    te = TransformerEngine()
+    stock = StockTorch()
+    xla = TorchXLA()
+
+    quantize: list[protocol.SupportsQuantize] = [ours, ao, te]
+    dequantize: list[protocol.SupportsDequantize] = [ours, ao, te]
+    cast: list[protocol.SupportsCast] = [ours, ao, xla]
+    hadamard: list[protocol.SupportsHadamard] = [ours]
+    swizzle: list[protocol.SupportsSwizzle] = [ours, ao]
+    transpose_scales: list[protocol.SupportsTransposeScales] = [ours]
+    delayed: list[protocol.SupportsDelayed] = [ours, te]
+    gemm: list[protocol.SupportsGemm] = [ours, ao, te]
+    linear: list[protocol.SupportsLinear] = [ours, ao, te]
+    layernorm_linear: list[protocol.SupportsLayerNormLinear] = [ours, ao, te]
+    all_gather: list[protocol.SupportsAllGather] = [ours, ao, te]
+    parallel_linear: list[protocol.SupportsParallelLinear] = [ours, ao, te]
+    convert: list[protocol.SupportsConvert] = [ours, ao, te]
+    shard: list[protocol.SupportsShard] = [ours, ao, te]
+    clip_grad_norm: list[protocol.SupportsClipGradNorm] = [ours, stock, xla]
+    fsdp2_clip_grad_norm: list[protocol.SupportsFsdp2ClipGradNorm] = [ours]
+    xla_clip_grad_norm: list[protocol.SupportsXlaClipGradNorm] = [xla]
+    xla_strategy: list[protocol.HasXlaStrategy] = [ours]
+    formats: list[protocol.HasFormats] = [xla]
+    define: list[protocol.SupportsDefine] = [ours, ao, te]
+    is_native: list[protocol.SupportsIsNative] = [ours, ao, te]
+    rounds_before_bias: list[protocol.HasRoundsBeforeBias] = [ours, ao]

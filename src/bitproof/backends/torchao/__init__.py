@@ -1,0 +1,5 @@
+"""The torchao package: float8 training, MXFP8 and its NVFP4 quantizer."""
+
+from bitproof.backends.torchao.backend import TorchAO
+
+__all__ = ["TorchAO"]

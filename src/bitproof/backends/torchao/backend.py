@@ -1,0 +1,148 @@
+"""The methods of the backend. Each hands over to the module of the recipe at hand.
+
+torchao moves its prototypes from release to release. Each of those modules is imported on its own,
+so one that does not fit the installed torchao makes only its own cases skip.
+"""
+
+from collections.abc import Sequence
+from importlib import import_module
+from types import ModuleType
+from typing import Any, Literal
+
+import torch
+import torchao
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from bitproof import parallel
+from bitproof.backends.protocol import Unsupported
+from bitproof.backends.torchao import support
+from bitproof.errors import brief
+from bitproof.formats import E2M1, Format
+from bitproof.quant import Quantized
+from bitproof.quant.elements import FP8_DTYPES
+from bitproof.quant.tiles import as_matrix
+from bitproof.recipes import FloatScaling, MXScaling, NVFP4Scaling, Recipe, Spec
+
+_NO_NVFP4_GEMM = "torchao's NVFP4 GEMM needs Blackwell, and this adapter does not drive it"
+# Each module of this package that imports a part of torchao, and what users know that part as.
+_PARTS = {"float8": "float8", "mx": "MXFP8", "mx_layer": "MXFP8 training", "nvfp4": "NVFP4"}
+_PART_OF_SPEC = {FloatScaling: "float8", MXScaling: "mx", NVFP4Scaling: "nvfp4"}
+
+
+def _import(part: str) -> ModuleType | str:
+    """The module, or why it cannot be imported."""
+    try:
+        return import_module(f"{__package__}.{part}")
+    except Exception as error:
+        return f"the {_PARTS[part]} of torchao {torchao.__version__} does not load: {brief(error)}"
+
+
+_IMPORTED = {part: _import(part) for part in _PARTS}
+
+
+def _part(name: str) -> ModuleType:
+    if isinstance(found := _IMPORTED[name], str):
+        raise Unsupported(found)
+    return found
+
+
+def _part_for(spec: Spec) -> ModuleType:
+    return _part(_PART_OF_SPEC[type(spec)])
+
+
+class TorchAO:
+    rounds_before_bias = True
+    define = staticmethod(support.define)
+
+    def is_native(self, recipe: Recipe, device: torch.device) -> bool:
+        return support.is_native(recipe.input, device)
+
+    def quantize(self, x: Tensor, spec: Spec, columnwise: bool) -> Quantized:
+        if x.numel() == 0:
+            raise Unsupported("torchao takes no empty tensors")
+        matrix = as_matrix(x).t() if columnwise else as_matrix(x)
+        codes, *scales = _part_for(spec).quantize(matrix, spec)
+        named = dict(zip(spec.scale_names, scales, strict=True))
+        return Quantized(codes.view(torch.uint8), named, spec, tuple(matrix.shape))
+
+    def dequantize(self, q: Quantized) -> Tensor:
+        return _part_for(q.spec).dequantize(q)
+
+    def cast(self, x: Tensor, fmt: Format, stochastic: bool) -> Tensor:
+        if stochastic:
+            raise Unsupported("torchao rounds stochastically only inside its GPU kernels")
+        if fmt == E2M1:
+            return _part("nvfp4").cast(x).view(torch.uint8)
+        if fmt not in FP8_DTYPES:
+            raise Unsupported(f"this adapter drives no cast of torchao's to {fmt}")
+        return _part("float8").cast(x, fmt).view(torch.uint8)
+
+    def swizzle(self, scales: Tensor) -> Tensor:
+        return _part("mx").swizzle(scales)
+
+    def gemm(self, left: Quantized, right: Quantized, dtype: torch.dtype) -> Tensor:
+        if isinstance(left.spec, NVFP4Scaling):
+            raise Unsupported(_NO_NVFP4_GEMM)
+        return _part_for(left.spec).gemm(left, right, dtype)
+
+    def linear(self, linear: nn.Linear, recipe: Recipe) -> nn.Module:
+        if isinstance(recipe.input, MXScaling):
+            return _part("mx_layer").MXLinear(linear, recipe)
+        if not isinstance(recipe.input, FloatScaling):
+            raise Unsupported(_NO_NVFP4_GEMM)
+        return _part("float8").linear(linear, recipe)
+
+    def layernorm_linear(
+        self, norm: nn.LayerNorm | nn.RMSNorm, linear: nn.Linear, recipe: Recipe
+    ) -> nn.Module:
+        return _NormThenLinear(norm, self.linear(linear, recipe))
+
+    def all_gather(self, x: Tensor, spec: Spec, mesh: DeviceMesh, columnwise: bool) -> Quantized:
+        support.check_gathers(spec)
+        return _part("float8").all_gather(x, spec, mesh, columnwise)
+
+    def parallel_linear(
+        self,
+        linear: nn.Linear,
+        recipe: Recipe,
+        mesh: DeviceMesh,
+        style: Literal["column", "row"],
+        quantized_gather: bool,
+    ) -> nn.Module:
+        support.check_gathers(recipe.input)
+        return _part("float8").parallel_linear(linear, recipe, mesh, style, quantized_gather)
+
+    def convert(
+        self, model: nn.Module, recipe: Recipe, skip: Sequence[str], quantized_gather: bool
+    ) -> None:
+        if quantized_gather:
+            support.check_gathers(recipe.weight)
+        if isinstance(recipe.input, FloatScaling):
+            _part("float8").convert(model, recipe, skip, quantized_gather)
+            return
+        for name, module in list(model.named_modules()):
+            if isinstance(module, nn.Linear) and name not in skip:
+                model.set_submodule(name, self.linear(module, recipe))
+
+    def shard(self, model: nn.Module, layers: Sequence[str], **options: Any) -> None:
+        """`convert` has put torchao's own all-gather hooks on the weights, so ours stay off."""
+        options["quantized_gather"] = False
+        parallel.shard(model, layers, **options)
+
+
+class _NormThenLinear(nn.Module):
+    """torchao has no fused layer, so torch's norm goes before its linear layer.
+
+    The norm runs in float32: given bf16, torch's CPU kernel also sums its gradients in bf16.
+    """
+
+    def __init__(self, norm: nn.Module, linear: nn.Module) -> None:
+        super().__init__()
+        self.norm = norm
+        self.linear = linear
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        widened = {name: value.float() for name, value in self.norm.named_parameters()}
+        ln_out = torch.func.functional_call(self.norm, widened, x.float()).to(x.dtype)
+        return self.linear(ln_out), ln_out

@@ -1,0 +1,131 @@
+"""torchao.float8: the `current` and `rowwise` recipes."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torchao.float8 import CastConfig, Float8LinearConfig, convert_to_float8_training
+from torchao.float8.config import ScalingGranularity
+from torchao.float8.float8_scaling_utils import hp_tensor_to_float8_dynamic
+from torchao.float8.float8_tensor_parallel import Float8ColwiseParallel, Float8RowwiseParallel
+from torchao.float8.float8_training_tensor import (
+    Float8TrainingTensor,
+    GemmInputRole,
+    LinearMMConfig,
+    ScaledMMConfig,
+)
+from torchao.float8.float8_utils import to_fp8_saturated
+
+from bitproof.backends.protocol import Unsupported
+from bitproof.backends.torchao.support import PER_ROW, PER_TENSOR, is_native
+from bitproof.formats import Format
+from bitproof.parallel.gather import Split, all_gather_rows
+from bitproof.quant import Quantized
+from bitproof.quant.elements import FP8_DTYPES
+from bitproof.recipes import FloatScaling, Recipe, Spec, Tile
+
+_GRANULARITY: dict[Tile, Any] = {
+    PER_TENSOR: ScalingGranularity.TENSORWISE,
+    PER_ROW: ScalingGranularity.AXISWISE,
+}
+
+
+def cast(x: Tensor, fmt: Format) -> Tensor:
+    return to_fp8_saturated(x, FP8_DTYPES[fmt])
+
+
+def quantize(matrix: Tensor, spec: FloatScaling) -> list[Tensor]:
+    """The codes, and then the scale."""
+    fp8 = hp_tensor_to_float8_dynamic(
+        matrix,
+        FP8_DTYPES[spec.format],
+        LinearMMConfig(),
+        scaling_granularity=_GRANULARITY[spec.tile],
+        axiswise_dim=-1 if spec.tile == PER_ROW else None,
+        round_scales_to_power_of_2=spec.pow2,
+    )
+    return [fp8._data, fp8._scale.reshape(-1, 1)]
+
+
+def dequantize(q: Quantized) -> Tensor:
+    return _to_torchao(q, torch.float32, GemmInputRole.INPUT).to_original_precision()
+
+
+def gemm(left: Quantized, right: Quantized, dtype: torch.dtype) -> Tensor:
+    a = _to_torchao(left, dtype, GemmInputRole.INPUT)
+    b = _to_torchao(right, dtype, GemmInputRole.WEIGHT)
+    return torch.mm(a, b.t())
+
+
+def linear(plain: nn.Linear, recipe: Recipe) -> nn.Module:
+    return convert_to_float8_training(plain, config=_config(recipe, plain.weight.device))
+
+
+def all_gather(x: Tensor, spec: Spec, mesh: DeviceMesh, columnwise: bool) -> Quantized:
+    """torchao shares the amax and casts, as in its FSDP2 hook. The adapter moves the bytes."""
+    split = Split.of(x, mesh.get_group())
+    if not all(split.rows):
+        raise Unsupported("torchao takes no empty tensors")
+    fp8 = hp_tensor_to_float8_dynamic(
+        x, FP8_DTYPES[spec.format], LinearMMConfig(), reduce_amax=True, device_mesh=mesh
+    )
+    codes = all_gather_rows(fp8._data.view(torch.uint8), split)
+    codes = codes.t().contiguous() if columnwise else codes
+    return Quantized(codes, {"scale": fp8._scale.reshape(1, 1)}, spec, tuple(codes.shape))
+
+
+def parallel_linear(
+    plain: nn.Linear,
+    recipe: Recipe,
+    mesh: DeviceMesh,
+    style: Literal["column", "row"],
+    quantized_gather: bool,
+) -> nn.Module:
+    if any(size % mesh.size() for size in plain.weight.shape):
+        raise Unsupported("torch's tensor-parallel styles take only even shards")
+    config = _config(recipe, plain.weight.device, pad_inner_dim=False)
+    if style == "column":
+        column = Float8ColwiseParallel if quantized_gather else ColwiseParallel
+        plan = column(input_layouts=Shard(0))
+    else:
+        row = Float8RowwiseParallel if quantized_gather else RowwiseParallel
+        plan = row(output_layouts=Shard(0))
+    return parallelize_module(convert_to_float8_training(plain, config=config), mesh, plan)
+
+
+def convert(model: nn.Module, recipe: Recipe, skip: Sequence[str], quantized_gather: bool) -> None:
+    device = next(model.parameters()).device
+    convert_to_float8_training(
+        model,
+        config=_config(recipe, device, enable_fsdp_float8_all_gather=quantized_gather),
+        module_filter_fn=lambda _, name: name not in skip,
+    )
+
+
+def _config(recipe: Recipe, device: torch.device, **options: bool) -> Any:
+    assert isinstance(recipe.input, FloatScaling)
+    x, w, dy = (
+        CastConfig(scaling_granularity=_GRANULARITY[s.tile], target_dtype=FP8_DTYPES[s.format])
+        for s in recipe.specs
+    )
+    return Float8LinearConfig(
+        cast_config_input=x,
+        cast_config_weight=w,
+        cast_config_grad_output=dy,
+        round_scales_to_power_of_2=recipe.input.pow2,
+        emulate=not is_native(recipe.input, device),
+        **{"pad_inner_dim": True} | options,
+    )
+
+
+def _to_torchao(q: Quantized, dtype: torch.dtype, role: Any) -> Any:
+    data = q.codes.view(FP8_DTYPES[q.spec.format])
+    mm = ScaledMMConfig(emulate=not is_native(q.spec, data.device), pad_inner_dim=True)
+    per_row = q.spec.tile == PER_ROW
+    scale = q.scales["scale"] if per_row else q.scales["scale"][0, 0]
+    axis = -1 if per_row else None
+    return Float8TrainingTensor(data, scale, dtype, LinearMMConfig(mm, mm, mm), role, axis)
