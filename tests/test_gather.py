@@ -11,7 +11,7 @@ from torch.distributed.tensor import init_device_mesh
 import bitproof
 from bitproof.formats import E4M3
 from bitproof.parallel import all_gather_quantized
-from bitproof.parallel.gather import Shard, Split
+from bitproof.parallel.gather import QuantizedShard, Split
 from bitproof.quant.elements import decode
 from bitproof.quant.ops import flatten
 from bitproof.recipes import RECIPES, FloatScaling, NVFP4Scaling, as_spec, is_stochastic
@@ -71,7 +71,9 @@ def _uneven():
     sizes = []
     for rows in (64, 2):
         whole, split = torch.randn(rows, 16), Split.chunks(rows, dist.group.WORLD)
-        shard = Shard(whole.split(split.rows)[dist.get_rank()], as_spec("current"), False, split)
+        shard = QuantizedShard(
+            whole.split(split.rows)[dist.get_rank()], as_spec("current"), False, split
+        )
         assert same(shard.gather(), bitproof.quantize(whole, "current"))
         sizes.append(len(shard.payload))
     return sizes

@@ -39,6 +39,15 @@ class Scale:
     unit: float = 1.0  # the entry that stands for a factor of 1
 
 
+# `spec.scales` is read in every call of a quantizer, so the scales that never vary are built once.
+_DELAYED_SCALE = Scale("scale_inv", None, "decode", (None, None))
+_MX_SCALE = Scale("scale_e8m0", E8M0, "decode", (1, 32))
+# The scale of a 16x16 NVFP4 tile is stored once for each of the tile's rows.
+_NVFP4_BLOCK_SCALE = Scale("scale_e4m3", E4M3, "decode", (1, 16))
+_NVFP4_AMAX = Scale("amax", None, "decode", (None, None), unit=NVFP4_RANGE)
+_NVFP4_TENSOR_SCALE = Scale("tensor_scale", None, "decode", (None, None))
+
+
 def _require(holds: bool, message: str) -> None:
     if not holds:
         raise BadInput(message)
@@ -129,7 +138,7 @@ class DelayedScaling(_Spec):
 
     @property
     def scales(self) -> tuple[Scale, ...]:
-        return (Scale("scale_inv", None, "decode", self.tile),)
+        return (_DELAYED_SCALE,)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -137,7 +146,7 @@ class MXScaling(_Spec):
     """Microscaling: elements of any format, with one E8M0 scale per 32 elements of a row."""
 
     kind: ClassVar[str] = "mx"
-    tile: ClassVar[Tile] = (1, 32)
+    tile: ClassVar[Tile] = _MX_SCALE.tile
     format: Format = E4M3
     rule: MXRule = "rceil"
     # An infinite amax makes the block NaN, or gets a finite scale under which it saturates.
@@ -145,7 +154,7 @@ class MXScaling(_Spec):
 
     @property
     def scales(self) -> tuple[Scale, ...]:
-        return (Scale("scale_e8m0", E8M0, "decode", self.tile),)
+        return (_MX_SCALE,)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -165,11 +174,7 @@ class NVFP4Scaling(_Spec):
 
     @property
     def scales(self) -> tuple[Scale, ...]:
-        # The scale of a 16x16 tile is stored once for each of the tile's rows.
-        block = Scale("scale_e4m3", E4M3, "decode", (1, 16))
-        if self.convention == "te":
-            return block, Scale("amax", None, "decode", (None, None), unit=NVFP4_RANGE)
-        return block, Scale("tensor_scale", None, "decode", (None, None))
+        return _NVFP4_BLOCK_SCALE, _NVFP4_AMAX if self.convention == "te" else _NVFP4_TENSOR_SCALE
 
 
 Spec = FloatScaling | DelayedScaling | MXScaling | NVFP4Scaling

@@ -11,6 +11,7 @@ from bitproof.errors import brief
 from bitproof.judge.backend import BackendUnderTest
 from bitproof.judge.layer import Layer
 from bitproof.oracle import BF16
+from bitproof.quant.cpu.loading import MIN_LLVMLITE, why_no_cpu_kernels
 from bitproof.recipes import RECIPES, Recipe
 from bitproof.report import terminal
 from bitproof.report.stack import describe_device, describe_stack
@@ -20,6 +21,15 @@ _HOW = {
     "emulated": "exact codes and scales; GEMMs run in higher precision",
     "undeclared": "the backend has no is_native method",
 }
+_WITHOUT_KERNELS = (
+    "bitproof's own quantizers, emulated GEMMs and gradient norms run in plain torch, which is "
+    "slower on a CPU, most of all for quantizing large tensors. Codes and scales are the same, "
+    "and GEMMs stay within their bounds."
+)
+_HOW_TO_GET_KERNELS = (
+    f"Install llvmlite>={MIN_LLVMLITE} (bitproof's extra `kernels`), or use the image. If numba "
+    "needs an older llvmlite, do that in a separate environment."
+)
 
 
 def run(args: Namespace) -> int:
@@ -31,12 +41,20 @@ def run(args: Namespace) -> int:
     }
     for name, reason in absent.items():
         offers[name] = {recipe: {"status": "unavailable", "reason": reason} for recipe in RECIPES}
+    kernels = _cpu_kernels()
     if args.json:
-        print(json.dumps({"schema_version": 1, "stack": stack, "backends": offers}, indent=1))
+        found = {"schema_version": 1, "stack": stack, "backends": offers, "cpu_kernels": kernels}
+        print(json.dumps(found, indent=1))
         return 0
     out = terminal.console()
     for name, version in stack.items():
         out.print(f"{name:13} {version}")
+    if kernels["in_use"]:
+        out.print(f"{'CPU kernels':13} in use")
+    else:
+        out.print(f"{'CPU kernels':13} not in use: {kernels['reason']}")
+        out.print(f"{'':13} {kernels['effect']}")
+        out.print(f"{'':13} {kernels['remedy']}")
     table = terminal.table("backend", "recipe", "status", "reason")
     for backend_name, recipes in offers.items():
         for name, offer in recipes.items():
@@ -45,8 +63,20 @@ def run(args: Namespace) -> int:
     return 0
 
 
+def _cpu_kernels() -> dict[str, bool | str]:
+    reason = why_no_cpu_kernels()
+    if reason is None:
+        return {"in_use": True}
+    return {
+        "in_use": False,
+        "reason": reason,
+        "effect": _WITHOUT_KERNELS,
+        "remedy": _HOW_TO_GET_KERNELS,
+    }
+
+
 def _offer(backend: BackendUnderTest, recipe: Recipe) -> dict[str, str]:
-    """Finds out by trying one quantization, and then one step of a layer."""
+    """Find out how a backend runs a recipe, by trying one quantization and one step of a layer."""
     if reason := backend.why_no_recipe(recipe):
         return {"status": "unavailable", "reason": reason}
     status = backend.arithmetic(recipe)

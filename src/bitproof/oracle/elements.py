@@ -25,7 +25,8 @@ _DTYPES = {
 def cast(x: Array, fmt: Format) -> Array:
     """Codes of the nearest values, ties to even.
 
-    Overflow and infinity saturate, and a zero keeps its sign. E2M1 has no NaN, and gives +6.
+    Overflow and infinity saturate, and a zero keeps its sign. In a format that has no NaN, such as
+    E2M1, a NaN becomes the largest positive value.
     """
     clamped = np.clip(x.astype(np.float32, copy=False), -fmt.max, fmt.max)
     if fmt.nan_code is None:
@@ -44,26 +45,32 @@ def decode(codes: Array, fmt: Format) -> Array:
 
 
 def neighbours(x: Array, fmt: Format) -> tuple[Array, Array]:
-    """Codes of the values next to x, toward and away from zero: what stochastic rounding picks."""
+    """The two codes that stochastic rounding chooses between: toward zero, and away from it."""
     size = np.fmin(np.abs(x.astype(np.float32)), fmt.max)
     nearest = cast(size, fmt)
     value = decode(nearest, fmt)
-    sign = np.signbit(x).astype(np.uint8) << (fmt.bits - 1)
+    sign = np.signbit(x).astype(np.uint8) << np.uint8(fmt.bits - 1)
     return (nearest - (value > size)) | sign, (nearest + (value < size)) | sign
 
 
 def pack(codes: Array, fmt: Format) -> Array:
-    """4-bit codes go two to a byte, the even column in the low nibble. Others are unchanged."""
-    if fmt.bits == 8:
+    """Put `fmt.codes_per_byte` neighbours of a row into each byte, the first in the low bits."""
+    per_byte = fmt.codes_per_byte
+    if per_byte == 1:
         return codes
-    packed = codes[:, 0::2].copy()
-    packed[:, : codes.shape[1] // 2] |= codes[:, 1::2] << 4
+    packed = codes[:, ::per_byte].copy()
+    for slot in range(1, per_byte):
+        part = codes[:, slot::per_byte]
+        packed[:, : part.shape[1]] |= part << np.uint8(slot * fmt.bits)
     return packed
 
 
 def unpack(packed: Array, fmt: Format, columns: int) -> Array:
-    if fmt.bits == 8:
+    """The inverse of `pack`, for rows of `columns` codes."""
+    per_byte = fmt.codes_per_byte
+    if per_byte == 1:
         return packed
-    codes = np.repeat(packed, 2, axis=1)
-    codes[:, 1::2] >>= 4
-    return codes[:, :columns] & 0xF
+    codes = np.repeat(packed, per_byte, axis=1)
+    for slot in range(1, per_byte):
+        codes[:, slot::per_byte] >>= np.uint8(slot * fmt.bits)
+    return codes[:, :columns] & np.uint8(2**fmt.bits - 1)

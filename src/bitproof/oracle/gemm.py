@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from bitproof.oracle.elements import Array
-from bitproof.oracle.tensor import NVFP4_RANGE, QuantizedArray
+from bitproof.oracle.tensor import QuantizedArray
 from bitproof.recipes import FloatScaling, NVFP4Scaling
 
 f32, f64 = np.float32, np.float64
@@ -29,8 +29,10 @@ def _nvfp4(left: QuantizedArray, right: QuantizedArray) -> Array:
     total = np.zeros((len(a), len(b)), f32)
     for k in range(0, a.shape[1], 16):
         total += (a[:, k : k + 16] @ b[:, k : k + 16].T).astype(f32)
-    if "amax" in left.scales and "amax" in right.scales:
-        alpha = (left.scales["amax"] * right.scales["amax"]) / f32(NVFP4_RANGE**2)
+    scale = left.spec.scales[1]
+    if scale == right.spec.scales[1]:
+        # The stored values are multiplied first, and their unit is divided out afterwards.
+        alpha = (left.scales[scale.name] * right.scales[scale.name]) / f32(scale.unit**2)
     else:
         alpha = f32(left.tensor_factor()) * f32(right.tensor_factor())
     return alpha * total

@@ -5,9 +5,10 @@ import numpy as np
 
 from bitproof.formats import E2M1, E4M3
 from bitproof.oracle.elements import BF16, FLOAT32_MAX, Array, cast, decode, pack
-from bitproof.oracle.tensor import NVFP4_RANGE, QuantizedArray, as_matrix, spread, tile_amax
+from bitproof.oracle.tensor import QuantizedArray, as_matrix, spread, tile_amax
 from bitproof.recipes import (
     HADAMARD_SIGNS,
+    NVFP4_RANGE,
     DelayedScaling,
     FloatScaling,
     MXScaling,
@@ -18,7 +19,8 @@ from bitproof.recipes import (
 )
 
 f32 = np.float32
-Scaled = tuple[Array, dict[str, Array]]  # the elements just before their cast, and the scales
+# The elements just before their cast, and the stored scales in the order of `spec.scales`.
+Scaled = tuple[Array, list[Array]]
 
 
 def quantize(
@@ -31,26 +33,28 @@ def quantize(
     spec = as_spec(spec)
     scaled, scales = apply_scales(x, spec, columnwise=columnwise, scale=scale)
     rows, columns = scaled.shape
-    return QuantizedArray(
-        pack(cast(scaled, spec.format), spec.format), scales, spec, (rows, columns)
-    )
+    codes = pack(cast(scaled, spec.format), spec.format)
+    return QuantizedArray(codes, scales, spec, (rows, columns))
 
 
 @np.errstate(all="ignore")
-def apply_scales(x: Array, spec: Spec, *, columnwise: bool = False, scale: float = 1.0) -> Scaled:
-    """All of `quantize` but the element cast."""
+def apply_scales(
+    x: Array, spec: Spec, *, columnwise: bool = False, scale: float = 1.0
+) -> tuple[Array, dict[str, Array]]:
+    """`quantize` without its last step: the scaled elements before their cast, and the scales."""
     matrix = as_matrix(x.astype(f32), columnwise)
     if columnwise and rotates(spec):
         matrix = hadamard(matrix).astype(f32)
     match spec:
         case FloatScaling():
-            return _float(matrix, spec, x.dtype)
+            scaled, stored = _float(matrix, spec, x.dtype)
         case DelayedScaling():
-            return matrix * f32(scale), {"scale_inv": np.full((1, 1), 1 / f32(scale), f32)}
+            scaled, stored = _delayed(matrix, f32(scale))
         case MXScaling():
-            return _mx(matrix, spec)
+            scaled, stored = _mx(matrix, spec)
         case NVFP4Scaling():
-            return _nvfp4(matrix, spec)
+            scaled, stored = _nvfp4(matrix, spec)
+    return scaled, dict(zip(spec.scale_names, stored, strict=True))
 
 
 @np.errstate(all="ignore")
@@ -78,8 +82,12 @@ def _float(x: Array, spec: FloatScaling, dtype: np.dtype) -> Scaled:
     if spec.pow2:
         fraction, exponent = np.frexp(scale)
         scale = np.ldexp(np.floor(2 * fraction), exponent - 1)
-    stored = 1 / scale if spec.convention == "te" else scale
-    return x * spread(scale, spec.tile, x.shape), {spec.scale_names[0]: stored}
+    stored = 1 / scale if spec.scales[0].direction == "decode" else scale
+    return x * spread(scale, spec.tile, x.shape), [stored]
+
+
+def _delayed(x: Array, scale: np.float32) -> Scaled:
+    return x * scale, [np.full((1, 1), f32(1) / scale, f32)]
 
 
 def _mx(x: Array, spec: MXScaling) -> Scaled:
@@ -88,7 +96,8 @@ def _mx(x: Array, spec: MXScaling) -> Scaled:
     source = amax * (f32(1) / f32(fmt.max)) if spec.rule == "rceil" else amax
     # source = significand * 2^power, significand in [1, 2). Infinity counts as 2^128.
     half, power = np.frexp(np.minimum(source.astype(np.float64), 2.0**128))
-    significand, power = 2 * half, power - 1
+    significand = 2 * half
+    power = power - 1
     if spec.rule in ("rceil", "ceil"):
         power += significand > 1
     elif spec.rule == "even":
@@ -100,7 +109,7 @@ def _mx(x: Array, spec: MXScaling) -> Scaled:
     nan = np.isnan(amax) | (infinite & (spec.on_inf == "nan"))
     multiplier = np.where(nan, f32("nan"), np.ldexp(f32(1), -power))
     stored = np.where(nan, 255, power + 127).astype(np.uint8)
-    return x * spread(multiplier, spec.tile, x.shape), {"scale_e8m0": stored}
+    return x * spread(multiplier, spec.tile, x.shape), [stored]
 
 
 def _nvfp4(x: Array, spec: NVFP4Scaling) -> Scaled:
@@ -111,14 +120,15 @@ def _nvfp4(x: Array, spec: NVFP4Scaling) -> Scaled:
         encode[(amax == 0) | (encode == 0)] = 1
         block = cast(block_amax * (encode * (f32(1) / f32(E2M1.max))), E4M3)
         multiplier = np.minimum(1 / (decode(block, E4M3) * (1 / encode)), FLOAT32_MAX)
-        scaled, second = x * spread(multiplier, spec.tile, x.shape), amax
+        scaled = x * spread(multiplier, spec.tile, x.shape)
+        per_tensor = amax
     else:
-        second = amax / f32(NVFP4_RANGE)
+        per_tensor = amax / f32(NVFP4_RANGE)
         sixth = block_amax / f32(E2M1.max)
-        # Zeros stay zeros where the formula gives 0 / 0 or 0 * inf.
-        ratio = np.where((sixth == 0) & (second == 0), 0, sixth / second)
+        # torchao's formula gives 0 / 0 here, and 0 * inf below. The spec keeps zeros as zeros.
+        ratio = np.where((sixth == 0) & (per_tensor == 0), f32(0), sixth / per_tensor)
         block = cast(np.maximum(ratio, f32(2.0**E4M3.emin)), E4M3)
-        multiplier = (1 / second) / decode(block, E4M3)
+        multiplier = (1 / per_tensor) / decode(block, E4M3)
         scaled = np.where(x == 0, x, x * spread(multiplier, spec.tile, x.shape))
     per_row = np.repeat(block, spec.tile[0] or 1, axis=0)[: x.shape[0]]
-    return scaled, dict(zip(spec.scale_names, (per_row, second), strict=True))
+    return scaled, [per_row, per_tensor]

@@ -5,11 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bitproof.formats import E2M1, E4M3, E8M0
 from bitproof.oracle.elements import Array, decode, unpack
-from bitproof.recipes import NVFP4Scaling, Spec, Tile
-
-NVFP4_RANGE = E4M3.max * E2M1.max
+from bitproof.recipes import Scale, Spec, Tile
 
 
 def as_matrix(x: Array, columnwise: bool = False) -> Array:
@@ -40,14 +37,11 @@ def spread(per_tile: Array, tile: Tile, shape: tuple[int, ...]) -> Array:
     return np.broadcast_to(per_tile[: shape[0], : shape[1]], shape)
 
 
-def stored_tile(spec: Spec) -> Tile:
-    """What one stored scale covers: NVFP4 repeats a 16x16 tile's scale on each of its rows."""
-    return (1, 16) if isinstance(spec, NVFP4Scaling) else spec.tile
-
-
 @dataclass(frozen=True)
 class QuantizedArray:
-    codes: Array  # uint8; E2M1 is packed
+    """The oracle's counterpart of `bitproof.Quantized`. It is always a matrix."""
+
+    codes: Array  # uint8, packed as the format says
     scales: dict[str, Array]  # by `spec.scale_names`, each two-dimensional
     spec: Spec
     shape: tuple[int, int]
@@ -60,21 +54,23 @@ class QuantizedArray:
         """The value of each code, unscaled."""
         return decode(self.elements(), self.spec.format)
 
-    @np.errstate(all="ignore")
     def block_factors(self) -> Array:
         """For each element, the float64 factor of its block that decodes it."""
-        name = self.spec.scale_names[0]
-        stored = self.scales[name]
-        if stored.dtype == np.uint8:
-            stored = decode(stored, E8M0 if name == "scale_e8m0" else E4M3)
-        factors = 1 / stored.astype(np.float64) if name == "scale" else stored.astype(np.float64)
-        return spread(factors, stored_tile(self.spec), self.shape)
+        block = self.spec.scales[0]
+        return spread(self._factors(block), block.tile, self.shape)
 
     def tensor_factor(self) -> float:
-        """NVFP4's second level; 1 for the others."""
-        if "amax" in self.scales:
-            return float(self.scales["amax"].item()) / NVFP4_RANGE
-        return float(self.scales["tensor_scale"].item()) if "tensor_scale" in self.scales else 1.0
+        """The factor of the whole tensor that decodes it, as in NVFP4, or 1 if there is none."""
+        per_tensor = self.spec.scales[1:]
+        return math.prod((self._factors(scale).item() for scale in per_tensor), start=1.0)
+
+    @np.errstate(all="ignore")
+    def _factors(self, scale: Scale) -> Array:
+        """For each entry of a stored scale, the float64 factor that decodes its tile."""
+        stored = self.scales[scale.name]
+        values = decode(stored, scale.format) if scale.format else stored
+        factors = values.astype(np.float64) / scale.unit
+        return factors if scale.direction == "decode" else 1 / factors
 
     @np.errstate(all="ignore")
     def exact(self) -> Array:

@@ -19,9 +19,8 @@ from bitproof.quant import Quantized
 from bitproof.quant.elements import check_input
 from bitproof.quant.ops import unflatten
 from bitproof.quant.quantizers import quantize_matrix
-from bitproof.quant.tensor import stored_tile
 from bitproof.quant.tiles import as_matrix
-from bitproof.recipes import Recipe, Spec, Tile, as_spec, rotates
+from bitproof.recipes import NVFP4Scaling, Recipe, Spec, Tile, as_spec, rotates
 
 # torch 2.13 renamed both, and warns about the old names.
 _gather_into = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
@@ -37,14 +36,14 @@ class Split:
 
     @classmethod
     def chunks(cls, total: int, group: ProcessGroup, unit: int = 1) -> Self:
-        """As FSDP2 and DTensor split `total` slices of `unit` rows: the last ranks run short."""
+        """Split `total` slices of `unit` rows as FSDP2 and DTensor do: the last ranks get fewer."""
         most = -(-total // group.size())
         sizes = (min(most, max(total - rank * most, 0)) for rank in range(group.size()))
         return cls(tuple(size * unit for size in sizes), group)
 
     @classmethod
     def of(cls, shard: Tensor, group: ProcessGroup) -> Self:
-        """By asking every rank."""
+        """Find the split by gathering every rank's number of rows."""
         rows = _all_gather(torch.tensor([len(shard)], device=shard.device), group)
         return cls(tuple(rows.flatten().tolist()), group)
 
@@ -53,35 +52,40 @@ class Split:
         return sum(self.rows)
 
     def spans(self, unit: int = 1) -> list[range]:
-        """For each rank, the runs of `unit` rows that it has a part of."""
+        """For each rank, the indices of the blocks of `unit` rows that it holds any part of."""
         return [
             range((stop - rows) // unit, -(-stop // unit)) if rows else range(0)
             for rows, stop in zip(self.rows, accumulate(self.rows), strict=True)
         ]
 
     def cut(self, unit: int) -> list[int]:
-        """The runs of `unit` rows that lie on more than one rank."""
+        """The indices of the blocks of `unit` rows that lie on more than one rank."""
         stops = accumulate(self.rows)
         return sorted({stop // unit for stop in stops if stop % unit and stop < self.total})
 
 
-class Shard:
+class QuantizedShard:
     """This rank's rows, quantized. `payload` has the same size on every rank."""
 
     def __init__(
         self, x: Tensor, spec: Spec, columnwise: bool, split: Split, scale: Tensor | None = None
     ) -> None:
         check_exact(spec, columnwise, split)
-        self.spec, self.columnwise, self.split, self.columns = spec, columnwise, split, x.shape[1]
-        self.axis = int(columnwise)  # of the quantized matrix, along which it is split
+        self.spec = spec
+        self.columnwise = columnwise
+        self.split = split
+        self.columns = x.shape[1]
+        self.axis = int(columnwise)  # the axis of the quantized matrix that is split over ranks
         # Rows of zeros stand in for the part of the first tile that other ranks hold.
         lead = split.spans()[split.group.rank()].start % (spec.tile[self.axis] or 1)
         padded = F.pad(x, (0, 0, lead, 0)) if lead else x
         tensors = quantize_matrix(padded, spec, columnwise, scale, self._share_amax)
         self.tensors = [tensor.movedim(self.axis, 0) for tensor in tensors]
-        # The codes, then the block scales unless every rank already has them all.
-        per_byte = 8 // spec.format.bits if columnwise else 1
-        units = [unit for unit in (per_byte, stored_tile(spec)[self.axis]) if unit]
+        # A rank sends its codes, and its block scales unless every rank already has them all.
+        # `units` says how many rows of x lie behind one row of each.
+        rows_per_byte = spec.format.codes_per_byte if columnwise else 1
+        rows_per_scale = spec.scales[0].tile[self.axis]
+        units = [rows_per_byte, rows_per_scale] if rows_per_scale else [rows_per_byte]
         self.spans = [self._stored_split().spans(unit) for unit in units]
         self.parts = []
         for tensor, unit, spans in zip(self.tensors, units, self.spans, strict=False):
@@ -90,16 +94,19 @@ class Shard:
         self.payload = torch.cat([part.flatten().view(torch.uint8) for part in self.parts])
 
     def _stored_split(self) -> Split:
-        if self.columnwise and rotates(self.spec):  # the transform pads the last run
+        if self.columnwise and rotates(self.spec):  # the transform pads to a multiple of 16
             return Split(tuple(rows + -rows % 16 for rows in self.split.rows), self.split.group)
         return self.split
 
     def _share_amax(self, amax: Tensor, tile: Tile) -> Tensor:
-        extent, group = tile[self.axis], self.split.group
+        """Give each tile that spans ranks the amax of all its parts."""
+        extent = tile[self.axis]
+        group = self.split.group
         if extent is None:
             return all_reduce_amax(amax, group)
         if cut := self.split.cut(extent):
-            tiles, span = amax.movedim(self.axis, 0), self.split.spans(extent)[group.rank()]
+            tiles = amax.movedim(self.axis, 0)
+            span = self.split.spans(extent)[group.rank()]
             slots = [slot for slot, index in enumerate(cut) if index in span]
             own = [cut[slot] - span.start for slot in slots]
             shared = tiles.new_zeros(len(cut), tiles.shape[1])
@@ -130,30 +137,42 @@ class Shard:
 def all_gather_quantized(
     x: Tensor, spec: Spec | Recipe | str, group: ProcessGroup, *, columnwise: bool = False
 ) -> Quantized:
-    """`quantize` of all ranks' x, seen as [M, K] and stacked in rank order. M may differ."""
+    """Quantize the x of all ranks, seen as [M, K] and stacked in rank order. Their M may differ."""
     check_input(x)
     matrix = as_matrix(x.detach())
-    return Shard(matrix, as_spec(spec), columnwise, Split.of(matrix, group)).gather()
+    return QuantizedShard(matrix, as_spec(spec), columnwise, Split.of(matrix, group)).gather()
 
 
 def check_exact(spec: Spec, columnwise: bool, split: Split) -> None:
-    """The Hadamard transform mixes the values of a run, and two E2M1 codes share a byte."""
-    if columnwise and spec.format.bits == 4 and split.cut(16):
+    """Refuse a split of which the columnwise copy cannot be put together from the ranks' codes."""
+    if not columnwise:
+        return
+    # The Hadamard transform mixes the 16 values of a block.
+    if isinstance(spec, NVFP4Scaling) and split.cut(16):
         raise BadInput(
             f"shards of {list(split.rows)} rows cut a block of the columnwise NVFP4 copy: "
             "every shard but the last needs a multiple of 16 rows"
         )
+    per_byte = spec.format.codes_per_byte
+    if split.cut(per_byte):
+        raise BadInput(
+            f"shards of {list(split.rows)} rows cut a byte of the columnwise {spec.format} copy: "
+            f"every shard but the last needs a multiple of {per_byte} rows"
+        )
 
 
 def all_reduce_amax(amax: Tensor, group: ProcessGroup) -> Tensor:
-    """As integers: MAX on floats may drop a NaN, whose bits are above those of any magnitude."""
+    """The maximum over ranks, or NaN if any rank has one.
+
+    MAX on floats may drop a NaN, so this reduces the bits as integers, where NaN is the largest.
+    """
     bits = amax.abs().contiguous().view(torch.int32)
     dist.all_reduce(bits, dist.ReduceOp.MAX, group)
     return bits.view(torch.float32)
 
 
 def all_gather_rows(x: Tensor, split: Split) -> Tensor:
-    """In the dtype of x."""
+    """The rows of all ranks, gathered in the dtype of x."""
     gathered = _all_gather(F.pad(x, (0, 0, 0, max(split.rows) - len(x))), split.group)
     return torch.cat([part[:rows] for part, rows in zip(gathered, split.rows, strict=True)])
 

@@ -15,7 +15,7 @@ from torch.distributed import tensor as dtensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from bitproof.errors import BadInput
-from bitproof.parallel.gather import Shard, Split, all_gather_rows, reduce_scatter_rows
+from bitproof.parallel.gather import QuantizedShard, Split, all_gather_rows, reduce_scatter_rows
 from bitproof.parallel.grad_norm import to_local_if_dtensor
 from bitproof.quant import Linear, Quantized, gemm, quantize
 from bitproof.quant.delayed import DelayedState
@@ -107,9 +107,9 @@ class _Plan:
             whole = all_gather_rows(x, self.split) if gather and wanted else x
             return {c: quantize(whole, spec, columnwise=c, scale=scale) for c in wanted}
         if len(wanted) == 2 and transposes(spec):
-            row = Shard(x, spec, False, self.split, scale).gather()
+            row = QuantizedShard(x, spec, False, self.split, scale).gather()
             return {False: row, True: row.transposed()}
-        return {c: Shard(x, spec, c, self.split, scale).gather() for c in wanted}
+        return {c: QuantizedShard(x, spec, c, self.split, scale).gather() for c in wanted}
 
 
 class _Function(torch.autograd.Function):

@@ -10,16 +10,18 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup, ReduceOp
 
-from bitproof.quant.cpu.norms import squares
-from bitproof.quant.passes import has_memory
+from bitproof.quant.kernels import cpu_kernels_can_read
 
 _KERNEL_DTYPES = torch.float32, torch.bfloat16
-# Elements widened at a time: a cache's worth on the CPU, and enough to fill a GPU elsewhere.
-_CPU_CHUNK, _DEVICE_CHUNK = 2**17, 2**24
+# How many elements are widened to float64 at a time.
+_CPU_CHUNK = 2**17  # 1 MiB, which stays in the cache
+_DEVICE_CHUNK = 2**24  # enough to keep a GPU busy
 # Up to this power, every float32 stays a normal float64: 2^(-149 * 6) > 2^-1022.
 _SAFE_POWER = 6
-# A nonzero power is sent as at least _TINY, so a sum of 0 means 0. Above _SMALL that is harmless.
-_TINY, _SMALL = 1e-300, 1e-280
+# A rank sends a nonzero norm^p as at least _TINY, so that a sum of 0 means that every norm is 0.
+_TINY = 1e-300
+# A sum above _SMALL is not changed by that floor. One below it is computed again, rescaled.
+_SMALL = 1e-280
 
 
 def norm_of(norms: Iterable[float], p: float) -> float:
@@ -33,13 +35,15 @@ def norm_of(norms: Iterable[float], p: float) -> float:
 
 
 def local_norm(tensors: Iterable[Tensor], p: float) -> float:
-    """Waits for each device once."""
+    """The p-norm of all these tensors together. It synchronizes with each device only once."""
     parts: dict[torch.device, list[Tensor]] = defaultdict(list)
     for tensor in tensors:
         dense = (tensor.coalesce().values() if tensor.is_sparse else tensor).detach()
-        # In the order of memory, so that a transposed gradient is not copied.
+        # Flatten in memory order, so that a transposed gradient is not copied.
         flat = dense.permute(sorted(range(dense.ndim), key=dense.stride, reverse=True)).reshape(-1)
-        if p == 2 and flat.is_cpu and flat.dtype in _KERNEL_DTYPES and has_memory(flat):
+        if p == 2 and flat.dtype in _KERNEL_DTYPES and cpu_kernels_can_read(flat):
+            from bitproof.quant.cpu.norms import squares
+
             parts[flat.device].append(squares(flat).sum().sqrt())
         elif flat.numel():
             chunks = flat.split(_CPU_CHUNK if flat.is_cpu else _DEVICE_CHUNK)
@@ -96,7 +100,7 @@ def _all_reduce(value: float, op: ReduceOp.RedOpType, groups: Sequence[ProcessGr
 
 
 def _wire_device(group: ProcessGroup) -> torch.device:
-    """Not the gradients' device: they may be offloaded, and a rank may have none."""
+    """Where this group communicates. Gradients cannot tell: they may be offloaded or absent."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if accelerator is None or (type(group) is ProcessGroup and "gloo" in dist.get_backend(group)):
         return torch.device("cpu")

@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map_only
 
-from bitproof.parallel.gather import Shard, Split
+from bitproof.parallel.gather import QuantizedShard, Split
 from bitproof.quant.ops import flatten
 from bitproof.quant.weight import QuantizedWeight
 from bitproof.recipes import Spec, transposes
@@ -77,17 +77,17 @@ class ShardedWeight(Tensor):
         return f"ShardedWeight({self.plain})"
 
     # FSDP2's five-argument form allows a short shard nothing but a payload of the weight's shape.
-    def fsdp_pre_all_gather(self, mesh: DeviceMesh) -> tuple[list[Tensor], list[Shard]]:
+    def fsdp_pre_all_gather(self, mesh: DeviceMesh) -> tuple[list[Tensor], list[QuantizedShard]]:
         spec, (rows, columns) = self.how.spec, self.how.shape
         split = Split.chunks(rows, mesh.get_group(mesh.ndim - 1))
         x = self.plain.detach().to(self.how.dtype or self.dtype).reshape(-1, columns)
-        shards = [Shard(x, spec, columnwise, split) for columnwise in copies_sent(spec)]
+        shards = [QuantizedShard(x, spec, columnwise, split) for columnwise in copies_sent(spec)]
         return [shard.payload for shard in shards], shards
 
     def fsdp_post_all_gather(
         self,
         payloads: Sequence[Tensor],
-        shards: list[Shard],
+        shards: list[QuantizedShard],
         param_dtype: torch.dtype,
         *,
         out: Any = None,

@@ -1,4 +1,17 @@
-"""The torch runtime: exact quantizers, emulated GEMMs and layers, on any device."""
+"""The torch runtime: exact quantizers, GEMMs and layers, on any device.
+
+Each module calls the ones to its right:
+
+    conversion -> layers -> function -> ops       a model, a layer, its autograd, the two operators
+    ops -> quantizers -> scales, kernels          `quantize`: find amax, compute scales, encode
+    ops -> native -> layouts                      `gemm` on tensor cores
+    ops -> matmul -> cpu.matmul                   `gemm` emulated, in torch or by a CPU kernel
+    kernels -> cpu.quantizers, cuda or plain      three versions of each pass over a matrix
+    plain -> elements                             rounding and packing, for any format
+
+`tensor` holds the result, `Quantized`. `delayed` holds a layer's scaling state, and `weight` a
+weight that was gathered as codes. `tiles` has the geometry, and `xla` keeps float32 exact on XLA.
+"""
 
 from bitproof.quant.conversion import Conversion, convert
 from bitproof.quant.layers import LayerNormLinear, Linear

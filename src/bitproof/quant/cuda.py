@@ -1,7 +1,7 @@
 """The passes of quantization as Triton kernels. Each gives the bits of its namesake in `plain`.
 
 They read any strides, so a columnwise copy needs no transposed input. Scales are left to torch,
-since Triton's division is not correctly rounded. Not yet run on a GPU: see docs/images.md.
+since Triton's division is not correctly rounded. They have not run on a GPU: see docs/images.md.
 """
 
 import math
@@ -13,11 +13,13 @@ from torch import Tensor
 
 from bitproof.formats import Format
 from bitproof.quant import plain
+from bitproof.quant.elements import code_for_nan
 from bitproof.quant.plain import contiguous, decode, look_up
 from bitproof.recipes import RANDOM_BITS, Tile
 
 __all__ = ["contiguous", "decode", "encode", "look_up", "operand", "tile_amax"]
-_DOWN, _ACROSS = tl.constexpr(32), tl.constexpr(128)  # the block of one program
+# The rows and columns of the block that one program handles.
+_DOWN, _ACROSS = tl.constexpr(32), tl.constexpr(128)
 _NOISE_STEP = tl.constexpr(2.0**-RANDOM_BITS)
 
 
@@ -27,7 +29,7 @@ def operand(x: Tensor, columnwise: bool, rotated: bool) -> Tensor:
 
 
 def tile_amax(x: Tensor, tile: Tile, *, skip_nan: bool) -> Tensor:
-    """The kernel reduces runs of a row, and torch the few runs of a tile."""
+    """The kernel reduces short runs of each row, and torch then combines the runs of a tile."""
     run = math.gcd(tile[1] or 0, _ACROSS.value)
     runs = x.new_empty(len(x), -(-x.shape[1] // run), dtype=torch.int32)
     with torch.cuda.device(x.get_device()):
@@ -47,12 +49,14 @@ def encode(
     keep_zeros: bool = False,
     packed: bool = True,
 ) -> Tensor:
-    pairs = packed and fmt.bits == 4
-    codes = x.new_empty(len(x), (x.shape[1] + 1) // 2 if pairs else x.shape[1], dtype=torch.uint8)
-    form = fmt.bits, fmt.mantissa_bits, fmt.emin + 127, fmt.max, fmt.nan_code or 0x7
-    tensors, sizes = (x, multiplier.contiguous(), noise, codes), (*x.shape, *x.stride())
+    rows, columns = x.shape
+    codes = x.new_empty(rows, fmt.packed_bytes(columns) if packed else columns, dtype=torch.uint8)
+    tensors = x, multiplier.contiguous(), noise, codes
+    geometry = rows, columns, *x.stride(), tile[0] or 0, tile[1] or 0
+    format_fields = fmt.bits, fmt.mantissa_bits, fmt.emin + 127, fmt.max, code_for_nan(fmt)
+    pairs = packed and fmt.codes_per_byte == 2
     with torch.cuda.device(x.get_device()):
-        _encode[_programs(x)](*tensors, *sizes, *(n or 0 for n in tile), *form, keep_zeros, pairs)
+        _encode[_programs(x)](*tensors, *geometry, *format_fields, keep_zeros, pairs)
     return codes
 
 
@@ -68,9 +72,11 @@ def _block(
     row_stride: tl.tensor,
     column_stride: tl.tensor,
 ) -> tuple[tl.tensor, ...]:
-    """This program's rows, its first column, and its elements: 0 outside the matrix."""
-    program, across = tl.program_id(0).to(tl.int64), tl.cdiv(columns, _ACROSS)
-    row, left = program // across * _DOWN + tl.arange(0, _DOWN)[:, None], program % across * _ACROSS
+    """This program's row indices, its first column, and its elements, with 0 outside the matrix."""
+    program = tl.program_id(0).to(tl.int64)
+    across = tl.cdiv(columns, _ACROSS)
+    row = program // across * _DOWN + tl.arange(0, _DOWN)[:, None]
+    left = program % across * _ACROSS
     column = left + tl.arange(0, _ACROSS)[None, :]
     inside = (row < rows) & (column < columns)
     return (
@@ -96,7 +102,8 @@ def _amax(
     if skip_nan:
         size = tl.where(size > 0x7F800000, 0, size)
     top = tl.max(tl.reshape(size, (_DOWN, _ACROSS // run, run)), 2)
-    index, count = left // run + tl.arange(0, _ACROSS // run)[None, :], tl.cdiv(columns, run)
+    index = left // run + tl.arange(0, _ACROSS // run)[None, :]
+    count = tl.cdiv(columns, run)
     tl.store(out + row * count + index, top, (row < rows) & (index < count))
 
 
@@ -118,7 +125,7 @@ def _encode(
     largest: tl.constexpr,
     nan_code: tl.constexpr,
     keep_zeros: tl.constexpr,
-    pairs: tl.constexpr,
+    pairs: tl.constexpr,  # whether two codes share a byte
 ) -> None:
     row, left, values = _block(x, rows, columns, row_stride, column_stride)
     column = left + tl.arange(0, _ACROSS)[None, :]
@@ -135,7 +142,7 @@ def _encode(
     size = tl.minimum((raw & 0x7FFFFFFF).to(tl.float32, bitcast=True), largest)
     exponent = tl.maximum(size.to(tl.int32, bitcast=True) >> 23, least)
     steps = size * ((254 + mantissa_bits - exponent) << 23).to(tl.float32, bitcast=True)
-    if noise is None:  # in a sum with 2^23, the last bit is one step
+    if noise is None:  # adding 2^23 rounds to an integer, and leaves it in the low bits
         whole = (steps + 8388608.0).to(tl.int32, bitcast=True) & 0xFF
     else:
         fraction = tl.load(noise + row * columns + column, inside, 0).to(tl.float32) * _NOISE_STEP
@@ -144,7 +151,8 @@ def _encode(
     codes = tl.where((raw & 0x7FFFFFFF) > 0x7F800000, nan_code, codes)
     if pairs:
         low, high = tl.split(tl.reshape(codes, (_DOWN, _ACROSS // 2, 2)))
-        byte, count = left // 2 + tl.arange(0, _ACROSS // 2)[None, :], tl.cdiv(columns, 2)
+        byte = left // 2 + tl.arange(0, _ACROSS // 2)[None, :]
+        count = tl.cdiv(columns, 2)
         both = (low | (high << 4)).to(tl.uint8)
         tl.store(out + row * count + byte, both, (row < rows) & (byte < count))
     else:

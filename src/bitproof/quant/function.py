@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from bitproof.quant.delayed import DelayedState
+from bitproof.quant.kernels import has_memory
 from bitproof.quant.ops import flatten, gemm, quantize, unflatten
-from bitproof.quant.passes import has_memory
 from bitproof.quant.quantizers import amax_of
 from bitproof.quant.tensor import Quantized
 from bitproof.quant.weight import quantize_weight
@@ -35,7 +35,8 @@ class QuantizedLinear(torch.autograd.Function):
         x_scale, w_scale = (state.scale for state in states[:2]) if states else (None, None)
         x_row = quantize(x, recipe.input, scale=x_scale)
         w_row = quantize_weight(weight, recipe.weight, scale=w_scale)
-        w_col, x_col = [], []
+        w_col: list[Tensor] = []
+        x_col: list[Tensor] = []
         if needs_dgrad:
             w_col = flatten(_columnwise(weight, recipe.weight, w_scale, w_row))
         if needs_wgrad:
@@ -43,13 +44,17 @@ class QuantizedLinear(torch.autograd.Function):
         amaxes = [amax_of(x), amax_of(weight)] if states else []
         ctx.save_for_backward(*w_col, *x_col, *amaxes)
         ctx.counts = len(w_col), len(x_col)
-        ctx.recipe, ctx.states, ctx.has_bias = recipe, states, bias is not None
+        ctx.recipe = recipe
+        ctx.states = states
+        ctx.has_bias = bias is not None
         return gemm(x_row, w_row, bias, dtype)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        recipe, states, saved = ctx.recipe, ctx.states, list(ctx.saved_tensors)
+        recipe = ctx.recipe
+        states = ctx.states
+        saved = list(ctx.saved_tensors)
         n_w, n_x = ctx.counts
         scale = states[2].scale if states else None
         dgrad = wgrad = bgrad = dy_row = None
@@ -69,13 +74,17 @@ class QuantizedLinear(torch.autograd.Function):
 
 
 def _columnwise(x: Tensor, spec: Spec, scale: Tensor | None, row: Quantized | None) -> Quantized:
-    """The CPU would transpose x first, so it transposes the codes where those are the same."""
+    """The columnwise copy of x. `row` is its rowwise copy, if there is one.
+
+    Where both copies have the same codes, a CPU transposes those, which is faster than quantizing.
+    """
     if row and transposes(spec) and x.is_cpu and has_memory(x):
         return row.transposed()
     return quantize_weight(x, spec, columnwise=True, scale=scale)
 
 
 def end_step(states: States, amaxes: list[Tensor]) -> None:
+    """Record each amax, and move the scales once this backward pass is over."""
     for state, amax in zip(states, amaxes, strict=True):
         state.record(amax)
         if torch.compiler.is_compiling():

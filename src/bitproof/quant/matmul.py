@@ -6,10 +6,9 @@ Float32 matmuls here see at most six significant bits per element, so TF32 chang
 import torch
 from torch import Tensor
 
-from bitproof.quant.cpu import matmul as cpu
-from bitproof.quant.passes import has_memory
+from bitproof.quant.kernels import cpu_kernels_can_read, kernels_know
 from bitproof.quant.scales import divide
-from bitproof.quant.tensor import NVFP4_RANGE, Quantized
+from bitproof.quant.tensor import Quantized
 from bitproof.quant.tiles import as_matrix, spread
 from bitproof.quant.xla import ieee, no_subnormals
 from bitproof.recipes import FloatScaling, MXScaling, NVFP4Scaling
@@ -17,7 +16,8 @@ from bitproof.recipes import FloatScaling, MXScaling, NVFP4Scaling
 
 @ieee
 def emulate(left: Quantized, right: Quantized, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    if all(map(_fits_kernel, (left, right))):
+    """left @ right^T + bias, without tensor cores."""
+    if _fits_kernel(left) and _fits_kernel(right):
         return _on_cpu(left, right, bias, dtype)
     with torch.autocast(left.codes.device.type, enabled=False):
         match left.spec:
@@ -33,16 +33,23 @@ def emulate(left: Quantized, right: Quantized, bias: Tensor | None, dtype: torch
 
 
 def _fits_kernel(q: Quantized) -> bool:
-    if not (q.codes.is_cpu and has_memory(q.codes)):
+    if not (kernels_know(q.spec) and cpu_kernels_can_read(q.codes)):
         return False
-    return "scale_e8m0" not in q.scales or cpu.mx_fits_float32(
-        as_matrix(q.codes), q.scales["scale_e8m0"]
-    )
+    if not isinstance(q.spec, MXScaling):
+        return True
+    from bitproof.quant.cpu.matmul import mxfp8_fits_float32
+
+    return mxfp8_fits_float32(as_matrix(q.codes), q.scales[q.spec.scales[0].name])
 
 
 def _on_cpu(left: Quantized, right: Quantized, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """The same operations as below, in one kernel. Only MXFP8 differs: it sums in float32."""
-    (m, depth), (n, _), width = left.matrix_shape, right.matrix_shape, left.spec.tile[1]
+    """The CPU kernel does what the functions below do, except that it sums MXFP8 in float32."""
+    from bitproof.quant.cpu import matmul as cpu
+
+    m, depth = left.matrix_shape
+    n = right.matrix_shape[0]
+    width = left.spec.tile[1]
+    # A microscaled element times its block scale is exact, so the scale is applied up front.
     microscaled = isinstance(left.spec, MXScaling | NVFP4Scaling)
     a, b = (
         cpu.panels(
@@ -55,40 +62,47 @@ def _on_cpu(left: Quantized, right: Quantized, bias: Tensor | None, dtype: torch
         )
         for q, is_left in ((left, True), (right, False))
     )
-    runs, scales, factors = None, None, None
+    block_width = None  # of the blocks along K that are summed on their own
+    block_scales = None  # applied to the sum of each block
+    final_factors = None  # applied to the rows and the columns of the product
     if isinstance(left.spec, NVFP4Scaling):
-        runs, factors = width, (_nvfp4_factor(left, right), a.new_ones(1))
+        block_width = width
+        final_factors = _nvfp4_factor(left, right), a.new_ones(1)
     elif width is None:
-        factors = _row_factors(left), _row_factors(right)
+        final_factors = _row_factors(left), _row_factors(right)
     elif not microscaled:
-        runs, scales = width, (_row_factors(left).expand(m, -1), _row_factors(right).expand(n, -1))
-    total = cpu.multiply(a, b, m, depth, runs, scales, right_first=_right_first(left, right))
-    return cpu.finish(total, (m, n), factors, bias, dtype)
+        block_width = width
+        block_scales = _row_factors(left).expand(m, -1), _row_factors(right).expand(n, -1)
+    right_first = _right_first(left, right)
+    total = cpu.multiply(a, b, m, depth, block_width, block_scales, right_first=right_first)
+    return cpu.finish(total, (m, n), final_factors, bias, dtype)
 
 
 def _right_first(left: Quantized, right: Quantized) -> bool:
-    """The scale of a strip is applied before that of a square."""
+    """Whether the right operand's scale is applied first: a 1xN tile's goes before a square's."""
     return left.spec.tile[0] != 1 and right.spec.tile[0] == 1
 
 
 def _row_factors(q: Quantized) -> Tensor:
-    """[M or 1, blocks]."""
+    """The factor that decodes each block of each row: [M, blocks], or [1, blocks] for all rows."""
     return spread(q.block_factors(), (q.spec.tile[0], 1), q.matrix_shape)
 
 
 def _whole_rows(left: Quantized, right: Quantized) -> Tensor:
+    """For scales that are constant along K, and so can be applied after the sum."""
     # In float64, two extreme scales cannot overflow on the way to an ordinary result.
     factors = _row_factors(left).double() * _row_factors(right).double().t()
     return ((left.values() @ right.values().t()) * factors).float()
 
 
 def _mx(left: Quantized, right: Quantized) -> Tensor:
-    # A code times its scale spans more binades than float32 has.
+    # A value times its E8M0 scale can lie outside the range of float32.
     a, b = (q.values() * q.spread(q.block_factors().double()) for q in (left, right))
     return (a @ b.t()).float()
 
 
 def _blockwise(left: Quantized, right: Quantized, width: int) -> Tensor:
+    """Sum each block of K, scale that sum, and add it to the total with one fused multiply-add."""
     a, b = left.values(), right.values()
     a_scales, b_scales = _row_factors(left), _row_factors(right)
     total = a.new_zeros(len(a), len(b))
@@ -126,7 +140,9 @@ def _nvfp4(left: Quantized, right: Quantized) -> Tensor:
 
 
 def _nvfp4_factor(left: Quantized, right: Quantized) -> Tensor:
-    if "amax" in left.scales and "amax" in right.scales:
-        both = left.scales["amax"] * right.scales["amax"]
-        return divide(both, NVFP4_RANGE**2, like=both)
+    scale = left.spec.scales[1]
+    if scale == right.spec.scales[1]:
+        # The stored values are multiplied first, and their unit is divided out afterwards.
+        both = left.scales[scale.name] * right.scales[scale.name]
+        return divide(both, scale.unit**2, like=both)
     return left.tensor_factor().float() * right.tensor_factor().float()

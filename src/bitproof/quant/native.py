@@ -14,21 +14,32 @@ from torch import Tensor
 from bitproof.formats import E2M1, E5M2
 from bitproof.quant.elements import FP8_DTYPES
 from bitproof.quant.layouts import swizzle
-from bitproof.quant.tensor import Quantized, stored_tile
+from bitproof.quant.tensor import Quantized
 from bitproof.quant.tiles import as_matrix
 from bitproof.recipes import FloatScaling, MXScaling, NVFP4Scaling, Recipe, Spec
 
-_TENSOR, _ROW, _STRIP, _SQUARE = (None, None), (1, None), (1, 128), (128, 128)
-_ADA, _HOPPER, _BLACKWELL = (8, 9), (9, 0), (10, 0)
+# The tiles for which tensor cores take float32 scales.
+_TENSOR = (None, None)
+_ROW = (1, None)
+_STRIP = (1, 128)
+_SQUARE = (128, 128)
+# Compute capabilities.
+_ADA = (8, 9)
+_HOPPER = (9, 0)
+_BLACKWELL = (10, 0)
 
 
 def supports(left: Spec, right: Spec, device: torch.device) -> bool:
     """Whether this device has a kernel for operands of these specs."""
+    # ROCm has other scale layouts, and `scaled_mm` is new in torch 2.10.
     if device.type != "cuda" or not torch.version.cuda or not hasattr(F, "scaled_mm"):
-        return False  # nor on ROCm, whose layouts differ, nor before torch 2.10
+        return False
+    if not all(isinstance(s, NVFP4Scaling) or s.format in FP8_DTYPES for s in (left, right)):
+        return False
     if left.format == right.format == E5M2:
         return False
-    capability, tiles = torch.cuda.get_device_capability(device), {left.tile, right.tile}
+    capability = torch.cuda.get_device_capability(device)
+    tiles = {left.tile, right.tile}
     if isinstance(left, MXScaling | NVFP4Scaling):
         return capability >= _BLACKWELL
     if tiles <= {_TENSOR, _ROW}:
@@ -44,7 +55,7 @@ def supports_recipe(recipe: Recipe, device: torch.device) -> bool:
 
 
 def gemm(left: Quantized, right: Quantized, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """As `emulate`, but the hardware chooses the order and the width of the sum."""
+    """As `matmul.emulate`, but the hardware chooses the order and the precision of the sum."""
     # The kernels round a bias to 16 bits, so it is added here, to a float32 product.
     product_dtype = dtype if bias is None else torch.float32
     if left.spec.tile[1] is not None or _kernel_scales_rows(left.spec, right.spec, product_dtype):
@@ -59,7 +70,10 @@ def gemm(left: Quantized, right: Quantized, bias: Tensor | None, dtype: torch.dt
 
 
 def _kernel_scales_rows(left: Spec, right: Spec, dtype: torch.dtype) -> bool:
-    """Except on Hopper, the rowwise kernel gives no float32, and takes no E5M2 on the right."""
+    """Whether the kernel can apply these per-tensor or per-row scales itself.
+
+    Except on Hopper, the rowwise kernel gives no float32, and takes no E5M2 on the right.
+    """
     if left.tile == right.tile == _ROW:
         return dtype != torch.float32 and right.format != E5M2
     return left.tile == right.tile
@@ -80,23 +94,34 @@ def _multiply(a: _Operand, b: _Operand, dtype: torch.dtype) -> Tensor:
             orders[0] = F.SwizzleType.SWIZZLE_32_4_4
         return [getattr(F.ScalingType, name) for name in operand.scaling], orders
 
-    (a_scaling, a_order), (b_scaling, b_order) = layout(a), layout(b)
+    a_scaling, a_order = layout(a)
+    b_scaling, b_order = layout(b)
     return F.scaled_mm(
-        *(a.codes, b.codes.t(), a.scales, a_scaling, b.scales, b_scaling, a_order, b_order),
+        a.codes,
+        b.codes.t(),
+        a.scales,
+        a_scaling,
+        b.scales,
+        b_scaling,
+        a_order,
+        b_order,
         output_dtype=dtype,
         use_fast_accum=False,
     )
 
 
 def _operand(q: Quantized, *, right: bool = False) -> _Operand:
-    codes, spec = _codes(q), q.spec
+    """q in the layout that `scaled_mm` takes for its kind of scale."""
+    codes = _codes(q)
+    spec = q.spec
     if spec.tile == _TENSOR:
         return _Operand(codes, [q.block_factors()], ["TensorWise"])
     if spec.tile == _ROW:
         scales = _pad(q.block_factors(), len(codes), 1)
         return _Operand(codes, [scales.reshape(1, -1) if right else scales], ["RowWise"])
-    depth = codes.shape[1] * 8 // spec.format.bits
-    blocks = depth // (stored_tile(spec)[1] or depth)
+    block = spec.scales[0]
+    depth = codes.shape[1] * spec.format.codes_per_byte
+    blocks = depth // (block.tile[1] or depth)
     if isinstance(spec, FloatScaling):
         if spec.tile == _STRIP:  # [rows, blocks], column-major
             scales = _pad(q.block_factors().t(), blocks, len(codes)).t()
@@ -104,7 +129,7 @@ def _operand(q: Quantized, *, right: bool = False) -> _Operand:
         # [blocks padded to 4, tiles down], column-major
         scales = _pad(q.block_factors(), len(codes) // 128, _round_up(blocks, 4)).t()
         return _Operand(codes, [scales], ["BlockWise128x128"])
-    scales = swizzle(_pad(q.scales[spec.scale_names[0]], len(codes), blocks))
+    scales = swizzle(_pad(q.scales[block.name], len(codes), blocks))
     if isinstance(spec, MXScaling):
         return _Operand(codes, [scales.view(torch.float8_e8m0fnu)], ["BlockWise1x32"], True)
     levels = [scales.view(torch.float8_e4m3fn), q.tensor_factor().float()]
@@ -116,22 +141,23 @@ def _unscaled(q: Quantized) -> _Operand:
 
 
 def _codes(q: Quantized) -> Tensor:
-    """Rows of whole 16-byte words; under block scaling, whole tiles of 128."""
-    (rows, depth), fmt = q.matrix_shape, q.spec.format
+    """The codes, with both sides padded to a multiple of 16, or of 128 under block scaling."""
+    rows, depth = q.matrix_shape
+    fmt = q.spec.format
     unit = 16 if q.spec.tile[1] is None else 128
-    shape = _round_up(rows, unit), _round_up(depth, unit) * fmt.bits // 8
+    shape = _round_up(rows, unit), fmt.packed_bytes(_round_up(depth, unit))
     return _pad(as_matrix(q.codes), *shape).view(
         torch.float4_e2m1fn_x2 if fmt == E2M1 else FP8_DTYPES[fmt]
     )
 
 
 def _round_up(size: int, unit: int) -> int:
-    """At least one unit, since some kernels take no empty matrix."""
+    """The next multiple of `unit`, and never 0: some kernels take no empty matrix."""
     return max(1, -(-size // unit)) * unit
 
 
 def _pad(matrix: Tensor, rows: int, columns: int) -> Tensor:
-    """Row-major, in strides too: the kernels read even those of a dimension of size 1."""
+    """Pad with zeros, and give row-major strides: kernels check those of a size-1 dimension too."""
     aligned = matrix.storage_offset() * matrix.itemsize % 16 == 0
     if aligned and matrix.shape == (rows, columns) and matrix.stride() == (columns, 1):
         return matrix
@@ -140,5 +166,5 @@ def _pad(matrix: Tensor, rows: int, columns: int) -> Tensor:
 
 
 def _corner(product: Tensor, left: Quantized, right: Quantized) -> Tensor:
-    """Without the padding."""
+    """The product without its padding."""
     return product.narrow(0, 0, left.matrix_shape[0]).narrow(1, 0, right.matrix_shape[0])

@@ -1,4 +1,7 @@
-"""The passes over a whole matrix, in plain torch: for XLA, for tracing, and to read."""
+"""The passes over a whole matrix in plain torch, which serve any format on any device.
+
+They are the definition: each function here has a faster namesake in `cpu.quantizers` and `cuda`.
+"""
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +15,7 @@ from bitproof.recipes import HADAMARD_SIGNS, Tile
 
 
 def operand(x: Tensor, columnwise: bool, rotated: bool) -> Tensor:
-    """The matrix that `tile_amax` and `encode` take: x or its transpose, perhaps transformed."""
+    """Prepare x for `tile_amax` and `encode`: transpose it, and Hadamard-transform it, if asked."""
     x = contiguous(x.t() if columnwise else x)
     return (hadamard(x) if rotated else x).float()
 
@@ -23,7 +26,7 @@ def contiguous(x: Tensor) -> Tensor:
 
 @ieee
 def hadamard(x: Tensor) -> Tensor:
-    """Transform each run of 16 along a row, and round to bf16. A short run is padded with zeros.
+    """Transform each group of 16 along a row, and round to bf16. A short group is zero-padded.
 
     The sum is written out, since a matmul's order and precision differ between devices.
     """
@@ -36,7 +39,8 @@ def hadamard(x: Tensor) -> Tensor:
     total = torch.zeros_like(terms)
     for term, minus in zip(terms.split(1, 1), torch.tensor(negated, device=x.device), strict=True):
         total += torch.where(minus, -term, term)
-    total = total.masked_fill(total == 0, 0)  # XLA drops the first 0 +, and so could give -0
+    # XLA drops the addition to the initial +0, and so could return -0.
+    total = total.masked_fill(total == 0, 0)
     return total.view(padded.shape).bfloat16()
 
 
@@ -82,16 +86,16 @@ def decode(
     tile: Tile,
     *,
     divide: bool = False,
-    second: Tensor | None = None,
+    tensor_factor: Tensor | None = None,
     dtype: torch.dtype = torch.float32,
 ) -> Tensor:
-    """Each value times or over its tile's factor, then times a `second` one in float64."""
+    """Multiply or divide each value by its tile's factor, then apply a float64 `tensor_factor`."""
     values = elements.decode(elements.unpack(codes, fmt, columns), fmt)
     factors = spread(factors, tile, values.shape)
     values = values / factors if divide else values * factors
-    return (values if second is None else (values * second).float()).to(dtype)
+    return (values if tensor_factor is None else (values * tensor_factor).float()).to(dtype)
 
 
 def look_up(table: Tensor, codes: Tensor) -> Tensor:
-    """In a table of 256 entries."""
+    """The entry for each code, in a table of 256."""
     return table[codes.int()]

@@ -1,4 +1,4 @@
-"""From amax to scales. Each operation is one in float32, unless it says not."""
+"""Computes the scales from the amax. Every operation is in float32, unless the code widens it."""
 
 from collections.abc import Sequence
 
@@ -7,14 +7,13 @@ from torch import Tensor
 
 from bitproof.formats import E2M1, E4M3
 from bitproof.quant.elements import FLOAT32_MAX, decode, e8m0_reciprocal, every_byte
-from bitproof.quant.passes import passes_for
-from bitproof.quant.tensor import NVFP4_RANGE
+from bitproof.quant.kernels import kernels_for
 from bitproof.quant.tiles import WHOLE, spread
 from bitproof.quant.xla import ieee
-from bitproof.recipes import FloatScaling, MXScaling, NVFP4Scaling
+from bitproof.recipes import NVFP4_RANGE, FloatScaling, MXScaling, NVFP4Scaling
 
 _FRACTION = 0x7FFFFF  # the mantissa field of a float32
-_INFINITY = 0x7F800000
+_INFINITY = 0x7F800000  # as float32 bits
 Scaled = tuple[Tensor, list[Tensor]]  # the multiplier of each tile, and the scales that are stored
 
 
@@ -25,10 +24,11 @@ def divide(a: Tensor | float, b: Tensor | float, *, like: Tensor) -> Tensor:
     return a / b
 
 
-def float_scales(amax: Tensor, spec: FloatScaling, largest: float) -> Scaled:
+def float_scales(amax: Tensor, spec: FloatScaling, max_scale: float) -> Scaled:
+    """`max_scale` replaces a scale that overflows."""
     if spec.convention == "te":
         amax = amax.clamp(min=spec.epsilon)
-        scale = divide(spec.format.max, amax, like=amax).nan_to_num(posinf=largest)
+        scale = divide(spec.format.max, amax, like=amax).nan_to_num(posinf=max_scale)
         scale = scale.masked_fill((amax == 0) | amax.isinf(), 1.0)
     else:
         wide = amax.double().clamp(min=spec.epsilon)
@@ -36,13 +36,14 @@ def float_scales(amax: Tensor, spec: FloatScaling, largest: float) -> Scaled:
     if spec.pow2:
         floored = (scale.view(torch.int32) & ~_FRACTION).view(torch.float32)
         scale = torch.where(scale.isnan(), scale, floored)
-    stored = scale.reciprocal() if spec.convention == "te" else scale
+    stored = scale.reciprocal() if spec.scales[0].direction == "decode" else scale
     return scale, [stored]
 
 
 def mx_scales(amax: Tensor, spec: MXScaling) -> Scaled:
-    """In integer arithmetic on the bits. There are many blocks, and torch's masks are slow."""
-    fmt, bits = spec.format, amax.view(torch.int32) & 0x7FFFFFFF
+    """Works on the bits, as integers: there are many blocks, and torch's boolean masks are slow."""
+    fmt = spec.format
+    bits = amax.view(torch.int32) & 0x7FFFFFFF
     if spec.rule == "rceil":
         exponent = (amax * (1 / fmt.max)).view(torch.int32).clamp_(0, _INFINITY)
         # Up to the subnormal 2^-127, whose bits are 1 << 22, the smallest scale is enough.
@@ -50,31 +51,35 @@ def mx_scales(amax: Tensor, spec: MXScaling) -> Scaled:
         exponent = (exponent.add_(_FRACTION) >> 23).mul_(above)
         infinite = _INFINITY
     else:
+        # Adding this to the bits carries into the exponent exactly when the rule rounds up.
         carry = {"floor": 0, "ceil": _FRACTION, "even": 1 << (22 - fmt.mantissa_bits)}[spec.rule]
         exponent = (bits.clamp(max=_INFINITY).add_(carry) >> 23).sub_(fmt.emax)
         infinite = _INFINITY - carry if spec.rule == "even" else _INFINITY
     last_finite = infinite - 1 if spec.on_inf == "nan" else _INFINITY
-    nan = bits.sub_(last_finite).clamp_(0, 1).mul_(255)
+    nan = bits.sub_(last_finite).clamp_(0, 1).mul_(255)  # E8M0's NaN code, or else 0
     stored = exponent.clamp_(0, 254).bitwise_or_(nan).to(torch.uint8)
-    return passes_for(stored).look_up(e8m0_reciprocal(every_byte(stored)), stored), [stored]
+    return kernels_for(stored).look_up(e8m0_reciprocal(every_byte(stored)), stored), [stored]
 
 
 def nvfp4_scales(
     block_amax: Tensor, amax: Tensor, spec: NVFP4Scaling, shape: Sequence[int]
 ) -> Scaled:
-    passes, decoded = passes_for(block_amax), decode(every_byte(block_amax), E4M3)
+    """`amax` and `shape` are those of the whole matrix."""
+    kernels = kernels_for(block_amax)
+    # A multiplier depends only on its block's E4M3 code, so all 256 are computed and looked up.
+    decoded = decode(every_byte(block_amax), E4M3)
     if spec.convention == "te":
         encode = divide(NVFP4_RANGE, amax, like=amax).clamp(max=FLOAT32_MAX)
         encode = encode.masked_fill((amax == 0) | (encode == 0), 1.0)
-        block = passes.encode(block_amax, encode * (1 / E2M1.max), WHOLE, E4M3)
+        block = kernels.encode(block_amax, encode * (1 / E2M1.max), WHOLE, E4M3)
         multipliers = (decoded * encode.reciprocal()).reciprocal().clamp(max=FLOAT32_MAX)
-        second = amax
+        per_tensor = amax
     else:
-        second = divide(amax, NVFP4_RANGE, like=amax)
+        per_tensor = divide(amax, NVFP4_RANGE, like=amax)
         sixth = divide(block_amax, E2M1.max, like=block_amax)
-        # Zeros stay zeros where the formula gives 0 / 0 or 0 * inf.
-        ratio = (sixth / second).masked_fill((sixth == 0) & (second == 0), 0)
-        block = passes.encode(ratio.clamp(min=2.0**E4M3.emin), torch.ones_like(amax), WHOLE, E4M3)
-        multipliers = second.reciprocal() / decoded
+        # For a tensor of zeros the ratio is 0 / 0, which must not become a NaN scale.
+        ratio = (sixth / per_tensor).masked_fill((sixth == 0) & (per_tensor == 0), 0)
+        block = kernels.encode(ratio.clamp(min=2.0**E4M3.emin), torch.ones_like(amax), WHOLE, E4M3)
+        multipliers = per_tensor.reciprocal() / decoded
     stored = spread(block, (spec.tile[0], 1), shape)
-    return passes.look_up(multipliers.flatten(), block), [stored, second]
+    return kernels.look_up(multipliers.flatten(), block), [stored, per_tensor]

@@ -7,38 +7,30 @@ import torch
 from torch import Tensor
 
 from bitproof.errors import BadInput
-from bitproof.formats import E2M1, E4M3, E8M0
 from bitproof.quant.elements import decode, every_byte, pack, unpack
-from bitproof.quant.passes import passes_for
+from bitproof.quant.kernels import kernels_for, kernels_for_spec
 from bitproof.quant.tiles import as_matrix, grid, spread
 from bitproof.quant.xla import ieee
-from bitproof.recipes import NVFP4Scaling, Spec, Tile
-
-NVFP4_RANGE = E4M3.max * E2M1.max
-
-
-def stored_tile(spec: Spec) -> Tile:
-    """What one stored scale covers: NVFP4 repeats a 16x16 tile's scale on each of its rows."""
-    return (1, 16) if isinstance(spec, NVFP4Scaling) else spec.tile
+from bitproof.recipes import Spec
 
 
 def layout(spec: Spec, shape: tuple[int, int]) -> list[tuple[tuple[int, int], torch.dtype]]:
     """The shape and dtype of a matrix's codes, and then of each of its scales."""
-    block, *per_tensor = spec.scale_names
-    block_dtype = torch.uint8 if block in ("scale_e8m0", "scale_e4m3") else torch.float32
-    return [
-        ((shape[0], (shape[1] * spec.format.bits + 7) // 8), torch.uint8),
-        (grid(shape, stored_tile(spec)), block_dtype),
-        *(((1, 1), torch.float32) for _ in per_tensor),
-    ]
+    rows, columns = shape
+    parts = [((rows, spec.format.packed_bytes(columns)), torch.uint8)]
+    for scale in spec.scales:
+        dtype = torch.float32 if scale.format is None else torch.uint8
+        parts.append((grid(shape, scale.tile), dtype))
+    return parts
 
 
 @dataclass(frozen=True, eq=False)
 class Quantized:
     """Codes and scales, row-major, neither padded nor swizzled.
 
-    `codes` is uint8 and has `shape`, except that E2M1 packs two columns into a byte. `scales` has
-    the keys in `spec.scale_names`; each is a matrix of tiles over the tensor seen as [M, K].
+    `codes` is uint8 and has `shape`, except that a format such as E2M1 packs several columns into
+    a byte. `scales` has one matrix for each of `spec.scales`, under that scale's name, with one
+    entry for each tile of the tensor seen as [M, K].
     """
 
     codes: Tensor
@@ -61,55 +53,63 @@ class Quantized:
 
     def block_factors(self) -> Tensor:
         """The float32 factor that decodes each stored tile."""
-        name = self.spec.scale_names[0]
-        stored = self.scales[name]
-        if stored.dtype == torch.uint8:
-            table = decode(every_byte(stored), E8M0 if name == "scale_e8m0" else E4M3)
-            return passes_for(stored).look_up(table, stored)
-        return stored.reciprocal() if name == "scale" else stored
+        values = self._block_scales()
+        return values if self.spec.scales[0].direction == "decode" else values.reciprocal()
+
+    def _block_scales(self) -> Tensor:
+        """The float32 value of each tile's scale, whichever way it points."""
+        block = self.spec.scales[0]
+        stored = self.scales[block.name]
+        if block.format is None:
+            return stored
+        return kernels_for(stored).look_up(decode(every_byte(stored), block.format), stored)
 
     def tensor_factor(self) -> Tensor:
-        """NVFP4's second level, in float64, where a tiny amax / 2688 does not underflow."""
-        if "amax" in self.scales:
-            return self.scales["amax"].double() / NVFP4_RANGE
-        return self.scales["tensor_scale"].double()
+        """NVFP4's factor for the whole tensor. It is float64, where a tiny one cannot underflow."""
+        scale = self.spec.scales[1]
+        stored = self.scales[scale.name].double()
+        return stored if scale.unit == 1 else stored / scale.unit
 
     def spread(self, per_tile: Tensor) -> Tensor:
-        return spread(per_tile, stored_tile(self.spec), self.matrix_shape)
+        """One value per stored tile, repeated until it broadcasts against `values()`."""
+        return spread(per_tile, self.spec.scales[0].tile, self.matrix_shape)
 
     def transposed(self) -> "Quantized":
         """The columnwise copy, for a spec whose tiles are square."""
-        (rows, columns), fmt, name = self.matrix_shape, self.spec.format, self.spec.scale_names[0]
+        rows, columns = self.matrix_shape
+        fmt = self.spec.format
         elements = unpack(as_matrix(self.codes), fmt, columns)
-        codes = pack(passes_for(elements).contiguous(elements.t()), fmt)
-        tiles = self.scales[name].t()
-        if isinstance(self.spec, NVFP4Scaling):
-            tiles = spread(tiles[:, ::16], (16, 1), (columns, rows))
-        return Quantized(
-            codes, self.scales | {name: tiles.contiguous()}, self.spec, (columns, rows)
-        )
+        codes = pack(kernels_for(elements).contiguous(elements.t()), fmt)
+        block = self.spec.scales[0]
+        tiles = self.scales[block.name].t()
+        if block.tile != self.spec.tile:  # a tile's scale is stored once for each of its rows
+            side = self.spec.tile[0]
+            tiles = spread(tiles[:, ::side], (side, 1), (columns, rows))
+        scales = self.scales | {block.name: tiles.contiguous()}
+        return Quantized(codes, scales, self.spec, (columns, rows))
 
     @ieee
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The values that the codes stand for. A Hadamard transform is not undone."""
         self.check()
-        divide, tile = "scale" in self.scales, stored_tile(self.spec)
-        values = passes_for(self.codes, tile).decode(
-            *(as_matrix(self.codes), self.matrix_shape[1], self.spec.format),
-            *(self.scales["scale"] if divide else self.block_factors(), tile),
-            divide=divide,
-            second=self.tensor_factor() if isinstance(self.spec, NVFP4Scaling) else None,
+        block, *per_tensor = self.spec.scales
+        values = kernels_for_spec(self.codes, self.spec).decode(
+            as_matrix(self.codes),
+            self.matrix_shape[1],
+            self.spec.format,
+            self._block_scales(),
+            block.tile,
+            divide=block.direction == "encode",
+            tensor_factor=self.tensor_factor() if per_tensor else None,
             dtype=dtype,
         )
         return values.reshape(self.shape)
 
     def check(self) -> None:
-        """That the parts fit the shape and the spec, before a kernel reads them by address."""
-        parts = [as_matrix(self.codes), *(self.scales[name] for name in self.spec.scale_names)]
-        names = "codes", *self.spec.scale_names
-        for name, part, want in zip(
-            names, parts, layout(self.spec, self.matrix_shape), strict=True
-        ):
+        """Refuse parts that do not fit the shape and the spec: a kernel reads them by address."""
+        parts = [("codes", as_matrix(self.codes))]
+        parts += [(name, self.scales[name]) for name in self.spec.scale_names]
+        for (name, part), want in zip(parts, layout(self.spec, self.matrix_shape), strict=True):
             if (part.shape, part.dtype) != want or part.device != self.device:
                 raise BadInput(
                     f"{name} is {part.dtype} {list(part.shape)} on {part.device}, but the shape "

@@ -11,13 +11,13 @@ import torch
 from llvmlite import ir
 from torch import Tensor
 
-from bitproof.quant.cpu import machine
-from bitproof.quant.cpu.lanes import BUILDER, I64, LANES, Value, loop, minimum
+from bitproof.quant.cpu import LANES, machine
+from bitproof.quant.cpu.lanes import BUILDER, I64, Value, loop, minimum
 from bitproof.quant.cpu.matrix import Matrix, Scalars
 
-GRAIN = 2**16  # elements that a thread takes at a time
+GRAIN = 2**16  # elements that a thread takes at a time; less work than this runs on one thread
 _Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
-_Layout = torch.dtype | type[int] | None
+_Layout = torch.dtype | type[int] | None  # an argument's type: a matrix's dtype, int, or absent
 _compiling = threading.Lock()
 
 
@@ -28,9 +28,10 @@ def target() -> tuple[str, str]:
 
 
 class Kernel:
-    """Decorates `body(item, *arguments, **constants)`, the work for one of many independent items.
+    """Turns `body(item, *arguments, **constants)` into a parallel loop over independent items.
 
-    Arguments are contiguous matrices, integers or None. Each set of constants is compiled apart.
+    Arguments are contiguous matrices, integers or None. A variant is compiled on first use for
+    each combination of argument types and constants.
     """
 
     def __init__(self, body: Callable[..., None]) -> None:
@@ -42,9 +43,13 @@ class Kernel:
     def __call__(
         self, items: int, cost: int, *arguments: Tensor | int | None, **constants: Any
     ) -> None:
-        """`cost` is about the number of elements in one item."""
+        """Run the body for each item below `items`. One item has about `cost` elements."""
         grain = -(-GRAIN // max(cost, 1))
-        words, layouts, ragged = [0, items, grain], list[_Layout](), False
+        # The compiled code takes one array of 64-bit words: the next item to do, the number of
+        # items, the items to take at a time, and then the arguments.
+        words = [0, items, grain]
+        layouts: list[_Layout] = []
+        ragged = False
         for argument, scalar in zip(arguments, self.scalar, strict=False):
             if isinstance(argument, Tensor):
                 rows, columns = argument.shape
@@ -61,24 +66,28 @@ class Kernel:
             with _compiling:
                 source = str(self._trace(layouts, ragged, constants))
                 self.variants[key] = _Entry(machine.load(source, *target())[0])
-        entry, packed = self.variants[key], (ctypes.c_int64 * len(words))(*words)
+        entry = self.variants[key]
+        packed = (ctypes.c_int64 * len(words))(*words)
         if items > grain and torch.get_num_threads() > 1 and (team := _openmp()):
             team(entry, packed, torch.get_num_threads(), 0)
         else:
             entry(packed)
 
     def _trace(self, layouts: list[_Layout], ragged: bool, constants: dict[str, Any]) -> Any:
-        """Each thread draws `grain` items from the counter in word 0, until none is left."""
+        """Build the IR. Each thread takes `grain` items from the counter until none is left."""
         module = ir.Module()
         function = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64.as_pointer()]), "entry")
-        builder, (words,) = ir.IRBuilder(function.append_basic_block()), function.args
+        builder = ir.IRBuilder(function.append_basic_block())
+        (words,) = function.args
         start, draw, work, done = (function.append_basic_block() for _ in range(4))
         builder.branch(start)
         builder.position_at_end(start)
         token = BUILDER.set(builder)
         try:
             given = (Value(builder.load(builder.gep(words, [I64(i)]))) for i in range(1, 2**10))
-            items, grain, arguments = next(given), next(given), list[Matrix | Value | None]()
+            items = next(given)
+            grain = next(given)
+            arguments: list[Matrix | Value | None] = []
             for layout in layouts:
                 if isinstance(layout, torch.dtype):
                     arguments.append(Matrix(next(given), next(given), next(given), layout, ragged))
@@ -99,10 +108,21 @@ class Kernel:
         return module
 
 
+def run_empty_kernel() -> None:
+    """Compile and call a function that does nothing. This raises if LLVM does not work here."""
+    with _compiling:
+        address, _ = machine.load("define void @entry(ptr %words) { ret void }", *target())
+    _Entry(address)(None)
+
+
 @cache
 def _openmp() -> Any:
-    """`#pragma omp parallel` in torch's runtime. Threads of our own would fight its idle ones."""
+    """The function behind `#pragma omp parallel` in torch's OpenMP runtime, if it has one.
+
+    Threads of our own would compete for the cores with torch's, which spin while they are idle.
+    """
     team = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
     if team is not None:
-        team.argtypes, team.restype = (_Entry, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint), None
+        team.argtypes = _Entry, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint
+        team.restype = None
     return team

@@ -1,8 +1,8 @@
 """The language of the CPU kernels: Python operators that emit LLVM instructions.
 
-A kernel's function runs once, to be traced. Python's own `for` and `if` therefore unroll and
-specialise it, and `loop` and `when` are the ones that remain. No fast-math flag is ever set, so
-each float operation is the IEEE one that it reads as. LLVM splits a vector to fit any CPU.
+A kernel's Python function runs once, to be traced. So Python's `for` unrolls, and Python's `if` is
+decided at compile time. For a loop or a branch in the compiled code, use `loop` and `when`. No
+fast-math flag is set, so each float operation is the IEEE one. LLVM splits vectors to fit the CPU.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -13,10 +13,9 @@ from typing import Any, TypeAlias
 
 from llvmlite import ir
 
-LANES = 16
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F32, F64 = ir.FloatType(), ir.DoubleType()
-BUILDER: ContextVar[Any] = ContextVar("builder")
+BUILDER: ContextVar[Any] = ContextVar("builder")  # the IRBuilder of the kernel that is being traced
 Operand: TypeAlias = "Value | float"
 
 
@@ -30,7 +29,8 @@ def _operator(on_integers: str, on_floats: str = "") -> Callable[["Value", Opera
 
 def _comparison(sign: str) -> Callable[["Value", Operand], "Value"]:
     def emit(self: "Value", other: Operand) -> "Value":
-        (a, b), builder = _alike(self, other), BUILDER.get()
+        a, b = _alike(self, other)
+        builder = BUILDER.get()
         compare = builder.fcmp_ordered if a.is_float else builder.icmp_signed
         return Value(compare(sign, a.ir, b.ir))
 
@@ -46,11 +46,18 @@ class Value:
         self.kind = value.type.element if self.lanes else value.type
         self.is_float = not isinstance(self.kind, ir.IntType)
 
-    __add__, __sub__ = _operator("add", "fadd"), _operator("sub", "fsub")
-    __mul__, __truediv__ = _operator("mul", "fmul"), _operator("", "fdiv")
-    __floordiv__, __and__, __or__ = _operator("udiv"), _operator("and_"), _operator("or_")
-    __lshift__, __rshift__ = _operator("shl"), _operator("lshr")
-    __lt__, __gt__, equals = _comparison("<"), _comparison(">"), _comparison("==")
+    __add__ = _operator("add", "fadd")
+    __sub__ = _operator("sub", "fsub")
+    __mul__ = _operator("mul", "fmul")
+    __truediv__ = _operator("", "fdiv")
+    __floordiv__ = _operator("udiv")
+    __and__ = _operator("and_")
+    __or__ = _operator("or_")
+    __lshift__ = _operator("shl")
+    __rshift__ = _operator("lshr")
+    __lt__ = _comparison("<")
+    __gt__ = _comparison(">")
+    equals = _comparison("==")
 
     def __rtruediv__(self, other: float) -> "Value":
         return constant(other, self.kind) / self
@@ -59,7 +66,7 @@ class Value:
         raise TypeError("a kernel branches with `when` or `where`")
 
     def to(self, kind: Any) -> "Value":
-        """The same number. Floats round to nearest, or toward zero on the way to an integer."""
+        """Convert to another type. Floats round to nearest, or toward zero to an integer type."""
         if kind == self.kind:
             return self
         if isinstance(kind, ir.IntType):
@@ -69,25 +76,26 @@ class Value:
         return Value(getattr(BUILDER.get(), how)(self.ir, vector(kind, self.lanes)))
 
     def view(self, kind: Any) -> "Value":
-        """The same bits. As a wider integer, a vector has fewer lanes."""
+        """Reinterpret the bits. Seen as wider integers, a vector has fewer lanes."""
         lanes = self.lanes * getattr(self.kind, "width", 32) // getattr(kind, "width", 32)
         return Value(BUILDER.get().bitcast(self.ir, vector(kind, lanes)))
 
     def pick(self, indices: Sequence[int], other: "Value | None" = None) -> "Value":
-        """Lanes of this vector followed by `other`."""
+        """Shuffle: select lanes by index, from this vector followed by `other`."""
         mask = listed(I32, tuple(indices))
         return Value(
             BUILDER.get().shuffle_vector(self.ir, (self if other is None else other).ir, mask)
         )
 
     def repeat(self, lanes: int) -> "Value":
+        """Broadcast a scalar to a vector."""
         if self.lanes == lanes:
             return self
         one = BUILDER.get().insert_element(vector(self.kind, 1)(ir.Undefined), self.ir, I32(0))
         return Value(one).pick([0] * lanes)
 
     def reduce(self, combine: Callable[["Value", "Value"], "Value"]) -> "Value":
-        """To a scalar, half against half."""
+        """Reduce a vector to a scalar, by combining its two halves until one lane is left."""
         if self.lanes == 1:
             return Value(BUILDER.get().extract_element(self.ir, I32(0)))
         half = self.lanes // 2
@@ -107,10 +115,12 @@ def constant(number: Operand, kind: Any = I64, lanes: int = 0) -> Value:
 
 @cache
 def listed(kind: Any, numbers: tuple[float, ...]) -> Any:
+    """A constant vector with these lanes."""
     return vector(kind, len(numbers))(list(numbers))
 
 
 def _alike(*operands: Operand) -> list[Value]:
+    """Give Python numbers the type of the first `Value`, and broadcast all to the same lanes."""
     values = [operand for operand in operands if isinstance(operand, Value)]
     return [constant(x, values[0].kind, max(v.lanes for v in values)) for x in operands]
 
@@ -135,14 +145,17 @@ def intrinsic(name: str, result: Any, *arguments: Any) -> Any:
 
 
 def fma(a: Value, b: Value, c: Value, *, exact_product: bool = False) -> Value:
-    """a * b + c on float32, rounded once. An exact product needs no FMA unit for that."""
+    """a * b + c on float32, rounded once.
+
+    With `exact_product`, a multiply and an add give the same bits, so a CPU without FMA uses those.
+    """
     a, b, c = _alike(a, b, c)
     name = f"llvm.{'fmuladd' if exact_product else 'fma'}.v{a.lanes}f32"
     return Value(intrinsic(name, a.ir.type, a.ir, b.ir, c.ir))
 
 
 def transposed(rows: list[Value]) -> list[Value]:
-    """Of a square of vectors, by interleaving its halves log2(n) times."""
+    """Transpose n vectors of n lanes, by interleaving the two halves of the list log2(n) times."""
     n = len(rows)
     low, high = ([i // 2 + i % 2 * n + start for i in range(n)] for start in (0, n // 2))
     for _ in range(n.bit_length() - 1):
@@ -152,7 +165,7 @@ def transposed(rows: list[Value]) -> list[Value]:
 
 
 def reduce_each(rows: list[Value], combine: Callable[[Value, Value], Value]) -> Value:
-    """Lane i is rows[i] reduced, for a square of vectors. A single row gives a scalar."""
+    """Reduce n vectors of n lanes: lane i of the result comes from rows[i]. One gives a scalar."""
     n = len(rows)
     if n == 1:
         return rows[0].reduce(combine)
@@ -164,7 +177,7 @@ def reduce_each(rows: list[Value], combine: Callable[[Value, Value], Value]) -> 
 
 
 class Variable:
-    """What a loop carries from one round to the next."""
+    """A mutable value, which a `loop` carries from one iteration to the next."""
 
     def __init__(self, first: Value) -> None:
         builder = BUILDER.get()
@@ -181,15 +194,17 @@ class Variable:
         BUILDER.get().store(new.ir, self._slot)
 
     def lane(self, index: Value) -> Value:
-        """Of a vector. A scalar has only lane 0."""
-        builder, kind = BUILDER.get(), self.value.kind
+        """The lane at an index that is known only at run time. A scalar has only lane 0."""
+        builder = BUILDER.get()
+        kind = self.value.kind
         first = builder.bitcast(self._slot, kind.as_pointer())
         return Value(builder.load(builder.gep(first, [index.ir])))
 
 
 def loop(start: Operand, stop: Operand, step: int = 1) -> Iterator[Value]:
-    """As `range`, when the kernel runs."""
-    builder, index = BUILDER.get(), Variable(constant(start))
+    """A `range` loop in the compiled code. Its body is traced once."""
+    builder = BUILDER.get()
+    index = Variable(constant(start))
     test, body, end = (builder.append_basic_block() for _ in range(3))
     builder.branch(test)
     builder.position_at_end(test)
@@ -202,4 +217,5 @@ def loop(start: Operand, stop: Operand, step: int = 1) -> Iterator[Value]:
 
 
 def when(condition: Value) -> AbstractContextManager[None]:
+    """An `if` in the compiled code."""
     return BUILDER.get().if_then(condition.ir)

@@ -1,7 +1,7 @@
-"""From LLVM's IR to machine code for this CPU.
+"""Compiles LLVM's IR to machine code for this CPU.
 
-A suite has many processes that need the same kernels. It names a private folder in
-BITPROOF_KERNELS, where the first to need one leaves it for the others.
+The processes of a suite need the same kernels. The suite names a private folder in
+BITPROOF_KERNELS, and the first process to compile a kernel saves it there for the others.
 """
 
 import hashlib
@@ -20,7 +20,8 @@ def load(source: str, cpu: str, features: str) -> tuple[int, Any]:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     machine = llvm.Target.from_default_triple().create_target_machine(cpu, features, jit=True)
-    build, folder = partial(_compile, source, machine), os.environ.get("BITPROOF_KERNELS")
+    build = partial(_compile, source, machine)
+    folder = os.environ.get("BITPROOF_KERNELS")
     name = hashlib.sha256(repr((source, cpu, features, llvm.llvm_version_info)).encode())
     code = _once(Path(folder, name.hexdigest()), build) if folder else build()
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly("", llvm.create_context()), machine)
@@ -31,7 +32,8 @@ def load(source: str, cpu: str, features: str) -> tuple[int, Any]:
 
 def _compile(source: str, machine: Any) -> bytes:
     module = llvm.parse_assembly(source, llvm.create_context())
-    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.triple = machine.triple
+    module.data_layout = str(machine.target_data)
     passes = llvm.create_new_module_pass_manager()
     passes.add_sroa_pass()
     passes.add_simplify_cfg_pass()
@@ -41,7 +43,10 @@ def _compile(source: str, machine: Any) -> bytes:
 
 
 def _once(file: Path, build: Callable[[], bytes]) -> bytes:
-    """The file appears whole or not at all. A folder that is full or gone only costs time."""
+    """Read the file, building it first if no other process has.
+
+    The file appears whole or not at all. If the folder is full or gone, the build is not shared.
+    """
     import fcntl
 
     draft = file.with_suffix(".draft")

@@ -1,7 +1,10 @@
 """Emulated GEMMs, straight from the codes.
 
-A product of two codes is exact, and every sum runs in the order of K. The bits therefore depend on
-neither the CPU, the number of threads nor the other rows, as those of a BLAS would.
+A product of two codes is exact, and every sum runs in the order of K. So, unlike with a BLAS, the
+bits of a result do not depend on the CPU, the number of threads or the other rows.
+
+A GEMM has three steps: `panels` decodes each operand into the order in which it will be read,
+`multiply` forms the sums, and `finish` applies the last scales and the bias.
 """
 
 from dataclasses import replace
@@ -10,14 +13,13 @@ import torch
 from torch import Tensor
 
 from bitproof.formats import Format
-from bitproof.quant.cpu import jit
+from bitproof.quant.cpu import LANES, jit
 from bitproof.quant.cpu.codes import decoded, load_codes, of_tile
 from bitproof.quant.cpu.jit import Kernel
 from bitproof.quant.cpu.lanes import (
     F32,
     F64,
     I32,
-    LANES,
     Value,
     Variable,
     constant,
@@ -31,24 +33,30 @@ from bitproof.quant.cpu.matrix import Matrix, Scalars
 from bitproof.quant.cpu.memory import empty
 from bitproof.recipes import Tile
 
-_ROWS = 8  # of the sums that stay in registers
-_PANEL = 32  # columns of those sums
-_DEPTH = 256  # of the left operand's rows that stay in the first-level cache
-_BLOCK = 256  # rows and columns of the product that are one thread's at a time, at most
-_STEPS = 4  # of K in one turn of the inner loop, once there is enough work to repay compiling them
-_LONG = 2**25  # products that are enough
-# E8M0 codes under which a product of two scaled elements is exact, and a long sum finite.
+# The inner loop keeps a tile of the product in registers: _ROWS rows by up to _PANEL columns.
+_ROWS = 8
+_PANEL = 32
+_DEPTH = 256  # elements of K per pass, so that _ROWS rows of the left operand stay in the L1 cache
+_BLOCK = 256  # the most rows and columns of the product that a thread takes at a time
+_UNROLL = 4  # elements of K in one iteration of the unrolled inner loop
+_UNROLL_ABOVE = (
+    2**25
+)  # multiplies; below this, compiling the unrolled loop costs more than it saves
+# Between these E8M0 codes, a product of two scaled elements is exact in float32, and a sum finite.
 _MX_LEAST, _MX_MOST = 127 - 50, 127 + 32
 
 
 def panels(
     codes: Tensor, depth: int, fmt: Format, factors: Tensor | None, tile: Tile, *, left: bool
 ) -> Tensor:
-    """The values, times any factors, as [panels, K * _PANEL]. The last row repeats to fill up.
+    """Decode an operand, multiply it by any `factors`, and pack it into panels of _PANEL rows.
 
-    A panel of the right operand is stored k by k. One of the left is so for each _ROWS rows.
+    The result is [panels, K * _PANEL], and the operand's last row is repeated to fill the last
+    panel. A panel of the right operand is column-major: all its rows at k = 0, then at k = 1, and
+    so on. A panel of the left operand is made of groups of _ROWS rows, each of them column-major.
     """
-    count, padded = -(-len(codes) // _PANEL), depth + -depth % LANES
+    count = -(-len(codes) // _PANEL)
+    padded = depth + -depth % LANES
     out = empty(count, padded * _PANEL, torch.float32)
     factors = None if factors is None else factors.contiguous()
     options = {"fmt": fmt, "tile": tile, "height": _ROWS if left else _PANEL}
@@ -71,12 +79,13 @@ def _interleave(
     for k in loop(0, depth, LANES):
         for half in loop(0, _PANEL, LANES):
             rows = [minimum(panel * _PANEL + half + i, codes.rows - 1) for i in range(LANES)]
-            square = [decoded(load_codes(codes, row, k, fmt.bits), fmt) for row in rows]
+            square = [decoded(load_codes(codes, row, k, fmt.codes_per_byte), fmt) for row in rows]
             if factors:
                 square = [
                     v * of_tile(factors, tile, r, k) for v, r in zip(square, rows, strict=True)
                 ]
-            lines, step = transposed(square), min(height, LANES)
+            lines = transposed(square)
+            step = min(height, LANES)
             for first in range(0, LANES, step):
                 strip = _strip(replace(out, ragged=False), panel * _PANEL + half + first, height)
                 for i, line in enumerate(lines):
@@ -84,7 +93,7 @@ def _interleave(
 
 
 def _strip(panels: Matrix, row: Value, height: int) -> Matrix:
-    """Element k of this row is at [0, k * height], and those of the next rows follow it."""
+    """A view of the panels in which element k of row `row + i` is at [0, k * height + i]."""
     return panels.at(0, row // height * (panels.columns * height // _PANEL) + (row & height - 1))
 
 
@@ -98,10 +107,11 @@ def multiply(
     *,
     right_first: bool = False,
 ) -> Tensor:
-    """Of two `panels`, padded to whole ones. Runs of `width` are summed, and then their sums.
+    """The product of two results of `panels`, with its sides padded to multiples of _PANEL.
 
-    `scales` are [M, runs] and [N, runs]. One multiplies a run's sum, and the other is fused into
-    the addition.
+    Each block of `width` elements along K is summed on its own, and then added to the total.
+    `scales` are [M, blocks] and [N, blocks]. The first to apply multiplies the sum of a block, and
+    the other is fused into its addition to the total.
     """
     total = empty(len(a) * _PANEL, len(b) * _PANEL, torch.float32)
     left = right = None
@@ -109,12 +119,14 @@ def multiply(
         left, right = (
             torch.nn.functional.pad(s.t(), (0, -len(s) % _PANEL)).contiguous() for s in scales
         )
+    # A small product is cut into smaller blocks, so that every thread gets several.
     block = _BLOCK if total.numel() >= 4 * torch.get_num_threads() * _BLOCK**2 else _BLOCK // 2
     down, across = (-(-size // block) for size in total.shape)
+    # Without AVX-512 the registers hold the sums of only 8 columns.
     lanes = _PANEL if "+avx512f" in jit.target()[1] else 8
     width = width or _DEPTH
-    unrolled = total.numel() * depth >= _LONG and depth % _STEPS == width % _STEPS == 0
-    steps = _STEPS if unrolled else 1
+    unrolled = total.numel() * depth >= _UNROLL_ABOVE and depth % _UNROLL == width % _UNROLL == 0
+    steps = _UNROLL if unrolled else 1
     options = {"width": width, "lanes": lanes, "steps": steps, "right_first": right_first}
     sizes = rows, depth, block, across
     _multiply(down * across, 2**10 * depth, a, b, left, right, total, *sizes, **options)
@@ -139,12 +151,15 @@ def _multiply(
     steps: int,
     right_first: bool,
 ) -> None:
-    top, left = item // across * block, (item - item // across * across) * block
-    stride, zero = width * max(_DEPTH // width, 1), constant(0.0, F32, lanes)
+    """Compute one block of the product. `across` is the number of blocks in a row of them."""
+    top = item // across * block
+    left = (item - item // across * across) * block
+    stride = width * max(_DEPTH // width, 1)  # about _DEPTH, in whole blocks of K
+    zero = constant(0.0, F32, lanes)
     for start in loop(0, depth, stride):
         for row in loop(top, minimum(top + block, rows), _ROWS):
             for column in loop(left, minimum(left + block, total.columns), lanes):
-                ours, theirs = _strip(a, row, _ROWS), _strip(b, column, _PANEL)
+                a_rows, b_rows = _strip(a, row, _ROWS), _strip(b, column, _PANEL)
                 sums = [Variable(zero) for _ in range(_ROWS)]
                 with when(start > 0):
                     for i, so_far in enumerate(sums):
@@ -152,7 +167,7 @@ def _multiply(
                 for first in loop(start, minimum(start + stride, depth), width):
                     parts = [Variable(zero) for _ in range(_ROWS)]
                     for k in loop(first, minimum(first + width, depth), steps):
-                        here = ours.at(0, k * _ROWS), theirs.at(0, k * _PANEL)
+                        here = a_rows.at(0, k * _ROWS), b_rows.at(0, k * _PANEL)
                         _add_products(parts, *here, lanes, steps)
                     for i, (so_far, part) in enumerate(zip(sums, parts, strict=True)):
                         if a_scales and b_scales:
@@ -167,16 +182,16 @@ def _multiply(
 
 
 def _add_products(
-    sums: list[Variable], ours: Matrix, theirs: Matrix, lanes: int, steps: int
+    sums: list[Variable], a_rows: Matrix, b_rows: Matrix, lanes: int, steps: int
 ) -> None:
     for k in range(steps):
-        line = theirs.load(0, k * _PANEL, lanes)
+        line = b_rows.load(0, k * _PANEL, lanes)
         if k * _ROWS % LANES == 0:
-            ours.prefetch(0, k * _ROWS)
+            a_rows.prefetch(0, k * _ROWS)
         for at in range(0, lanes, LANES):
-            theirs.prefetch(0, k * _PANEL + at)
+            b_rows.prefetch(0, k * _PANEL + at)
         for i, part in enumerate(sums):
-            part.value = fma(line, ours[0, k * _ROWS + i], part.value, exact_product=True)
+            part.value = fma(line, a_rows[0, k * _ROWS + i], part.value, exact_product=True)
 
 
 def finish(
@@ -186,7 +201,7 @@ def finish(
     bias: Tensor | None,
     dtype: torch.dtype,
 ) -> Tensor:
-    """Without the padding, times a float64 factor for each row and each column, plus the bias."""
+    """Drop the padding, apply a float64 factor for each row and each column, and add the bias."""
     out = empty(*shape, dtype if dtype == torch.bfloat16 else torch.float32)
     down = across = None
     if factors:
@@ -216,8 +231,11 @@ def _finish(
         out[row, column] = product + bias.load(0, column) if bias else product
 
 
-def mx_fits_float32(codes: Tensor, scales: Tensor) -> bool:
-    """Whether every block either has an ordinary scale, or is all zeros under a finite one."""
+def mxfp8_fits_float32(codes: Tensor, scales: Tensor) -> bool:
+    """Whether this MXFP8 operand can be multiplied in float32 with no overflow or underflow.
+
+    Each block must have a scale from _MX_LEAST to _MX_MOST, or be all zeros under a finite scale.
+    """
     extreme = codes.new_zeros(1, 1)
     _find_extreme(*scales.shape, codes.contiguous(), scales.contiguous(), extreme)
     return not extreme

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from llvmlite import ir
 
+from bitproof.quant.cpu import LANES
 from bitproof.quant.cpu.lanes import (
     BUILDER,
     F32,
@@ -13,7 +14,6 @@ from bitproof.quant.cpu.lanes import (
     I8,
     I16,
     I32,
-    LANES,
     Operand,
     Value,
     constant,
@@ -24,10 +24,11 @@ from bitproof.quant.cpu.lanes import (
     where,
 )
 
-INFINITY = 0x7F800000  # as float32 bits. Those of a NaN's magnitude are greater
-MAGNITUDE = 0x7FFFFFFF
-FRACTION = 0x7FFFFF
-_AHEAD = 2048  # bytes. The CPU's own prefetcher stops at the end of each page
+# Bit patterns and masks of a float32.
+INFINITY = 0x7F800000  # the magnitude of any NaN is greater
+MAGNITUDE = 0x7FFFFFFF  # all but the sign
+FRACTION = 0x7FFFFF  # the mantissa field
+_AHEAD = 2048  # bytes to prefetch ahead; the CPU's own prefetcher stops at the end of each page
 _KINDS = {
     torch.uint8: I8,
     torch.int16: I16,
@@ -40,9 +41,10 @@ _KINDS = {
 
 @dataclass(frozen=True)
 class Matrix:
-    """bfloat16 is read and written as float32. The kernel answers for staying inside the rows.
+    """Loads and stores at [row, column], with no bounds check. bfloat16 is seen as float32.
 
-    If rows are `ragged`, no multiple of LANES, then lanes past the end read as 0 and are not kept.
+    A matrix is `ragged` if its width is no multiple of LANES. Lanes past the end of a row are then
+    masked: they load as 0, and are not stored.
     """
 
     address: Value
@@ -55,12 +57,13 @@ class Matrix:
         return self.load(*index, lanes=0)
 
     def __setitem__(self, index: tuple[Operand, Operand], value: Value) -> None:
-        """A scalar, or a vector that starts there."""
+        """Store a scalar, or a vector that starts at the index."""
         if self.dtype == torch.bfloat16:
             bits = value.view(I32)
             nearest = (bits + (bits >> 16 & 1) + 0x7FFF) >> 16
             value = where((bits & MAGNITUDE) > INFINITY, 0x7FC0, nearest)
-        value, pointer = value.to(_KINDS[self.dtype]), self._pointer(*index, value.lanes)
+        value = value.to(_KINDS[self.dtype])
+        pointer = self._pointer(*index, value.lanes)
         if self.ragged and value.lanes:
             arguments = value.ir, pointer, I32(1), self._inside(index[1], value.lanes)
             intrinsic(self._masked("store", value.lanes), ir.VoidType(), *arguments)
@@ -68,7 +71,8 @@ class Matrix:
             BUILDER.get().store(value.ir, pointer, align=1)
 
     def load(self, row: Operand, column: Operand, lanes: int = LANES) -> Value:
-        kind, pointer = vector(_KINDS[self.dtype], lanes), self._pointer(row, column, lanes)
+        kind = vector(_KINDS[self.dtype], lanes)
+        pointer = self._pointer(row, column, lanes)
         if self.ragged and lanes:
             arguments = pointer, I32(1), self._inside(column, lanes), kind(None)
             value = Value(intrinsic(self._masked("load", lanes), kind, *arguments))
@@ -77,19 +81,20 @@ class Matrix:
         return (value.to(I32) << 16).view(F32) if self.dtype == torch.bfloat16 else value
 
     def at(self, row: Operand, column: Operand) -> "Matrix":
-        """With this element as its first, so that a loop need not work out that address again."""
+        """A view that starts at this element, so that a loop computes its address only once."""
         offset = (self.columns * row + column) * self.dtype.itemsize
         return replace(self, address=self.address + offset)
 
     def prefetch(self, row: Operand, column: Operand) -> None:
-        """Asks for the memory a little past this element. It may lie outside the matrix."""
+        """Prefetch the memory a little past this element. That may lie outside the matrix."""
         builder = BUILDER.get()
         start = builder.bitcast(self._pointer(row, column, 0), I8.as_pointer())
         ahead = builder.gep(start, [I32(_AHEAD)])
         intrinsic("llvm.prefetch.p0", ir.VoidType(), ahead, I32(0), I32(3), I32(1))
 
     def _pointer(self, row: Operand, column: Operand, lanes: int) -> Any:
-        builder, kind = BUILDER.get(), _KINDS[self.dtype]
+        builder = BUILDER.get()
+        kind = _KINDS[self.dtype]
         first = builder.inttoptr(self.address.ir, kind.as_pointer())
         element = builder.gep(first, [(self.columns * row + column).ir])
         return builder.bitcast(element, vector(kind, lanes).as_pointer())
@@ -103,4 +108,4 @@ class Matrix:
 
 
 class Scalars(Matrix):
-    """A kernel's annotation for what it never reads as vectors: its width picks no variant."""
+    """Annotates a kernel argument that needs no masked vectors, so its width adds no variant."""

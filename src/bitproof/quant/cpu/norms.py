@@ -3,13 +3,14 @@
 import torch
 from torch import Tensor
 
+from bitproof.quant.cpu import LANES
 from bitproof.quant.cpu.jit import GRAIN, Kernel
-from bitproof.quant.cpu.lanes import F64, LANES, Value, Variable, constant, loop, minimum
+from bitproof.quant.cpu.lanes import F64, Value, Variable, constant, loop, minimum
 from bitproof.quant.cpu.matrix import Matrix, Scalars
 
 
 def squares(flat: Tensor) -> Tensor:
-    """In float64, which holds the square of any float32. There is a sum for each run of GRAIN."""
+    """The sum of squares of each GRAIN elements, in float64, which holds any float32's square."""
     sums = flat.new_empty(1, -(-len(flat) // GRAIN), dtype=torch.float64)
     _squares(sums.shape[1], GRAIN, flat.contiguous().view(1, -1), sums)
     return sums[0]

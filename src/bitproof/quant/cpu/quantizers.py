@@ -4,13 +4,13 @@ import torch
 from torch import Tensor
 
 from bitproof.formats import Format
+from bitproof.quant.cpu import LANES
 from bitproof.quant.cpu.codes import decoded, load_codes, magnitude, of_tile, rounded, store_codes
 from bitproof.quant.cpu.jit import Kernel
 from bitproof.quant.cpu.lanes import (
     F32,
     F64,
     I32,
-    LANES,
     Value,
     Variable,
     constant,
@@ -25,14 +25,16 @@ from bitproof.quant.cpu.memory import empty
 from bitproof.quant.tiles import grid
 from bitproof.recipes import HADAMARD_SIGNS, Tile
 
-_STRIP = 16  # rows, of which a tile that spans them all is reduced in parallel
-_SQUARE = 64  # of a transposition: whole cache lines, on both sides
+_BAND = 16  # rows; a tile that spans all rows is cut into such bands, which threads reduce apart
+_SQUARE = 64  # elements on a side; transposing such squares reads and writes whole cache lines
+_UNROLL_UP_TO = 128  # elements; a wider tile gets a loop, which keeps the compiled code short
 
 
 def operand(x: Tensor, columnwise: bool, rotated: bool) -> Tensor:
     x = x.float() if x.dtype == torch.float16 else x
     if rotated:
-        x, source = empty(len(x) + -len(x) % 16, x.shape[1], torch.bfloat16), x
+        source = x
+        x = empty(len(x) + -len(x) % 16, x.shape[1], torch.bfloat16)
         _hadamard(len(x) // 16, 64 * x.shape[1], source.contiguous(), x)
     return contiguous(x.t() if columnwise else x)
 
@@ -52,15 +54,16 @@ def _transpose(band: Value, x: Matrix, out: Matrix) -> None:
         for column in loop(band * _SQUARE, minimum((band + 1) * _SQUARE, x.columns), LANES):
             for row in loop(top, minimum(top + _SQUARE, x.rows), LANES):
                 square = [x.load(minimum(row + i, x.rows - 1), column) for i in range(LANES)]
+                # Lines past the edge land on the last row. Going backward writes the real one last.
                 for i, line in reversed(list(enumerate(transposed(square)))):
-                    out[minimum(column + i, out.rows - 1), row] = line  # the real last row wins
+                    out[minimum(column + i, out.rows - 1), row] = line
 
 
 @Kernel
 def _hadamard(run: Value, x: Matrix, out: Matrix) -> None:
-    """Down the columns, where each lane is a transform of its own."""
+    """Transform 16 rows down their columns, so that each lane is a transform of its own."""
     for column in loop(0, x.columns, LANES):
-        # By the signs so far, since outputs that begin alike share their partial sums.
+        # Partial sums, keyed by their signs so far: outputs whose signs begin alike share them.
         totals: dict[tuple[int, ...], Value] = {(): constant(0.0, F32, LANES)}
         signs: list[tuple[int, ...]] = [()] * 16
         for i, sign in enumerate(HADAMARD_SIGNS):
@@ -76,9 +79,9 @@ def _hadamard(run: Value, x: Matrix, out: Matrix) -> None:
 
 
 def tile_amax(x: Tensor, tile: Tile, *, skip_nan: bool) -> Tensor:
-    height, width = tile[0] or _STRIP, tile[1]
+    height, width = tile[0] or _BAND, tile[1]
     bits = x.new_empty(grid(x.shape, (height, width)), dtype=torch.int32)
-    whole = bool(width and width <= 128 and x.shape[1] % width == 0)
+    whole = bool(width and width <= _UNROLL_UP_TO and x.shape[1] % width == 0)
     options = {"height": height, "width": width, "unroll": whole, "skip_nan": skip_nan}
     _amax(len(bits), height * x.shape[1], x, bits, **options)
     return (bits if tile[0] or len(bits) == 1 else bits.amax(0, keepdim=True)).view(torch.float32)
@@ -89,7 +92,8 @@ def _amax(
     i: Value, x: Matrix, out: Scalars, *, height: int, width: int, unroll: bool, skip_nan: bool
 ) -> None:
     for j in loop(0, out.columns):
-        top, left = Variable(constant(0, I32, LANES)), j * (width or 0)
+        top = Variable(constant(0, I32, LANES))
+        left = j * (width or 0)
         right = minimum(left + width, x.columns) if width else x.columns
         for row in [i] if height == 1 else loop(i * height, minimum((i + 1) * height, x.rows)):
             unrolled = [left + at for at in range(0, width, LANES)] if unroll else None
@@ -109,9 +113,10 @@ def encode(
     keep_zeros: bool = False,
     packed: bool = True,
 ) -> Tensor:
-    (rows, columns), bits = x.shape, fmt.bits if packed else 8
-    codes = empty(rows, (columns * bits + 7) // 8, torch.uint8)
-    options = {"tile": tile, "fmt": fmt, "bits": bits, "keep_zeros": keep_zeros}
+    rows, columns = x.shape
+    per_byte = fmt.codes_per_byte if packed else 1
+    codes = empty(rows, fmt.packed_bytes(columns) if packed else columns, torch.uint8)
+    options = {"tile": tile, "fmt": fmt, "per_byte": per_byte, "keep_zeros": keep_zeros}
     _encode(rows, columns, x, multiplier.contiguous(), noise, codes, **options)
     return codes
 
@@ -126,7 +131,7 @@ def _encode(
     *,
     tile: Tile,
     fmt: Format,
-    bits: int,
+    per_byte: int,
     keep_zeros: bool,
 ) -> None:
     for column in loop(0, x.columns, LANES):
@@ -135,7 +140,7 @@ def _encode(
         scaled = values * of_tile(multiplier, tile, row, column)
         scaled = where(values.equals(0.0), values, scaled) if keep_zeros else scaled
         codes = rounded(scaled, fmt, noise.load(row, column) if noise else None)
-        store_codes(out, row, column, codes, bits)
+        store_codes(out, row, column, codes, per_byte)
 
 
 def decode(
@@ -146,12 +151,13 @@ def decode(
     tile: Tile,
     *,
     divide: bool = False,
-    second: Tensor | None = None,
+    tensor_factor: Tensor | None = None,
     dtype: torch.dtype = torch.float32,
 ) -> Tensor:
     out = empty(len(codes), columns, dtype if dtype == torch.bfloat16 else torch.float32)
     options = {"tile": tile, "fmt": fmt, "divide": divide}
-    _decode(len(out), columns, codes.contiguous(), factors.contiguous(), second, out, **options)
+    inputs = codes.contiguous(), factors.contiguous(), tensor_factor
+    _decode(len(out), columns, *inputs, out, **options)
     return out.to(dtype)
 
 
@@ -160,7 +166,7 @@ def _decode(
     row: Value,
     codes: Matrix,
     factors: Scalars,
-    second: Scalars | None,
+    tensor_factor: Scalars | None,
     out: Matrix,
     *,
     tile: Tile,
@@ -168,10 +174,12 @@ def _decode(
     divide: bool,
 ) -> None:
     for column in loop(0, out.columns, LANES):
-        values = decoded(load_codes(codes, row, column, fmt.bits), fmt)
+        values = decoded(load_codes(codes, row, column, fmt.codes_per_byte), fmt)
         factor = of_tile(factors, tile, row, column)
         values = values / factor if divide else values * factor
-        out[row, column] = (values.to(F64) * second[0, 0]).to(F32) if second else values
+        if tensor_factor:
+            values = (values.to(F64) * tensor_factor[0, 0]).to(F32)
+        out[row, column] = values
 
 
 def look_up(table: Tensor, codes: Tensor) -> Tensor:

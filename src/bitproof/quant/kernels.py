@@ -1,0 +1,67 @@
+"""Chooses who reads and writes a whole matrix: a CPU kernel, a Triton kernel, or plain torch.
+
+Every choice gives the bits of `plain`. The kernels serve only the formats and specs that are named
+here, so a new format runs on the plain path and needs no kernel.
+"""
+
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from bitproof.formats import E2M1, E4M3, E5M2, Format
+from bitproof.quant import plain
+from bitproof.quant.cpu import LANES
+from bitproof.quant.cpu.loading import why_no_cpu_kernels
+from bitproof.recipes import NVFP4Scaling, Spec
+
+_FP8 = E4M3, E5M2
+_TRACERS = torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY
+_HAS_TRITON = bool(torch.version.cuda and find_spec("triton"))
+
+
+def kernels_know(spec: Spec) -> bool:
+    """Whether the spec is NVFP4, or has E4M3 or E5M2 elements. MX with E2M1, for one, is not."""
+    return isinstance(spec, NVFP4Scaling) or spec.format in _FP8
+
+
+def kernels_for(x: Tensor) -> Any:
+    """The fastest module that has the functions of `plain` and can read x."""
+    if cpu_kernels_can_read(x):
+        from bitproof.quant.cpu import quantizers
+
+        return quantizers
+    if _HAS_TRITON and x.is_cuda and has_memory(x):
+        from bitproof.quant import cuda
+
+        return cuda
+    return plain
+
+
+def kernels_for_format(x: Tensor, fmt: Format) -> Any:
+    """As `kernels_for`, to round x to a format with no scale."""
+    return kernels_for(x) if fmt in (*_FP8, E2M1) else plain
+
+
+def kernels_for_spec(x: Tensor, spec: Spec) -> Any:
+    """As `kernels_for`, to encode or decode x under a spec."""
+    # A kernel applies one scale to a whole vector, so no vector may cross the edge of a tile.
+    holds_whole_vectors = (spec.tile[1] or 0) % LANES == 0
+    return kernels_for(x) if holds_whole_vectors and kernels_know(spec) else plain
+
+
+def cpu_kernels_can_read(x: Tensor) -> bool:
+    """Whether x is in host memory and the CPU kernels work here. The first call loads them."""
+    return x.is_cpu and has_memory(x) and why_no_cpu_kernels() is None
+
+
+def has_memory(x: Tensor) -> bool:
+    """Whether a kernel may read x by its address: it has elements, and nobody is tracing it."""
+    return (
+        not torch.compiler.is_compiling()
+        and type(x) in (Tensor, nn.Parameter)
+        and x.numel() > 0
+        and not (x.is_neg() or torch._C._functorch.is_functorch_wrapped_tensor(x))
+        and not (torch.jit.is_tracing() or any(map(torch._C._get_dispatch_mode, _TRACERS)))
+    )
