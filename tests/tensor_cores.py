@@ -32,7 +32,8 @@ def factors(scale, scaling, rows, depth):
     r, k = np.indices((rows, depth))
     if scaling.name in ("BlockWise1x32", "BlockWise1x16"):
         block = int(scaling.name[-2:])
-        c, tiles_across = k // block, -(-depth // block // 4)
+        c = k // block
+        tiles_across = -(-depth // block // 4)
         tile = r // 128 * tiles_across + c // 4
         return memory[tile * 512 + r % 32 * 16 + r % 128 // 32 * 4 + c % 4]
     return memory[
@@ -55,7 +56,7 @@ def truncating_sum(a, b):
 
 
 def check_as_on_cuda(*arguments, **options):
-    """torch's own rules for shapes, strides and scale layouts on a GPU."""
+    """Apply torch's own rules for shapes, strides and scale layouts on a GPU, with fake tensors."""
 
     def fake(x):
         if isinstance(x, list):
@@ -76,7 +77,8 @@ def scaled_mm(*arguments, output_dtype, **options):
         assert b.dtype == torch.float8_e4m3fn
     operands, after = [], []
     for codes, scales, scalings in ((a, a_scales, a_scaling), (b.t(), b_scales, b_scaling)):
-        x, row_factors = values(codes), np.ones((len(codes), 1))
+        x = values(codes)
+        row_factors = np.ones((len(codes), 1))
         for scale, scaling in zip(scales, scalings, strict=True):
             if scaling.name.startswith("Block"):
                 x = x * factors(scale, scaling, *x.shape)

@@ -1,3 +1,5 @@
+"""`convert` quantizes each linear layer that it can, and gives a reason for each other."""
+
 import pytest
 import torch
 from torch import nn
@@ -41,7 +43,9 @@ def test_every_linear_layer_is_accounted_for():
 
 
 def test_identity_ties_and_hooks_survive():
-    shared, embedding, calls = nn.Linear(8, 8, bias=False), nn.Embedding(8, 8), []
+    shared = nn.Linear(8, 8, bias=False)
+    embedding = nn.Embedding(8, 8)
+    calls = []
     shared.weight = embedding.weight
     shared.register_forward_hook(lambda *_: calls.append(1))
     model = nn.Sequential(embedding, shared, shared)

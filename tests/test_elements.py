@@ -9,7 +9,7 @@ from gfloat import formats
 import bitproof
 from bitproof import oracle
 from bitproof.formats import E2M1, E4M3, E5M2, E8M0
-from bitproof.quant.elements import decode
+from bitproof.quant.elements import code_values, decode
 
 INFO = {
     E4M3: formats.format_info_ocp_e4m3,
@@ -26,6 +26,14 @@ def test_every_code_decodes(fmt):
     np.testing.assert_array_equal(oracle.decode(codes, fmt), want)
     np.testing.assert_array_equal(decode(torch.from_numpy(codes), fmt), want)
     assert fmt.max == INFO[fmt].max
+
+
+@pytest.mark.parametrize("fmt", [E4M3, E5M2, E2M1], ids=repr)
+def test_the_fields_of_a_format_give_its_values(fmt):
+    got = np.array(code_values(fmt))
+    want = np.array([gfloat.decode_float(INFO[fmt], code).fval for code in range(2**fmt.bits)])
+    np.testing.assert_array_equal(got, want)
+    np.testing.assert_array_equal(np.signbit(got[got == 0]), [False, True])
 
 
 @pytest.mark.parametrize("fmt", [E4M3, E5M2, E2M1], ids=repr)

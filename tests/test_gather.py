@@ -1,4 +1,4 @@
-"""Quantized all-gather: the right values of real faults, and any split of any spec."""
+"""A quantized all-gather is right on the inputs of public bugs, and on any split of any spec."""
 
 import random
 
@@ -14,7 +14,7 @@ from bitproof.parallel import all_gather_quantized
 from bitproof.parallel.gather import QuantizedShard, Split
 from bitproof.quant.elements import decode
 from bitproof.quant.ops import flatten
-from bitproof.recipes import RECIPES, FloatScaling, NVFP4Scaling, as_spec, is_stochastic
+from bitproof.recipes import RECIPES, FloatScaling, MXScaling, NVFP4Scaling, as_spec, is_stochastic
 
 
 def same(got, want):
@@ -29,6 +29,7 @@ def constant_shards(values, rows, columns, spec, group=None, **options):
 
 
 def _two_ranks():
+    """The F numbers are those of the planted faults in docs/faults.md."""
     q, whole = constant_shards([1.0, 8.0], 16, 32, "current")  # F15
     assert 1 / q.scales["scale_inv"].item() == pytest.approx(56)
     assert torch.allclose(q.dequantize(), whole)
@@ -36,9 +37,8 @@ def _two_ranks():
     for values in ([torch.nan, 2.0], [2.0, torch.nan]):  # F17
         q, _ = constant_shards(values, 16, 32, FloatScaling(convention="torchao"))
         assert q.scales["scale"].isnan().all()
-        q, whole = constant_shards(
-            values, 16, 32, "current"
-        )  # its amax skips NaN; its codes do not
+        # Under this recipe the amax skips a NaN, and the codes keep it.
+        q, whole = constant_shards(values, 16, 32, "current")
         assert torch.equal(decode(q.codes, E4M3).isnan(), whole.isnan())
 
     q, whole = constant_shards([1.0, 16.0], 32, 64, "mxfp8")  # F18
@@ -51,9 +51,11 @@ def _two_ranks():
 
     with pytest.raises(ValueError, match=r"shards of \[24, 24\] rows cut a block"):
         constant_shards([1.0, 2.0], 24, 32, "nvfp4", columnwise=True)
+    with pytest.raises(ValueError, match=r"shards of \[3, 3\] rows cut a byte"):
+        constant_shards([1.0, 2.0], 3, 32, MXScaling(format="e2m1"), columnwise=True)
 
 
-def test_f15_f17_f18_f20():
+def test_two_ranks_agree_on_scales_and_keep_nan():
     on_ranks(2, _two_ranks)
 
 
@@ -63,14 +65,15 @@ def _tensor_axis():
     return q.scales["scale_inv"].item() * 448, same(q, bitproof.quantize(whole, "current"))
 
 
-def test_f16():
+def test_the_amax_is_shared_along_the_axis_that_splits_the_tensor():
     assert on_ranks(4, _tensor_axis) == [(pytest.approx(8), True)] * 4
 
 
 def _uneven():
     sizes = []
     for rows in (64, 2):
-        whole, split = torch.randn(rows, 16), Split.chunks(rows, dist.group.WORLD)
+        whole = torch.randn(rows, 16)
+        split = Split.chunks(rows, dist.group.WORLD)
         shard = QuantizedShard(
             whole.split(split.rows)[dist.get_rank()], as_spec("current"), False, split
         )
@@ -79,7 +82,7 @@ def _uneven():
     return sizes
 
 
-def test_f19():
+def test_uneven_and_empty_shards_send_payloads_of_one_size():
     assert on_ranks(3, _uneven) == [[22 * 16, 16]] * 3
 
 
@@ -90,10 +93,13 @@ def _any_split():
         *dict.fromkeys(specs),
         NVFP4Scaling(convention="torchao"),
         FloatScaling(tile=(None, 1)),
+        MXScaling(format="e2m1"),
     ]
     for spec in specs * 10:
         columnwise = rng.random() < 0.5
-        unit = 16 if columnwise and spec.format.bits == 4 else 1
+        unit = 1
+        if columnwise:
+            unit = 16 if isinstance(spec, NVFP4Scaling) else spec.format.codes_per_byte
         rows = [unit * rng.choice([0, 1, rng.randrange(200 // unit)]) for _ in range(2)]
         rows.append(rng.choice([0, rng.randrange(200)]))
         whole = torch.randn(sum(rows), rng.randrange(150)) * torch.rand(sum(rows), 1) ** 4

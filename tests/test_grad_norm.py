@@ -100,7 +100,7 @@ def test_a_long_sum_loses_nothing():
 
 @both
 @pytest.mark.parametrize("how", [iter, lambda some: some * 2, lambda some: some[0]])
-def test_f28_a_generator_a_duplicate_or_a_lone_tensor(clip, how):
+def test_a_generator_a_duplicate_or_a_lone_tensor(clip, how):
     made = parameter([3.0, 4.0])
     assert clip(how([made]), 1) == 5
     assert local_grad(made) == pytest.approx([0.6, 0.8])
@@ -142,7 +142,9 @@ def test_clipping_by_a_given_norm():
 
 
 def _faults():
-    rank, world = dist.get_rank(), dist.group.WORLD
+    """The inputs of public bugs. The F numbers are those of the planted faults in docs/faults.md."""
+    rank = dist.get_rank()
+    world = dist.group.WORLD
     tp = init_device_mesh("cpu", (2,), mesh_dim_names=("tp",))
     seen = {}
 
@@ -177,7 +179,7 @@ def _faults():
     return seen
 
 
-def test_f21_to_f27():
+def test_each_element_counts_once_across_shards_replicas_and_stages():
     norms = {"F21": 3, "F22": 13, "F23": 10, "F24": 5, "F25": 5, "F26": 257**0.5, "F27": 500}
     for rank, seen in enumerate(on_ranks(2, _faults)):
         clipped = {"F23": [3 + rank], "F27": [[0.6, 0.8][rank]]}

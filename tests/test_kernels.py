@@ -17,7 +17,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import bitproof
 from bitproof.errors import BadInput
 from bitproof.parallel.norms import local_norm
-from bitproof.quant import gemm, matmul, passes
+from bitproof.quant import gemm, kernels
 from bitproof.quant.cpu import jit, machine, norms, strips
 from bitproof.quant.ops import flatten
 from bitproof.recipes import RECIPES, FloatScaling, MXRule, MXScaling, NVFP4Scaling
@@ -32,11 +32,55 @@ SPECS = [
 
 @contextmanager
 def plain():
+    """Run as if the kernels were not installed, and fail if one is called all the same."""
     with (
-        patch.object(passes, "has_memory", lambda _: False),
-        patch.object(matmul, "has_memory", lambda _: False),
+        patch.object(kernels, "why_no_cpu_kernels", lambda: "turned off"),
+        patch.object(jit.Kernel, "__call__", side_effect=AssertionError("a kernel ran")),
     ):
         yield
+
+
+@pytest.fixture
+def kernels_run(monkeypatch):
+    """The names of the kernels that the test has run so far."""
+    names = set()
+    run = jit.Kernel.__call__
+
+    def noted(kernel, *arguments, **constants):
+        names.add(kernel.body.__name__)
+        run(kernel, *arguments, **constants)
+
+    monkeypatch.setattr(jit.Kernel, "__call__", noted)
+    return names
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_every_recipe_runs_on_the_kernels(name, kernels_run):
+    """Otherwise the tests below would compare the plain path with itself."""
+    for spec in RECIPES[name].specs:
+        kernels_run.clear()
+        q = bitproof.quantize(torch.randn(32, 256), spec)
+        assert ("_quantize" if spec.tile[0] == 1 else "_encode") in kernels_run
+        q.dequantize()
+        gemm(q, q)
+        assert {"_decode", "_multiply"} <= kernels_run
+
+
+def test_casts_and_norms_run_on_the_kernels(kernels_run):
+    bitproof.cast(torch.randn(100), "e2m1")
+    local_norm([torch.randn(100)], 2)
+    assert kernels_run == {"_encode", "_squares"}
+
+
+def test_a_spec_that_the_kernels_do_not_know_takes_the_plain_path(kernels_run):
+    x = torch.randn(32, 256)
+    known = bitproof.quantize(x, "mxfp8")
+    kernels_run.clear()
+    q = bitproof.quantize(x, MXScaling(format="e2m1"))
+    q.dequantize()
+    gemm(q, q)
+    gemm(q, known)
+    assert kernels_run <= {"_look_up"}  # which reads only the E8M0 scales
 
 
 def same(got, want):
@@ -81,10 +125,11 @@ STRIPS = [
 
 @pytest.mark.parametrize("spec", STRIPS, ids=lambda spec: spec.key)
 def test_one_pass_gives_the_plain_scales_for_any_amax(spec):
-    """Each exponent, with mantissas at and beside those where some rule takes its next step."""
+    """The amax takes every exponent, with mantissas at and beside those where a rule rounds up."""
     steps = torch.tensor([0, 0x400000, 0x600000, 0x700000, 0x780000, 0x7FFFFF])
     bits = (torch.arange(256)[:, None, None] << 23) + steps[:, None] + torch.tensor([-1, 0, 1])
-    amax = bits.flatten().clamp(0, 2**31 - 1).int().view(torch.float32)[:-1]  # no whole groups
+    # One is dropped, so that the kernel's last group of strips is not full.
+    amax = bits.flatten().clamp(0, 2**31 - 1).int().view(torch.float32)[:-1]
     x = amax[:, None] * torch.linspace(-1, 0.5, spec.tile[1] or 144)
     assert strips.fits(x, spec)
     for part in (x, x[amax < 1e-36], x[amax < 1e3]):  # NVFP4 depends on the tensor's amax too
@@ -108,7 +153,7 @@ def test_processes_share_compiled_kernels(tmp_path, monkeypatch):
 
 
 def small_integers(*shape):
-    """Their sums are exact in any order, after any of the recipes' scales."""
+    """Values whose sums are exact in any order, under the scales of any recipe."""
     x = torch.randint(-2, 3, shape) * 2.0 ** torch.randint(2, (shape[0], 1))
     x[:, ::16] = 7 * 2.0 ** torch.randint(3, (shape[0], 1))
     return x
@@ -117,7 +162,8 @@ def small_integers(*shape):
 @pytest.mark.parametrize("sizes", [(1, 1, 1), (9, 33, 130), (129, 257, 700)], ids=str)
 @pytest.mark.parametrize("name", RECIPES)
 def test_gemms(name, sizes):
-    (m, n, k), recipe = sizes, RECIPES[name]
+    m, n, k = sizes
+    recipe = RECIPES[name]
     a = bitproof.quantize(small_integers(m, k), recipe.input)
     b = bitproof.quantize(small_integers(n, k), recipe.weight)
     for bias, dtype in ((None, torch.float32), (torch.randn(n), torch.bfloat16)):
@@ -130,7 +176,7 @@ def test_gemms(name, sizes):
 def test_unrolling_changes_no_bit(name, monkeypatch):
     a, b = (bitproof.quantize(torch.randn(rows, 300), name) for rows in (9, 33))
     want = gemm(a, b)
-    monkeypatch.setattr("bitproof.quant.cpu.matmul._LONG", 0)
+    monkeypatch.setattr("bitproof.quant.cpu.matmul._UNROLL_ABOVE", 0)
     same([gemm(a, b)], [want])
 
 
@@ -162,7 +208,8 @@ def test_older_cpus_give_the_same_bits(cpu, monkeypatch):
 
 
 def test_threads_change_no_bit():
-    before, results = torch.get_num_threads(), []
+    before = torch.get_num_threads()
+    results = []
     for threads in (1, 3):
         torch.set_num_threads(threads)
         results.append(everything())
@@ -171,7 +218,8 @@ def test_threads_change_no_bit():
 
 
 def test_python_threads_may_call_at_once():
-    x, spec = torch.randn(512, 512), FloatScaling(tile=(5, 80))  # not compiled yet
+    x = torch.randn(512, 512)
+    spec = FloatScaling(tile=(5, 80))  # no other test compiles a kernel for this tile
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(lambda _: flatten(bitproof.quantize(x, spec)), range(8)))
     with plain():

@@ -91,7 +91,8 @@ def test_zero_centered_gamma_starts_as_the_identity():
 @each_recipe
 @pytest.mark.parametrize("shape", [(0, 40), (2, 0, 40), (40,)])
 def test_empty_batches_and_vectors(recipe, shape):
-    layer, x = bitproof.Linear(40, 24, recipe=recipe), torch.randn(shape, requires_grad=True)
+    layer = bitproof.Linear(40, 24, recipe=recipe)
+    x = torch.randn(shape, requires_grad=True)
     y = layer(x)
     y.sum().backward()
     assert (y.shape, x.grad.shape) == ((*shape[:-1], 24), shape)
@@ -151,7 +152,8 @@ def test_built_on_the_meta_device():
 
 @each_recipe
 def test_a_pickled_layer_carries_on(recipe):
-    layer, file = bitproof.Linear(40, 24, recipe=recipe), io.BytesIO()
+    layer = bitproof.Linear(40, 24, recipe=recipe)
+    file = io.BytesIO()
     steps(layer, layer)
     layer.zero_grad()
     torch.save(layer, file)

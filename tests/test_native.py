@@ -14,7 +14,7 @@ import bitproof
 from bitproof.formats import E5M2
 from bitproof.quant import Quantized, native
 from bitproof.quant.matmul import emulate
-from bitproof.recipes import RECIPES, FloatScaling
+from bitproof.recipes import RECIPES, FloatScaling, MXScaling
 
 pytestmark = pytest.mark.skipif(not hasattr(F, "scaled_mm"), reason="torch is older than 2.10")
 
@@ -101,6 +101,7 @@ def test_fake_cuda_operands_stay_on_the_device(name):
 def test_what_each_gpu_runs_natively(capability, cuda, recipes, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
     monkeypatch.setattr(torch.version, "cuda", cuda)
+    assert not native.supports(MXScaling(), MXScaling(format="e2m1"), torch.device("cuda"))
     gpu, cpu = torch.device("cuda"), torch.device("cpu")
     assert [n for n, r in RECIPES.items() if native.supports_recipe(r, gpu)] == recipes.split()
     assert not any(native.supports_recipe(recipe, cpu) for recipe in RECIPES.values())
@@ -108,6 +109,7 @@ def test_what_each_gpu_runs_natively(capability, cuda, recipes, monkeypatch):
         FloatScaling(format=E5M2),
         RECIPES["block"].weight,
         FloatScaling(tile=(1, 8)),
+        MXScaling(format="e2m1"),
     ):
         assert not native.supports(no_kernel, no_kernel, gpu)
 

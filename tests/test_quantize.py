@@ -29,7 +29,8 @@ from bitproof.recipes import (
     spec_from_key,
 )
 
-fp8, conventions = st.sampled_from([E4M3, E5M2]), st.sampled_from(["te", "torchao"])
+fp8 = st.sampled_from([E4M3, E5M2])
+conventions = st.sampled_from(["te", "torchao"])
 specs = st.one_of(
     st.builds(
         FloatScaling,
@@ -43,7 +44,7 @@ specs = st.one_of(
     st.builds(DelayedScaling, format=fp8),
     st.builds(
         MXScaling,
-        format=fp8,
+        format=st.sampled_from([E4M3, E5M2, E2M1]),
         rule=st.sampled_from(["rceil", "floor", "ceil", "even"]),
         on_inf=st.sampled_from(["nan", "saturate"]),
     ),
@@ -92,7 +93,8 @@ def test_codes_are_packed_bytes():
 
 
 def test_stochastic_rounding_follows_torch_seed():
-    x, spec = torch.randn(64, 64), RECIPES["nvfp4"].grad_output
+    x = torch.randn(64, 64)
+    spec = RECIPES["nvfp4"].grad_output
     codes = []
     for seed in (1, 1, 2):
         torch.manual_seed(seed)
@@ -117,7 +119,7 @@ def test_extreme_scales_that_cancel_give_an_ordinary_product(name):
 def test_fma_rounds_once():
     a, b, c = np.float32([1 + 2.0**-12]), np.float32([1 + 2.0**-12]), np.float32([2.0**-80])
     assert Fraction(float(a[0])) ** 2 == 1 + Fraction(1, 2**11) + Fraction(1, 2**24)  # a tie
-    want = 1 + 2.0**-11 + 2.0**-23  # which c breaks, though float64 loses it
+    want = 1 + 2.0**-11 + 2.0**-23  # c breaks the tie, though a float64 sum would lose it
     assert fma(a, b, c).item() == matmul.fma(*map(torch.from_numpy, (a, b, c))).item() == want
 
 
@@ -130,7 +132,8 @@ def test_fma_rounds_once():
         (lambda: bitproof.quantize(torch.ones(2), "block", scale=2), "only delayed"),
         (lambda: bitproof.cast(torch.ones(2), "e8m0"), "unknown element format"),
         (lambda: MXScaling(rule="round"), "unknown rule 'round'"),
-        (lambda: MXScaling(format=E2M1), "needs E4M3 or E5M2"),
+        (lambda: FloatScaling(format=E2M1), "needs E4M3 or E5M2"),
+        (lambda: DelayedScaling(format=E2M1), "needs E4M3 or E5M2"),
         (lambda: FloatScaling(tile=(0, 128)), "tile must be"),
         (lambda: FloatScaling(pow2="no"), "must be a bool"),
         (lambda: NVFP4Scaling(tile=(1, 32)), "1x16 or 16x16"),

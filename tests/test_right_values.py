@@ -1,4 +1,4 @@
-"""The trigger of each of these public bugs gives the right value, in the runtime and the oracle."""
+"""The runtime and the oracle give the right value on the input that showed each public bug."""
 
 from dataclasses import replace
 
@@ -28,7 +28,7 @@ def quantize(request):
     return run
 
 
-def test_f01_amax_is_a_magnitude(quantize):
+def test_amax_is_a_magnitude(quantize):
     """NVIDIA/TransformerEngine#534"""
     x = torch.ones(16, 16)
     x[3, 5] = -8
@@ -37,7 +37,7 @@ def test_f01_amax_is_a_magnitude(quantize):
     assert (q.values()[3, 5], q.dequantize()[3, 5]) == (-448, -8)
 
 
-def test_f02_tiny_amax_gives_a_finite_scale(quantize):
+def test_tiny_amax_gives_a_finite_scale(quantize):
     """NVIDIA/TransformerEngine#786"""
     x = torch.zeros(16, 16)
     x[0, 0] = 2.0**-122
@@ -46,7 +46,7 @@ def test_f02_tiny_amax_gives_a_finite_scale(quantize):
     assert q.dequantize().ravel().tolist() == [2.0**-122] + [0] * 255
 
 
-def test_f03_e8m0_ends_decode():
+def test_e8m0_ends_decode():
     """NVIDIA/TransformerEngine#3262"""
     codes = bitproof.cast(torch.full((3, 32), 2.0), E4M3)
     scales = {"scale_e8m0": torch.tensor([[0], [127], [255]], dtype=torch.uint8)}
@@ -55,7 +55,7 @@ def test_f03_e8m0_ends_decode():
         np.testing.assert_array_equal(values, np.repeat([[2.0**-126], [2], [np.nan]], 32, axis=1))
 
 
-def test_f04_e8m0_reciprocal_at_the_ends(quantize):
+def test_e8m0_reciprocal_at_the_ends(quantize):
     """NVIDIA/TransformerEngine#2647"""
     q = quantize(torch.full((1, 32), 2.0**-120), "mxfp8")
     assert q.scales["scale_e8m0"] == 0
@@ -66,7 +66,7 @@ def test_f04_e8m0_reciprocal_at_the_ends(quantize):
 
 
 @pytest.mark.parametrize("columnwise", [False, True])
-def test_f05_nan_marks_its_block(quantize, columnwise):
+def test_nan_marks_its_block(quantize, columnwise):
     """NVIDIA/TransformerEngine#3550"""
     x = torch.ones(32, 96, dtype=torch.bfloat16)
     x[:, 32:64].fill_diagonal_(torch.nan)
@@ -76,13 +76,13 @@ def test_f05_nan_marks_its_block(quantize, columnwise):
     assert (np.delete(q.dequantize(), np.s_[32:64], axis=1) == 1).all()
 
 
-def test_f06_one_rounding(quantize):
+def test_one_rounding(quantize):
     """pytorch/ao#904"""
     x = torch.tensor([3.0, 1.015625], dtype=torch.bfloat16)
     assert quantize(x, "current").values().tolist() == [[448, 144]]
 
 
-def test_f06_and_f10_compiled():
+def test_one_rounding_and_saturation_survive_compiling():
     @torch.compile(fullgraph=True)
     def compiled(x, large):
         return bitproof.quantize(x, "current").values(), bitproof.cast(large, E4M3)
@@ -93,7 +93,7 @@ def test_f06_and_f10_compiled():
     assert codes.view(torch.float8_e4m3fn).tolist() == [448, 448, 448, -448]
 
 
-def test_f07_round_up_sees_a_small_excess(quantize):
+def test_round_up_sees_a_small_excess(quantize):
     """pytorch/ao#4725"""
     x = torch.zeros(1, 32)
     x[0, 0] = (448 + 4 * 2.0**-15) * 2.0**-20
@@ -103,7 +103,7 @@ def test_f07_round_up_sees_a_small_excess(quantize):
 
 @pytest.mark.parametrize("convention", ["te", "torchao"])
 @pytest.mark.parametrize("value", [0.001, 0])
-def test_f08_zero_blocks_have_no_nan_scale(quantize, value, convention):
+def test_zero_blocks_have_no_nan_scale(quantize, value, convention):
     """NVIDIA/Model-Optimizer#1397"""
     x = torch.zeros(2, 32)
     x[0, 0] = value
@@ -112,7 +112,7 @@ def test_f08_zero_blocks_have_no_nan_scale(quantize, value, convention):
     assert (q.dequantize().ravel()[1:] == 0).all()
 
 
-def test_f09_stochastic_rounding_goes_up_too():
+def test_stochastic_rounding_goes_up_too():
     """uxlfoundation/oneDNN#2903"""
     codes = bitproof.cast(torch.full((65536,), 1.03125), E4M3, stochastic=True)
     values = codes.view(torch.float8_e4m3fn).float()
@@ -120,7 +120,7 @@ def test_f09_stochastic_rounding_goes_up_too():
     assert (values == 1.125).float().mean() == pytest.approx(0.25, abs=0.01)
 
 
-def test_f10_overflow_saturates():
+def test_overflow_saturates():
     """pytorch/pytorch#178817"""
     x = torch.tensor([448.0, 465, 1000, -1000])
     for codes in (bitproof.cast(x, E4M3).numpy(), oracle.cast(x.numpy(), E4M3)):
@@ -128,7 +128,7 @@ def test_f10_overflow_saturates():
 
 
 @pytest.mark.parametrize("litter", [0x7F, 0x00])
-def test_f11_scale_padding_is_zero(litter):
+def test_scale_padding_is_zero(litter):
     """vllm-project/vllm#38148"""
     used = [torch.full((512,), litter, dtype=torch.uint8) for _ in range(256)]
     del used
@@ -139,7 +139,7 @@ def test_f11_scale_padding_is_zero(litter):
     assert torch.equal(gemm(x, w), torch.full((3, 128), 64.0))
 
 
-def test_f12_scales_are_transposed_not_reshaped():
+def test_scales_are_transposed_not_reshaped():
     """ROCm/aiter#4506"""
     groups = torch.tensor([[1.0, 2, 4], [8, 16, 32]])
     x = groups.repeat_interleave(128, dim=1)
@@ -152,7 +152,7 @@ def test_f12_scales_are_transposed_not_reshaped():
 
 
 @pytest.mark.parametrize("recipe", [name for name in RECIPES if name != "delayed"])
-def test_f13_an_update_reaches_the_next_step(recipe):
+def test_an_update_reaches_the_next_step(recipe):
     """NVIDIA-NeMo/Automodel#3606. Delayed scaling would rightly saturate the doubled weight."""
     layer, fresh = (bitproof.Linear(32, 32, bias=False, recipe=recipe) for _ in range(2))
     torch.nn.init.ones_(layer.weight)
@@ -166,7 +166,7 @@ def test_f13_an_update_reaches_the_next_step(recipe):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_f14_recompute_adds_no_history(reentrant):
+def test_recompute_adds_no_history(reentrant):
     """NVIDIA/TransformerEngine#1723"""
     recipe = Recipe("delayed", *[DelayedScaling(history_len=4)] * 3)
     plain, replayed = (bitproof.Linear(32, 32, recipe=recipe) for _ in range(2))

@@ -68,7 +68,8 @@ def test_delayed_scales_are_shared():
 
 
 def _two_dimensions():
-    mesh, states = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp")), []
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    states = []
     for quantized_gather in (True, False):
         model = model_of("nvfp4")
         for up, down in model:
@@ -87,16 +88,20 @@ def test_fsdp_with_tensor_parallelism():
 
 
 def _against_one_process():
-    """Small integers, which every recipe keeps: the split layers must equal the plain ones."""
-    mesh, plain = init_device_mesh("cpu", (2,)), nn.Sequential(nn.Linear(4, 6), nn.Linear(6, 4))
+    """Small integers survive quantization, so the split layers must equal the plain ones."""
+    mesh = init_device_mesh("cpu", (2,))
+    plain = nn.Sequential(nn.Linear(4, 6), nn.Linear(6, 4))
     for parameter in plain.parameters():
         parameter.data.random_(-1, 2)
-    split, x = copy.deepcopy(plain), torch.randint(-1, 2, (3, 2, 4)).float()
+    split = copy.deepcopy(plain)
+    x = torch.randint(-1, 2, (3, 2, 4)).float()
     bitproof.convert(split, "mxfp8")
-    column_parallel(split[0], mesh), row_parallel(split[1], mesh)
+    column_parallel(split[0], mesh)
+    row_parallel(split[1], mesh)
     y, want = split(x.chunk(2)[dist.get_rank()]), plain(x)
     assert_same(y, want.chunk(2)[dist.get_rank()])
-    y.sum().backward(), want.sum().backward()
+    y.sum().backward()
+    want.sum().backward()
     for ours, theirs in zip(split.parameters(), plain.parameters(), strict=True):
         assert_same(ours.grad.full_tensor(), theirs.grad)
 

@@ -21,8 +21,8 @@ x[3], x[5, 7], x[40, 150], x[9, :20] = 0, torch.nan, -torch.inf, 1e-41
 for spec in specs:
     for matrix, columnwise in (x, False), (x.nan_to_num(1, 1, 1).bfloat16(), True):
         results = []
-        for passes in (cuda, plain):
-            quantizers.passes_for = lambda *_: passes
+        for kernels in (cuda, plain):
+            quantizers.kernels_for = quantizers.kernels_for_spec = lambda *_: kernels
             torch.manual_seed(0)
             results.append(quantizers.quantize_matrix(matrix, spec, columnwise, None))
         for got, want in zip(*results, strict=True):

@@ -7,15 +7,19 @@ from bitproof.errors import unknown
 
 @dataclass(frozen=True, repr=False)
 class Format:
-    """A small floating-point format. A code is the bit pattern of one value."""
+    """A small floating-point format. A code is the bit pattern of one value.
+
+    An element format has a sign bit, then the exponent, then the mantissa, and it has subnormals.
+    Any code above that of `max` is infinity if its mantissa is zero, and NaN otherwise.
+    """
 
     name: str
     bits: int
     mantissa_bits: int
     emin: int  # exponent of the smallest normal value
     emax: int  # exponent of the largest finite value
-    max: float
-    nan_code: int | None
+    max: float  # the largest finite value
+    nan_code: int | None  # None if the format has no NaN
     # How codes are packed: this many neighbours in a row share a byte, the first in the low bits.
     codes_per_byte: int = field(default=1, compare=False)
 
@@ -32,13 +36,14 @@ E5M2 = Format("e5m2", bits=8, mantissa_bits=2, emin=-14, emax=15, max=57344.0, n
 E2M1 = Format(
     "e2m1", bits=4, mantissa_bits=1, emin=0, emax=2, max=6.0, nan_code=None, codes_per_byte=2
 )
-# Only scales use this one. It has unsigned powers of two, and no zero.
+# Only scales use this format. Its values are unsigned powers of two, and it has no zero.
 E8M0 = Format("e8m0", bits=8, mantissa_bits=0, emin=-127, emax=127, max=2.0**127, nan_code=0xFF)
 
 ELEMENT_FORMATS = {fmt.name: fmt for fmt in (E4M3, E5M2, E2M1)}
 
 
 def element_format(fmt: Format | str) -> Format:
+    """The element format of this name. A `Format` is checked in the same way."""
     name = fmt.name if isinstance(fmt, Format) else fmt
     if name not in ELEMENT_FORMATS:
         raise unknown("element format", name, ELEMENT_FORMATS)

@@ -13,7 +13,7 @@ from typing import Any, ClassVar, Literal, get_args, get_origin
 from bitproof.errors import BadInput, unknown
 from bitproof.formats import E2M1, E4M3, E5M2, E8M0, Format, element_format
 
-# Rows and columns that share one scale. None spans the whole dimension.
+# The rows and columns of the elements that share one scale. None spans the whole dimension.
 Tile = tuple[int | None, int | None]
 # Whose order of operations and whose edge cases apply: Transformer Engine's kernels, or torchao's.
 Convention = Literal["te", "torchao"]
@@ -103,8 +103,9 @@ class FloatScaling(_Spec):
     format: Format = E4M3
     tile: Tile = (None, None)
     pow2: bool = False  # round the scale down to a power of two
-    epsilon: float = 0.0  # floor on the amax
-    max_scale: Literal["float32", "input"] = "float32"  # whose maximum replaces an infinite scale
+    epsilon: float = 0.0  # a smaller amax is raised to this
+    # A scale that overflows is replaced by the largest value of float32, or of the input's dtype.
+    max_scale: Literal["float32", "input"] = "float32"
     convention: Convention = "te"
 
     def __post_init__(self) -> None:
@@ -126,8 +127,8 @@ class DelayedScaling(_Spec):
     kind: ClassVar[str] = "delayed"
     tile: ClassVar[Tile] = (None, None)
     format: Format = E4M3
-    margin: int = 0  # bits of headroom
-    history_len: int = 1024
+    margin: int = 0  # bits of headroom: the scale is divided by 2^margin
+    history_len: int = 1024  # steps
     algo: Literal["max", "most_recent"] = "max"
 
     def __post_init__(self) -> None:
@@ -165,7 +166,7 @@ class NVFP4Scaling(_Spec):
     format: ClassVar[Format] = E2M1
     tile: Tile = (1, 16)
     hadamard: bool = False  # applies to the columnwise copy only
-    stochastic: bool = False
+    stochastic: bool = False  # round the elements at random, and not to nearest
     convention: Convention = "te"
 
     def __post_init__(self) -> None:
@@ -202,7 +203,7 @@ def transposes(spec: Spec) -> bool:
 
 
 def skips_nan(spec: Spec) -> bool:
-    """Whether an amax leaves NaN out."""
+    """Whether the amax of a tile ignores any NaN in it."""
     return not isinstance(spec, MXScaling) and getattr(spec, "convention", "te") == "te"
 
 
@@ -212,16 +213,19 @@ def is_stochastic(spec: Spec) -> bool:
 
 @dataclass(frozen=True)
 class Recipe:
-    """The specs of a linear layer. Each operand enters two GEMMs: rowwise, then columnwise.
+    """The specs of a linear layer's three operands.
 
-    fprop = input @ weight, dgrad = grad_output @ weight, wgrad = grad_output @ input.
+    The GEMMs are fprop = input @ weight^T, dgrad = grad_output @ weight, and
+    wgrad = grad_output^T @ input. Each operand enters one as its rowwise copy, and another as its
+    columnwise copy.
     """
 
     name: str
     input: Spec
     weight: Spec
     grad_output: Spec
-    # LayerNormLinear quantizes the float32 norm unrounded, unless it has to return it.
+    # If set, LayerNormLinear quantizes the norm's float32 output without first rounding it to the
+    # activation dtype, unless the layer also returns that output.
     fused_norm: bool = False
 
     def __post_init__(self) -> None:
@@ -231,7 +235,8 @@ class Recipe:
         )
         _require(
             rotates(self.input) == rotates(self.grad_output) and not rotates(self.weight),
-            "the Hadamard transform cancels only if input and grad_output have it and weight not",
+            "the Hadamard transform must be on both input and grad_output or on neither, and never "
+            "on weight: otherwise it does not cancel",
         )
 
     @property

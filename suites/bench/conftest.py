@@ -9,18 +9,17 @@ from bitproof.harness.plan import param
 @pytest.hookimpl(tryfirst=True)
 def pytest_generate_tests(metafunc):
     plan = metafunc.config.stash[PLAN]
-    ours = [(s, recipe) for s, recipe in plan.offered if s.name == "bitproof"]
+    ours = [(backend, recipe) for backend, recipe in plan.offered if backend.name == "bitproof"]
     if "recipe" in metafunc.fixturenames:
-        rows = [param(s, r, backend=s.name, recipe=r.name) for s, r in ours]
+        rows = [param(b, recipe, backend=b.name, recipe=recipe.name) for b, recipe in ours]
         metafunc.parametrize(["backend", "recipe"], rows)
     else:
-        metafunc.parametrize(
-            "backend", [param(s, backend=s.name, recipe=None) for s, _ in ours[:1]]
-        )
+        rows = [param(backend, backend=backend.name, recipe=None) for backend, _ in ours[:1]]
+        metafunc.parametrize("backend", rows)
 
 
 @pytest.fixture
 def peers(request):
-    """Each other backend that offers a recipe, with its own definition of it."""
+    """Given a recipe's name, each other backend that offers it, with its own definition of it."""
     offered = request.config.stash[PLAN].offered
-    return lambda name: [(s, r) for s, r in offered if s.name != "bitproof" and r.name == name]
+    return lambda name: [(b, r) for b, r in offered if b.name != "bitproof" and r.name == name]

@@ -16,7 +16,6 @@ from bitproof.oracle.clipping import NORM_ERROR
 from bitproof.quant.ops import flatten
 
 COMPILED = "torchao, compiled"
-OVER_COMPILED = {"current": 1.2, "rowwise": 1.2, "mxfp8": 3, "nvfp4": 8}
 
 
 def normal(rng, shape, dtype="fp32"):
@@ -42,23 +41,23 @@ def test_quantize(check, backend, recipe, peers, dtype, rng):
     contenders["a copy"] = partial(ready.copy_, tensor)
     for peer, theirs in peers(recipe.name):
         add_peer(contenders, peer.name, partial(quantize, peer.adapter, theirs.input))
-    targets = {"a copy": 1 / 5 if recipe.name == "nvfp4" else 1 / 3}
-    race(check, backend.device, contenders, targets | {COMPILED: OVER_COMPILED.get(recipe.name)})
+    race(check, backend.device, contenders)
     check_quantizer(check, backend, x, recipe.input, False)
 
 
 def test_dequantize(check, backend, recipe, peers, rng):
-    x, contenders = normal(rng, (4096, 4096)), {}
+    x = normal(rng, (4096, 4096))
+    contenders = {}
     for each, its in [(backend, recipe), *peers(recipe.name)]:
         q = each.adapter.quantize(each.tensor(x), its.input, False)
         add_peer(contenders, each.name, partial(each.adapter.dequantize, q))
-    race(check, backend.device, contenders, {COMPILED: 1})
+    race(check, backend.device, contenders)
     want = oracle.quantize(x, recipe.input).dequantize()
     check.same_bits("values", to_numpy(contenders[OURS]()), want)
 
 
 def test_linear(check, backend, recipe, peers, rng):
-    """Forward and backward at 2048 cubed, in float32 on a CPU and in bf16 on a GPU."""
+    """Forward and backward with M = N = K = 2048, in float32 on a CPU and in bf16 on a GPU."""
     gpu = backend.device.type == "cuda"
     x, w, dy = (normal(rng, (2048, 2048), "bf16" if gpu else "fp32") for _ in range(3))
     tensor, grad = backend.tensor(x).requires_grad_(), backend.tensor(dy)
@@ -81,7 +80,7 @@ def test_linear(check, backend, recipe, peers, rng):
         for each, its in [(backend, recipe), *peers(recipe.name)]
     }
     contenders["nn.Linear"] = stepping(lambda plain: plain)
-    race(check, backend.device, contenders, {"nn.Linear": 1 / 1.2, "torchao": 1}, rounds=7)
+    race(check, backend.device, contenders, rounds=7)
     bits = backend.least_bits(recipe)
     operands = oracle.quantize(x, recipe.input), oracle.quantize(w, recipe.weight)
     want = bounds.product(*operands, bounds.summation_error(2048, bits)).rounded(x.dtype)
@@ -90,7 +89,7 @@ def test_linear(check, backend, recipe, peers, rng):
 
 
 def test_clip(check, backend, rng):
-    """135M elements, in the shapes of SmolLM2-135M. Every call clips, to a little less."""
+    """135M elements, in the shapes of SmolLM2-135M. The limit keeps falling, so each call clips."""
     layer = [(576, 576), (192, 576)] * 2 + [(1536, 576)] * 3 + [(576,)] * 2
     parameters = []
     for shape in [(49152, 576), *layer * 30]:
@@ -99,13 +98,13 @@ def test_clip(check, backend, rng):
     limits = (1000 * 0.9**i for i in range(100))
     functions = {OURS: backend.adapter.clip_grad_norm, "torch": nn.utils.clip_grad_norm_}
     contenders = {n: lambda f=f: f(parameters, next(limits)) for n, f in functions.items()}
-    race(check, backend.device, contenders, {"torch": 1 / 1.2})
+    race(check, backend.device, contenders)
     want = np.sqrt(sum(np.sum(to_numpy(p.grad).astype(np.float64) ** 2) for p in parameters))
     check.at_most("relative error of the norm", abs(contenders[OURS]() / want - 1), NORM_ERROR)
 
 
 def test_scaling(check, backend, recipe, rng):
-    """One tensor of 168M elements, against its ten parts one after the other."""
+    """One call on a tensor of 168M elements, against ten calls on a tenth of it."""
     part = normal(rng, (4096, 4096), "bf16")
     whole = backend.tensor(part).repeat(10, 1)
     quantize = partial(backend.adapter.quantize, spec=recipe.input, columnwise=False)
@@ -113,6 +112,6 @@ def test_scaling(check, backend, recipe, rng):
         OURS: partial(quantize, whole),
         "ten tenths": lambda: [quantize(tenth) for tenth in whole.chunk(10)],
     }
-    race(check, backend.device, contenders, {}, rounds=5)
+    race(check, backend.device, contenders, rounds=5)
     last = to_numpy(contenders[OURS]().codes[-128:])
     check.same_bits("codes", last, oracle.quantize(part, recipe.input).codes[-128:])

@@ -10,7 +10,8 @@ from bitproof.backends import Unsupported
 from bitproof.judge.check import Mismatch
 from bitproof.train.state import SUMMARY, Summary
 
-ROUNDS, STEPS = 2, 3  # the first step of a run is not timed
+ROUNDS = 2  # runs of each contender, in turns
+STEPS = 3  # in each run; the first is not timed
 
 
 def train(config, device, *flags):
@@ -30,7 +31,8 @@ def test_training_step(check, backend, peers, options, tmp_path):
     if "transformer_engine" in flags:
         flags["transformer_engine"].append("--no-fp8-enable-fsdp-float8-all-gather")
     flags["float32"] = ["--no-fp8", "--no-bf16"]
-    times, runs = {name: [] for name in flags}, {}
+    times = {name: [] for name in flags}
+    runs = {}
     for _ in range(ROUNDS):
         for name in flags:
             runs[name] = train(config, backend.device.type, *flags[name])
@@ -39,6 +41,6 @@ def test_training_step(check, backend, peers, options, tmp_path):
         name: f"first call {run.steps[0].seconds:.2f} s, peak {run.peak_memory / 2**20:.0f} MiB"
         for name, run in runs.items()
     }
-    record(check, backend.device, times, facts, {"torchao": 1.5, "float32": 1 / 1.2})
+    record(check, times, facts)
     uses = runs[OURS].layers.values()
     check.at_most("layers that were not quantized", sum(use.forward != 1 for use in uses), 2)

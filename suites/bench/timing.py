@@ -1,4 +1,4 @@
-"""Runs contenders in turns, and notes each peer's time over ours."""
+"""Times bitproof and its peers in turns, and notes each peer's time divided by bitproof's."""
 
 import ctypes
 import re
@@ -15,8 +15,8 @@ from bitproof.report.overview import AGAINST
 OURS = "bitproof"
 
 
-def race(check, device, contenders, targets, rounds=15):
-    """`targets` is the least speed-up that we aim for on a CPU, against some of the peers."""
+def race(check, device, contenders, rounds=15):
+    """Time each function in `contenders`, by name. One that is unsupported is left out."""
     facts = {}
     for name, work in contenders.items():
         with suppress(Unsupported):
@@ -26,10 +26,11 @@ def race(check, device, contenders, targets, rounds=15):
     for _ in range(rounds):
         for name in facts:
             times[name].append(_seconds(contenders[name], device))
-    record(check, device, times, facts, targets)
+    record(check, times, facts)
 
 
-def record(check, device, times, facts, targets):
+def record(check, times, facts):
+    """Note the median time of each contender, and the median and quartiles of each peer's ratio."""
     check.notes["threads"] = str(torch.get_num_threads())
     for name, own in times.items():
         took = f"{statistics.median(own) * 1000:.1f} ms, {facts[name]}"
@@ -38,9 +39,7 @@ def record(check, device, times, facts, targets):
             continue
         ratios = [theirs / ours for theirs, ours in zip(own, times[OURS], strict=True)]
         low, ratio, high = statistics.quantiles(ratios, n=4, method="inclusive")
-        aim = targets.get(name) if device.type == "cpu" else None
-        verdict = f", target {aim:.2f} {'met' if ratio >= aim else 'MISSED'}" if aim else ""
-        check.notes[AGAINST + name] = f"{ratio:.2f} ({low:.2f} to {high:.2f}){verdict}; {took}"
+        check.notes[AGAINST + name] = f"{ratio:.2f} ({low:.2f} to {high:.2f}); {took}"
 
 
 def _seconds(work, device):

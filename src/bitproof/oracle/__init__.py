@@ -1,4 +1,8 @@
-"""What the right bits are, in NumPy. Shares only `formats` and `recipes` with the runtime."""
+"""Computes the right bits in NumPy. It shares only `formats` and `recipes` with the runtime.
+
+The bits must not depend on the version of NumPy. Before NumPy 2, a Python number and a float32
+scalar give a float64, so arithmetic on scalars names its type, as in `f32(1) / scale`.
+"""
 
 from bitproof.oracle.delayed import DelayedState
 from bitproof.oracle.elements import BF16, Array, cast, decode, neighbours, pack, unpack

@@ -34,17 +34,18 @@ class Estimate:
     slack: Array
 
     def rounded(self, dtype: DTypeLike) -> "Estimate":
-        """After one more rounding to nearest: half a unit in the last place."""
+        """The estimate after a rounding to `dtype`, which adds half a unit in the last place."""
         info = ml_dtypes.finfo(dtype)
         size = np.maximum(np.abs(self.value) + self.slack, float(info.smallest_normal))
         return Estimate(self.value, self.slack + np.ldexp(1.0, np.frexp(size)[1] - info.nmant - 2))
 
     def plus(self, bias: Array) -> "Estimate":
+        """The estimate after the bias is added in float32."""
         return Estimate(self.value + bias.astype(np.float64), self.slack).rounded(np.float32)
 
 
 def summation_error(terms: int, accumulator_bits: int) -> float:
-    """Of a scaled sum in any order, relative to the sum of the terms' magnitudes.
+    """The most that a scaled sum in any order can err, relative to the sum of its terms' sizes.
 
     Each addition may lose a whole unit in the last place, since tensor cores truncate.
     """
@@ -52,22 +53,31 @@ def summation_error(terms: int, accumulator_bits: int) -> float:
 
 
 def product(left: QuantizedArray, right: QuantizedArray, relative_error: float) -> Estimate:
+    """left @ right^T, with a tolerance of `relative_error` times |left| @ |right|^T."""
     a, b = left.exact(), right.exact()
     return Estimate(a @ b.T, relative_error * (np.abs(a) @ np.abs(b).T))
 
 
 def column_sum(x: Array) -> Estimate:
+    """The sum of each column, with the tolerance of a float32 sum in any order."""
     x = x.astype(np.float64)
     return Estimate(x.sum(axis=0), summation_error(len(x), FLOAT32_BITS) * np.abs(x).sum(axis=0))
 
 
 def hoeffding(squared_ranges: Array | float, comparisons: int) -> Array:
-    """How far a sum of independent bounded terms may be from its mean, at FALSE_ALARM overall."""
+    """How far a sum of independent bounded terms may be from its mean, by Hoeffding's inequality.
+
+    The chance that any of `comparisons` such sums is farther away is at most FALSE_ALARM.
+    """
     return np.sqrt(np.asarray(squared_ranges) * math.log(2 * comparisons / FALSE_ALARM) / 2)
 
 
 def _norm_terms(norm: Norm, x: Array) -> tuple[Array, Array, Array]:
-    """rstd; a bound on |standardized x| that holds before centering too; its relative error."""
+    """Three terms from which a norm's tolerances are built.
+
+    They are rstd, a bound on |standardized x| that also holds before x is centered, and the
+    relative error of the standardized x.
+    """
     x = x.astype(np.float64)
     rstd = norm.standardize(x)[1]
     size = (np.abs(x) + row_mean(np.abs(x))) * rstd
@@ -83,7 +93,7 @@ def _norm_output(norm: Norm, x: Array) -> Estimate:
 
 
 def _norm_gradients(norm: Norm, x: Array, grad: Estimate) -> dict[str, Estimate]:
-    """The backward pass is linear in `grad`, so its slack goes through in absolute values."""
+    """The backward pass is linear in `grad`, so the same pass on magnitudes carries its slack."""
     rstd, size, error = _norm_terms(norm, x)
     # At most four inexact factors meet in one term: rstd, a row mean, and standardized x twice.
     loose = grad.slack + (4 * error + summation_error(len(x), FLOAT32_BITS)) * np.abs(grad.value)
@@ -104,7 +114,10 @@ def layer_step(
     *,
     rounds_before_bias: bool = False,
 ) -> dict[str, Estimate]:
-    """y, dgrad, wgrad and bgrad of a linear layer. `relative_error` takes the length of a sum."""
+    """y, dgrad, wgrad and bgrad of a linear layer, with their tolerances.
+
+    `relative_error` gives the error of a GEMM from the length of its sums.
+    """
     step = {name: product(a, b, relative_error(a.shape[1])) for name, (a, b) in operands.items()}
     if bias is not None:
         step["y"] = (step["y"].rounded(dy.dtype) if rounds_before_bias else step["y"]).plus(bias)

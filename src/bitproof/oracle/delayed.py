@@ -20,7 +20,7 @@ class DelayedState:
 
     @np.errstate(all="ignore")
     def update(self) -> None:
-        """End the step. One that saw only zeros leaves the state as it was."""
+        """End the step. A step that saw only zeros leaves the state as it was."""
         if self.history[0] == 0:
             return
         amax = self.history.max() if self.spec.algo == "max" else self.history[0]

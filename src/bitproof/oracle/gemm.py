@@ -14,7 +14,7 @@ f32, f64 = np.float32, np.float64
 def gemm(
     left: QuantizedArray, right: QuantizedArray, bias: Array | None = None, dtype: DTypeLike = f32
 ) -> Array:
-    """A sum whose order the recipe leaves open is taken in float64 and rounded once."""
+    """left @ right^T + bias. A sum whose order the recipe leaves open is taken in float64."""
     if isinstance(left.spec, NVFP4Scaling):
         product = _nvfp4(left, right)
     elif isinstance(left.spec, FloatScaling) and left.spec.tile[1] is not None:
@@ -25,6 +25,7 @@ def gemm(
 
 
 def _nvfp4(left: QuantizedArray, right: QuantizedArray) -> Array:
+    """Add the exact sums of the blocks of 16 in float32, in order, then apply the tensor scales."""
     a, b = (q.values() * q.block_factors() for q in (left, right))
     total = np.zeros((len(a), len(b)), f32)
     for k in range(0, a.shape[1], 16):
@@ -39,12 +40,14 @@ def _nvfp4(left: QuantizedArray, right: QuantizedArray) -> Array:
 
 
 def _blockwise(left: QuantizedArray, right: QuantizedArray, width: int) -> Array:
+    """Sum each block of K, scale that sum, and add it to the total with one fused multiply-add."""
     a, b = left.values().astype(f64), right.values().astype(f64)
     a_scales, b_scales = left.block_factors().astype(f32), right.block_factors().astype(f32)
     total = np.zeros((len(a), len(b)), f32)
     for k in range(0, a.shape[1], width):
         partial = (a[:, k : k + width] @ b[:, k : k + width].T).astype(f32)
         first, second = a_scales[:, k, None], b_scales[None, :, k]
+        # The scale of a 1xN tile is applied before that of a square tile.
         if left.spec.tile[0] != 1 and right.spec.tile[0] == 1:
             first, second = second, first
         total = fma(partial * first, second, total)

@@ -24,7 +24,7 @@ class Linear:
     def operands(
         self, x: Array, w: Array, dy: Array
     ) -> dict[str, tuple[QuantizedArray, QuantizedArray]]:
-        """The two operands of each GEMM. This is a step: it advances delayed scaling."""
+        """The two operands of each GEMM. Each call counts as one step of delayed scaling."""
         copies: list[QuantizedArray] = []
         for tensor, spec, state in zip((x, w, dy), self.recipe.specs, self.states, strict=True):
             scale = float(state.scale) if state else 1.0

@@ -1,4 +1,4 @@
-"""LayerNorm and RMSNorm in float64. Their bits are not portable, so stacks are held to bounds."""
+"""LayerNorm and RMSNorm in float64. Their bits differ between stacks, so checks use a tolerance."""
 
 from dataclasses import dataclass
 
@@ -20,7 +20,7 @@ class Norm:
     eps: float = 1e-5
 
     def standardize(self, x: Array) -> tuple[Array, Array]:
-        """x with unit variance in each row, and the factor that gave it."""
+        """x with unit variance in each row, and rstd, the factor that scaled each row."""
         centered = self._center(x.astype(np.float64))
         rstd = 1 / np.sqrt(row_mean(centered**2) + self.eps)
         return centered * rstd, rstd

@@ -59,7 +59,7 @@ def apply_scales(
 
 @np.errstate(all="ignore")
 def hadamard(x: Array) -> Array:
-    """Transform each run of 16 along a row, and round to bf16. A short run is padded with zeros."""
+    """Transform each group of 16 along a row, and round to bf16. A short group is zero-padded."""
     rows, columns = x.shape
     padded = np.pad(x.astype(f32), ((0, 0), (0, -columns % 16)))
     runs = padded.reshape(-1, 16)

@@ -10,7 +10,7 @@ from bitproof.recipes import Scale, Spec, Tile
 
 
 def as_matrix(x: Array, columnwise: bool = False) -> Array:
-    """[M, K] with the leading dimensions flattened, or its transpose."""
+    """x as [M, K], with its leading dimensions flattened. If `columnwise`, the transpose."""
     x = np.atleast_1d(x)
     matrix = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
     return np.ascontiguousarray(matrix.T) if columnwise else matrix

@@ -1,4 +1,4 @@
-"""FSDP2, tensor parallelism, quantized all-gather and gradient norms. Starts no process group."""
+"""FSDP2, tensor parallelism, quantized all-gather and gradient norms, on the caller's ranks."""
 
 from bitproof.parallel.fsdp import Sharding, shard
 from bitproof.parallel.gather import all_gather_quantized

@@ -27,10 +27,12 @@ from bitproof.recipes import DelayedScaling
 
 @dataclass(frozen=True)
 class Sharding:
-    groups: list[str]  # layers with a group of their own
-    in_root: list[str]  # layers that share a parameter with the rest, and so have none
-    quantized: list[str]  # layers whose weight travels as codes
-    unquantized: dict[str, str]  # quantized layers whose weight does not, and why
+    """What `shard` did, by module name."""
+
+    groups: list[str]  # layers with an FSDP2 group of their own
+    in_root: list[str]  # layers that stay in the root's group, since they share a parameter
+    quantized: list[str]  # layers whose weight is gathered as codes
+    unquantized: dict[str, str]  # quantized layers whose weight is not, and why
 
 
 def shard(
@@ -72,6 +74,7 @@ def shard(
 def _find_layers(
     model: nn.Module, kinds: Iterable[type[nn.Module] | str]
 ) -> tuple[dict[str, nn.Module], list[str]]:
+    """The layers that can have a group of their own, and the names of those that cannot."""
     modules = {name: module for name, module in model.named_modules() if module is not model}
     chosen = set()
     for kind in kinds:
@@ -97,6 +100,7 @@ def _uses(module: nn.Module) -> Counter[int]:
 def _wrap(
     model: nn.Module, mesh: DeviceMesh, dtype: torch.dtype | None
 ) -> tuple[list[str], dict[str, str]]:
+    """Make weights gather as codes. Returns the layers that do, and why each other does not."""
     users: dict[int, dict[str, nn.Module]] = {}
     for name, module in model.named_modules():
         for parameter in module.parameters(recurse=False):
@@ -133,7 +137,7 @@ def _as_sharded_weight(layer: Linear, mesh: DeviceMesh, dtype: torch.dtype | Non
 
 
 def _save_plain_weight(module: nn.Module, state: dict[str, Any], prefix: str, _: object) -> None:
-    """A view of the same memory, so a checkpoint needs no bitproof and loads in place."""
+    """Put a plain view of the weight in `state_dict`, so that it loads without bitproof."""
     weight = state[f"{prefix}weight"]
     if isinstance(local := to_local_if_dtensor(weight), ShardedWeight):
         state[f"{prefix}weight"] = with_local(weight, local.plain)

@@ -1,7 +1,7 @@
 """Gradient norms and clipping that count each element once.
 
 `clip_grad_norm_` reads the layout from the DTensors. The other functions have AReaL's signatures,
-and take process groups. Their `offload_params` changes nothing: a gradient is read where it lies.
+and take process groups. They ignore `offload_params`, since they read a gradient on any device.
 """
 
 import math
@@ -41,7 +41,8 @@ def clip_grad_norm_(
     A plain tensor is taken to be the same on every rank of its stage. Pass frozen parameters too:
     their meshes tell a rank with no gradients which collectives to join.
     """
-    p, parameters = _checked(norm_type, max_norm), _distinct(parameters)
+    p = _checked(norm_type, max_norm)
+    parameters = _distinct(parameters)
     by_mesh: dict[DeviceMesh | None, list[Tensor]] = {_mesh_of(t): [] for t in parameters}
     for grad in _grads(parameters):
         by_mesh.setdefault(_mesh_of(grad), []).append(grad)
@@ -70,10 +71,11 @@ def fsdp2_clip_grad_norm(
 ) -> float:
     """Clip in place, and return the norm before clipping.
 
-    Beside DTensors, a plain tensor is one that FSDP left whole, and counts once. With no DTensor
-    in the list, plain tensors are this rank's shards over `fsdp_group`.
+    If the list holds any DTensor, a plain tensor is one that FSDP left whole, and it counts once.
+    If it holds none, plain tensors are this rank's shards over `fsdp_group`.
     """
-    p, parameters = _checked(norm_type, max_norm), _distinct(parameters)
+    p = _checked(norm_type, max_norm)
+    parameters = _distinct(parameters)
     groups = _given(fsdp_group, tp_group)
     if any(isinstance(parameter, DTensor) for parameter in parameters):
         if len(groups) == 2 and len(set(_ranks(groups[0])) & set(_ranks(groups[1]))) > 1:
@@ -92,7 +94,10 @@ def to_local_if_dtensor(tensor: Tensor) -> Tensor:
 
 
 def get_main_grads_for_grad_norm(params: Tensors, tensor_parallel_rank: int) -> list[Tensor]:
-    """Rank 0 counts all. The others count DTensors that differ along a mesh dim named `tp`."""
+    """The gradients that this tensor-parallel rank adds to the norm.
+
+    Rank 0 adds all of them. Other ranks add only DTensors that differ along the mesh dim `tp`.
+    """
 
     def differs(grad: Tensor) -> bool:
         if not isinstance(grad, DTensor):
@@ -111,7 +116,8 @@ def get_grad_norm_fp32(
     offload_params: bool = False,
 ) -> float:
     """The norm of what every rank of the groups passes. A DTensor's replicas count once."""
-    p, groups = _checked(norm_type), _given(data_parallel_group, model_parallel_group)
+    p = _checked(norm_type)
+    groups = _given(data_parallel_group, model_parallel_group)
     grads = [grads_for_norm] if isinstance(grads_for_norm, Tensor) else grads_for_norm
     return all_reduce_norm(_own_norm(grads, p, groups), p, groups)
 
@@ -137,6 +143,7 @@ def clip_grad_by_total_norm_fp32(
 
 
 def _checked(norm_type: float = 2.0, max_norm: float = 0.0) -> float:
+    """Refuse a bad argument, and return the norm's p."""
     if not float(norm_type) > 0:
         raise BadInput(f"Invalid norm_type {norm_type}: it must be above 0, or inf")
     if not max_norm >= 0:
@@ -194,6 +201,7 @@ def _unless_copy(norm: float, *, is_copy: bool) -> float:
 
 
 def _without_partials(grad: Tensor) -> Tensor:
+    """Sum a gradient's `Partial` placements over their ranks, in float64."""
     if not isinstance(grad, DTensor) or not any(p.is_partial() for p in grad.placements):
         return grad
     summed = [Replicate() if p.is_partial() else p for p in grad.placements]
@@ -216,5 +224,6 @@ def _holds_first_copy(grad: Tensor, ranks: Sequence[int], repeated: bool) -> boo
         along = zip(grad.placements, here, strict=True)
         index = tuple(slice(None) if placement.is_replicate() else i for placement, i in along)
         layout = grad.device_mesh.mesh
-        in_mesh, same = layout.flatten().tolist(), layout[index].flatten().tolist()
+        in_mesh = layout.flatten().tolist()
+        same = layout[index].flatten().tolist()
     return me == min(set(same) & set(ranks)) and (not repeated or min(ranks) in in_mesh)

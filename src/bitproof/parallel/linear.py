@@ -29,12 +29,12 @@ from bitproof.recipes import Recipe, Spec, transposes
 
 
 def column_parallel(layer: Linear, mesh: DeviceMesh, *, quantized_gather: bool = True) -> Linear:
-    """Split the output features, in place. It takes this rank's rows, and returns all rows."""
+    """Split the output features in place. The layer takes this rank's rows and returns all rows."""
     return _parallelize(layer, mesh, True, quantized_gather)
 
 
 def row_parallel(layer: Linear, mesh: DeviceMesh, *, quantized_gather: bool = True) -> Linear:
-    """Split the input features, in place. It takes all rows, and returns this rank's."""
+    """Split the input features in place. The layer takes all rows and returns this rank's rows."""
     return _parallelize(layer, mesh, False, quantized_gather)
 
 
@@ -56,14 +56,16 @@ def _parallelize(layer: Linear, mesh: DeviceMesh, column: bool, as_codes: bool) 
             state.groups += (mesh.get_group(),)
     layer.__class__ = ParallelLinear
     assert isinstance(layer, ParallelLinear)
-    layer.mesh, layer.column, layer.as_codes = mesh, column, as_codes
+    layer.mesh = mesh
+    layer.column = column
+    layer.as_codes = as_codes
     return layer
 
 
 class ParallelLinear(Linear):
     mesh: DeviceMesh
-    column: bool
-    as_codes: bool
+    column: bool  # column-parallel, or else row-parallel
+    as_codes: bool  # whether the gather moves codes and scales, or else the activation dtype
 
     def forward(self, input: Tensor) -> Tensor:
         # The sizes of other ranks' shards are data, which a compiled graph cannot branch on.
@@ -71,10 +73,12 @@ class ParallelLinear(Linear):
 
     def _forward(self, input: Tensor) -> Tensor:
         check_input(input)
-        weight, group = to_local_if_dtensor(self.weight), self.mesh.get_group()
+        weight = to_local_if_dtensor(self.weight)
+        group = self.mesh.get_group()
         if input.ndim < 2 or input.shape[-1] != weight.shape[1]:
             raise BadInput(f"expected rows of {weight.shape[1]} features, not {tuple(input.shape)}")
-        x, between = as_matrix(input.to(self._activation_dtype(input))), input.shape[1:-1]
+        x = as_matrix(input.to(self._activation_dtype(input)))
+        between = input.shape[1:-1]  # the dimensions between the sequence and the features
         if self.column:
             split = Split.of(x, group)
         else:
@@ -92,7 +96,7 @@ class ParallelLinear(Linear):
 class _Plan:
     recipe: Recipe
     states: States
-    split: Split  # of the sequence
+    split: Split  # how the rows of the sequence are divided among the ranks
     column: bool
     as_codes: bool
 
@@ -102,7 +106,7 @@ class _Plan:
     def copies(
         self, x: Tensor, spec: Spec, scale: Tensor | None, wanted: list[bool], *, gather: bool
     ) -> dict[bool, Quantized]:
-        """The quantized copies, by `columnwise`, of x or of all ranks' x."""
+        """Quantize x, or with `gather` the x of all ranks, once for each `columnwise` in `wanted`."""
         if not (gather and self.as_codes):
             whole = all_gather_rows(x, self.split) if gather and wanted else x
             return {c: quantize(whole, spec, columnwise=c, scale=scale) for c in wanted}
@@ -113,14 +117,16 @@ class _Plan:
 
 
 class _Function(torch.autograd.Function):
-    """Keeps only this rank's input. A column-parallel layer gathers it again for wgrad."""
+    """Saves only this rank's input. A column-parallel layer gathers it again for wgrad."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, plan: _Plan) -> Tensor:
-        recipe, (x_scale, w_scale, _) = plan.recipe, plan.scales()
+        recipe = plan.recipe
+        x_scale, w_scale, _ = plan.scales()
         w_col = quantize_weight(weight, recipe.weight, columnwise=True, scale=w_scale)
         ctx.save_for_backward(x, *flatten(w_col))
-        ctx.plan, ctx.w_amax = plan, amax_of(weight) if plan.states else None
+        ctx.plan = plan
+        ctx.w_amax = amax_of(weight) if plan.states else None
         x_row = plan.copies(x, recipe.input, x_scale, [False], gather=plan.column)[False]
         w_row = quantize_weight(weight, recipe.weight, scale=w_scale)
         if plan.column:
@@ -131,8 +137,10 @@ class _Function(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        plan, (x, *w_col) = ctx.plan, ctx.saved_tensors
-        recipe, (x_scale, _, dy_scale) = plan.recipe, plan.scales()
+        plan = ctx.plan
+        recipe = plan.recipe
+        x, *w_col = ctx.saved_tensors
+        x_scale, _, dy_scale = plan.scales()
         needs_dgrad, needs_wgrad, needs_bgrad, _ = ctx.needs_input_grad
         wanted = [False] * needs_dgrad + [True] * needs_wgrad
         dys = plan.copies(dy, recipe.grad_output, dy_scale, wanted, gather=not plan.column)

@@ -1,4 +1,4 @@
-"""Records what each collective moves, below any library that calls it."""
+"""Records the bytes that each collective moves, in torch's dispatcher, whichever library calls."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -27,7 +27,7 @@ class Transfer:
 
 
 class Traffic(TorchDispatchMode):
-    """`with Traffic() as traffic: ...`, then `traffic.transfers`."""
+    """Inside `with Traffic() as traffic:`, each collective is appended to `traffic.transfers`."""
 
     def __init__(self) -> None:
         super().__init__()

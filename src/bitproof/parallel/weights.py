@@ -16,7 +16,7 @@ from bitproof.quant.weight import QuantizedWeight
 from bitproof.recipes import Spec, transposes
 
 aten = torch.ops.aten
-# What FSDP2 does to a parameter on the way to a shard. Any other result is a plain tensor.
+# The operators by which FSDP2 turns a parameter into a shard. Any other returns a plain tensor.
 _KEEP_TYPE = {
     aten.as_strided.default,
     aten.detach.default,
@@ -34,7 +34,7 @@ _KEEP_TYPE = {
 class Gathering:
     spec: Spec
     shape: tuple[int, ...]  # of the weight before FSDP2 shards it
-    dtype: torch.dtype | None  # that a high-precision gather would cast to
+    dtype: torch.dtype | None  # the dtype to which a high-precision gather would cast
 
 
 class ShardedWeight(Tensor):
@@ -54,7 +54,8 @@ class ShardedWeight(Tensor):
         )
 
     def __init__(self, plain: Tensor, how: Gathering) -> None:
-        self.plain, self.how = plain, how
+        self.plain = plain
+        self.how = how
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -76,9 +77,11 @@ class ShardedWeight(Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return f"ShardedWeight({self.plain})"
 
-    # FSDP2's five-argument form allows a short shard nothing but a payload of the weight's shape.
+    # FSDP2 also accepts this hook with five arguments. But then, on a rank with a short shard, it
+    # requires each payload to have the padded shard's shape, which packed codes and scales do not.
     def fsdp_pre_all_gather(self, mesh: DeviceMesh) -> tuple[list[Tensor], list[QuantizedShard]]:
-        spec, (rows, columns) = self.how.spec, self.how.shape
+        spec = self.how.spec
+        rows, columns = self.how.shape
         split = Split.chunks(rows, mesh.get_group(mesh.ndim - 1))
         x = self.plain.detach().to(self.how.dtype or self.dtype).reshape(-1, columns)
         shards = [QuantizedShard(x, spec, columnwise, split) for columnwise in copies_sent(spec)]
@@ -104,12 +107,12 @@ class ShardedWeight(Tensor):
 
 
 def copies_sent(spec: Spec) -> tuple[bool, ...]:
-    """The value of `columnwise` for each copy that travels."""
+    """The value of `columnwise` for each copy of the weight that has to be gathered."""
     return (False,) if transposes(spec) else (False, True)
 
 
 def with_local(tensor: Tensor, local: Tensor) -> Tensor:
-    """`local` in the place of a DTensor's shard, or of a plain tensor."""
+    """A DTensor like `tensor` whose shard is `local`, or just `local` if `tensor` is plain."""
     if not isinstance(tensor, DTensor):
         return local
     mesh, placements = tensor.device_mesh, tensor.placements

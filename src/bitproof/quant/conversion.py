@@ -1,4 +1,4 @@
-"""Turns the linear layers of a model into quantized ones, and accounts for each."""
+"""Turns the linear layers of a model into quantized ones, and says why it leaves any alone."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -63,6 +63,7 @@ def convert(model: nn.Module, recipe: Recipe | str, *, skip: Iterable[str] = ())
 
 
 def _obstacle(module: nn.Module) -> str | None:
+    """Why this module cannot be converted, or None if it can."""
     if isinstance(module, Linear):
         return f"already quantized, with {module.recipe.name}"
     if isinstance(module, nn.modules.linear.NonDynamicallyQuantizableLinear):

@@ -18,11 +18,11 @@ from bitproof.recipes import DelayedScaling
 
 
 class DelayedState(nn.Module):
-    """The scale of one tensor, and its amax history: the current step, then oldest to newest."""
+    """One tensor's scale and amax history. Slot 0 is the current step; the rest are oldest first."""
 
     scale: Tensor
     amax_history: Tensor
-    groups: tuple[dist.ProcessGroup, ...] = ()  # over which ranks share the amax, and so the scale
+    groups: tuple[dist.ProcessGroup, ...] = ()  # their ranks share one amax, and so one scale
 
     def __init__(self, spec: DelayedScaling, device: torch.device | str | None = None) -> None:
         super().__init__()
@@ -45,7 +45,8 @@ class DelayedState(nn.Module):
     @ieee
     def update(self) -> None:
         """End the step. If it recorded nothing above zero, the state stays as it was."""
-        history, spec = self.amax_history, self.spec
+        history = self.amax_history
+        spec = self.spec
         for group in self.groups:
             shared = history[:1].clone()
             dist.all_reduce(shared, dist.ReduceOp.MAX, group)

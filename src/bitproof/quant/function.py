@@ -17,7 +17,7 @@ States = tuple[DelayedState, ...]  # of input, weight and grad_output; empty unl
 
 
 class QuantizedLinear(torch.autograd.Function):
-    """Takes x as [M, K]. For the backward pass it keeps only the quantized columnwise copies."""
+    """x is [M, K]. Only the quantized columnwise copies are saved for the backward pass."""
 
     @staticmethod
     def forward(
@@ -25,7 +25,7 @@ class QuantizedLinear(torch.autograd.Function):
         x: Tensor,
         weight: Tensor,
         bias: Tensor | None,
-        layer: Any,  # for its recipe, which the compiler of torch 2.9 cannot pass on its own
+        layer: Any,  # carries the recipe, which torch 2.9's compiler cannot pass as an argument
         states: States,
         dtype: torch.dtype,
         needs_dgrad: bool,

@@ -86,7 +86,10 @@ class Linear(nn.Linear):
 
 
 def _step_without_backward(states: States, x: Tensor, weight: Tensor) -> None:
-    """No backward pass reaches a frozen first layer, so its next call ends the step."""
+    """End the last step here, since no backward pass reaches a frozen first layer.
+
+    A forward pass that activation checkpointing replays is not a new step.
+    """
     replayed = not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1
     if not replayed:
         for state, tensor in zip(states, (x, weight), strict=False):
@@ -136,7 +139,8 @@ class LayerNormLinear(Linear):
     def forward(self, input: Tensor) -> Tensor | tuple[Tensor, Tensor]:  # type: ignore[override]
         self._check(input)
         dtype = self._activation_dtype(input)
-        x, gamma = input.float(), self.layer_norm_weight.float()
+        x = input.float()
+        gamma = self.layer_norm_weight.float()
         if self.zero_centered_gamma:
             gamma = gamma + 1
         with torch.autocast(x.device.type, enabled=False):

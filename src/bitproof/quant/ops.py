@@ -65,17 +65,19 @@ def gemm(
 
 
 def flatten(q: Quantized) -> list[Tensor]:
-    """The tensors of q, for the places that take nothing else: operators and autograd."""
+    """The codes and scales of q as a list, since operators and autograd take only tensors."""
     return [as_matrix(q.codes), *(q.scales[name] for name in q.spec.scale_names)]
 
 
 def unflatten(tensors: list[Tensor], spec: Spec, columns: int) -> Quantized:
+    """The inverse of `flatten`. Packed codes do not tell the number of columns, so it is given."""
     codes, *scales = tensors
     named = dict(zip(spec.scale_names, scales, strict=True))
     return Quantized(codes, named, spec, (codes.shape[0], columns))
 
 
 def _stored_shape(matrix: Tensor, spec: Spec, columnwise: bool) -> tuple[int, int]:
+    """The shape of the quantized copy. The Hadamard transform pads it to a multiple of 16."""
     rows, columns = matrix.shape
     if not columnwise:
         return rows, columns

@@ -7,11 +7,11 @@ from torch import Tensor
 
 from bitproof.recipes import Tile
 
-WHOLE: Tile = (None, None)
+WHOLE: Tile = (None, None)  # one tile for the whole matrix
 
 
 def as_matrix(x: Tensor) -> Tensor:
-    """[M, K], with the leading dimensions flattened."""
+    """x as [M, K], with its leading dimensions flattened."""
     return x.reshape(math.prod(x.shape[:-1]), x.shape[-1] if x.ndim else 1)
 
 

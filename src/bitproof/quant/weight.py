@@ -16,7 +16,9 @@ _ALIASES = (aten.detach.default, aten.alias.default, aten.view.default, aten.as_
 
 
 class QuantizedWeight(Tensor):
-    """Has the shape and dtype of the weight, and takes its gradient. Only a layer can read it.
+    """A tensor with the weight's shape and dtype, which takes its gradient but holds only codes.
+
+    Only a quantized layer can read it.
 
     `parts` are the flattened rowwise copy, then the flattened columnwise one.
     """
@@ -62,8 +64,10 @@ class QuantizedWeight(Tensor):
 def quantize_weight(
     weight: Tensor, spec: Spec, *, columnwise: bool = False, scale: Tensor | None = None
 ) -> Quantized:
+    """Quantize a weight, or return the copy that a `QuantizedWeight` already holds."""
     if not isinstance(weight, QuantizedWeight):
         return quantize(weight, spec, columnwise=columnwise, scale=scale)
-    parts, half = weight.parts(), 1 + len(spec.scale_names)
+    parts = weight.parts()
+    half = 1 + len(spec.scale_names)
     copy = parts[half:] if columnwise else parts[:half]
     return unflatten(copy, spec, weight.shape[0 if columnwise else 1])

@@ -21,7 +21,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
 _ARITHMETIC = {"add", "sub", "mul", "div", "rsub", "rdiv", "reciprocal", "amax", "max", "clamp"}
-_STEP = 2.0**-149  # between subnormals
+_STEP = 2.0**-149  # the distance between two float32 subnormals
 _active = ContextVar("active", default=False)
 
 
@@ -30,7 +30,7 @@ def on_xla(value: Any) -> bool:
 
 
 def ieee(function: Callable[P, R]) -> Callable[P, R]:
-    """Changes nothing unless the `device` of an argument is an XLA device."""
+    """Make a function's float32 arithmetic exact on XLA. It has no effect on any other device."""
 
     @wraps(function)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
@@ -47,13 +47,15 @@ def ieee(function: Callable[P, R]) -> Callable[P, R]:
 
 
 def no_subnormals() -> AbstractContextManager[object]:
-    """For a stretch of sums that XLA gets right unaided, and compiles much faster so."""
+    """Suspend `ieee` for sums that meet no subnormal: XLA gets them right, and compiles faster."""
     return torch._C.DisableTorchFunction() if _active.get() else nullcontext()
 
 
 class _Float32(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name, x = kwargs or {}, func.__name__, args[0] if args else None
+        kwargs = kwargs or {}
+        name = func.__name__
+        x = args[0] if args else None
         if not (isinstance(x, Tensor) and on_xla(x)):
             return func(*args, **kwargs)
         if name == "view" and isinstance(args[-1], torch.dtype):
@@ -112,7 +114,7 @@ def _bitcast(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 @cache
 def _operation(build: Callable[..., Any]) -> Callable[..., Tensor]:
-    """`build` takes and returns torch-xla's symbolic `Op`, and becomes one node of the graph."""
+    """Register `build`, a function of torch-xla's symbolic `Op`, as one node of the graph."""
     from torch_xla.core.xla_op_registry import register
 
     return register(f"bitproof{build.__name__}", build)
@@ -123,13 +125,15 @@ def _reinterpret(x: Any, to: str) -> Any:
 
 
 def _from_bfloat16(x: Any) -> Any:
-    """The compiler cancels a cast to float32 against an earlier one from it, but not this."""
+    """Widen on the bits. XLA would cancel a plain cast against the earlier rounding to bf16."""
     bits = x.bitcast("s16").cast("s32")
     return (bits << bits.scalar_like(16)).bitcast("f32")
 
 
 def _widen(x: Any) -> Any:
-    bits, usual = x.bitcast("s32"), x.cast("f64")  # the cast flushes to a zero of the same sign
+    """float32 to float64, keeping subnormals."""
+    bits = x.bitcast("s32")
+    usual = x.cast("f64")  # this cast flushes a subnormal to a zero of the same sign
     size = bits & bits.scalar_like(2**31 - 1)
     tiny = size.cast("f64") * usual.scalar_like(_STEP)
     signed = (bits < bits.zeros_like()).select(-tiny, tiny)
@@ -137,10 +141,12 @@ def _widen(x: Any) -> Any:
 
 
 def _narrow(x: Any) -> Any:
+    """float64 to float32, rounding to the nearest subnormal where XLA would flush to zero."""
     usual = x.cast("f32").bitcast("s32")
     steps = x.max(-x) * x.scalar_like(1 / _STEP)
     whole, rest = steps.floor().cast("s32"), steps - steps.floor()
-    odd, half = (whole & whole.ones_like()) == whole.ones_like(), x.scalar_like(0.5)
+    odd = (whole & whole.ones_like()) == whole.ones_like()
+    half = x.scalar_like(0.5)
     nearest = whole + ((rest > half) | ((rest == half) & odd)).cast("s32")
     sign = usual & usual.scalar_like(-(2**31))
     subnormal = (steps > x.zeros_like()) & (steps < x.scalar_like(2.0**23))
