@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import yaml
-from helpers import ROOT, SHARED
+from helpers import ROOT, SHARED, command
 
 from bitproof.cli import main
 
@@ -17,6 +17,13 @@ datasets:
     type: alpaca
 learning_rate: 1.0e-05
 """
+
+
+def doubling(value):
+    """A few lines of YAML whose aliases expand to 2^40 values."""
+    return "k0: &k0 {a: b}\n" + "".join(
+        f"k{i + 1}: &k{i + 1} {value.format(i)}\n" for i in range(40)
+    )
 
 
 @pytest.fixture
@@ -37,6 +44,8 @@ def check(tmp_path, capsys):
     [
         (BASE, "utf-8-sig"),
         (BASE, "utf-16"),
+        (BASE, "utf-32"),
+        (BASE.replace("learning_rate", "\ufefflearning_rate"), "utf-8-sig"),
         (BASE.replace("\n", "\r\n"), "utf-8"),
         (BASE.replace("\n", "  \n\n").rstrip(), "utf-8"),
         (BASE.replace("1.0e-05", "1e-5"), "utf-8"),
@@ -46,6 +55,32 @@ def check(tmp_path, capsys):
 )
 def test_a_file_as_people_save_it(check, text, encoding):
     assert check(text, encoding=encoding) == check(BASE)
+
+
+def test_a_config_from_a_pipe_is_read_whole():
+    text = "seed: 7\n" + "# a comment\n" * 1000 + BASE
+    words = command("train", "/dev/stdin", "--check")
+    run = subprocess.run(words, input=text, capture_output=True, text=True, check=True)
+    assert yaml.safe_load(run.stdout)["seed"] == 7
+
+
+def test_scalars_are_strings_until_their_key_gives_them_a_type(check):
+    _, resolved, _ = check(BASE + "seed: 010\nsave_strategy: no\ntokens: [on, 1.10, !!int 3]\n")
+    assert (resolved["seed"], resolved["save_strategy"]) == (10, "no")
+    assert resolved["tokens"] == ["on", "1.10", "3"]
+
+
+def test_own_keys_win_over_merged_ones_and_earlier_merges_over_later(check):
+    merges = "<<: [{seed: 1, max_steps: 1}, {max_steps: 2}]\n<<: {max_steps: 3, warmup_steps: 3}\n"
+    _, resolved, err = check(BASE + "seed: 9\n" + merges)
+    assert [resolved[key] for key in ("seed", "max_steps", "warmup_steps")] == [9, 1, 3]
+    assert not err
+
+
+def test_a_key_that_is_given_twice_is_noted(check):
+    _, resolved, err = check(BASE + "seed: 1\nseed: 2\n")
+    assert resolved["seed"] == 2
+    assert "seed: given twice, and line 7" in err
 
 
 def test_the_resolved_config_resolves_to_itself(check):
@@ -100,8 +135,13 @@ def test_flags_override_the_file(check):
         (BASE.replace("org/data", "./absent.jsonl"), "absent.jsonl does not exist"),
         (BASE + "recipe: block\nfp8: false\n", "contradicts"),
         (BASE + "backend: torchao\nrecipe: delayed\n", "no delayed scaling"),
+        ("a: &a [*a]\n", "over 32 levels"),
+        (doubling("[*k{0}, *k{0}]"), "100000 values"),
+        (doubling("{{<<: [*k{0}, *k{0}]}}"), "100000 values"),
+        (BASE + "<<: text\n", "merges only mappings"),
+        (f"{BASE}---\n{BASE}", "2 YAML documents"),
     ],
-    ids=range(8),
+    ids=range(13),
 )
 def test_bad_files_are_refused_by_cause(check, text, said):
     code, _, err = check(text)

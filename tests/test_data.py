@@ -71,8 +71,10 @@ def table(separator):
         ("a.csv", "sep=;\n" + table(";") + ";;\n"),
         ("a.tsv", table("\t")),
         ("a.parquet", None),
+        ("a.csv", table("|").encode("utf-32")),
+        ("a.jsonl", b"".join(lines([row]).encode("utf-8-sig") for row in ROWS)),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_every_way_to_save_gives_the_same_tokens(read, tmp_path, name, content):
     pq.write_table(pa.Table.from_pylist(ROWS), tmp_path / "a.parquet")
@@ -104,6 +106,20 @@ def test_long_text_is_split_and_long_answers_are_counted_as_dropped(read):
 def test_bad_rows_are_named(read):
     with pytest.raises(BadInput, match=r"(?s)line 2: no field 'output'.*line 4: not JSON"):
         read("a.jsonl", lines([ROWS[0], {"instruction": "x"}, ROWS[1]]) + "{oops\n")
+
+
+@pytest.mark.parametrize(
+    ("content", "said"),
+    [
+        (b'instruction,output\n"a\nb",c\n\nd\n', "line 5: no field 'output'"),
+        (b"instruction,output\na,b,c\n", "line 2: 3 cells under 2"),
+        (b'instruction,output\na,b\n"c,d\ne,f\n', "line 3: unexpected end"),
+        (b"instruction,output\na,b\ncaf\xe9,c\n", "line 3: not UTF-8"),
+    ],
+)
+def test_a_bad_csv_row_is_named_by_its_first_line(read, content, said):
+    with pytest.raises(BadInput, match=said):
+        read("a.csv", content)
 
 
 @given(st.lists(st.integers(1, 192), min_size=1, max_size=60), st.booleans())

@@ -10,7 +10,6 @@ from jinja2 import TemplateError
 from bitproof.errors import BadInput
 from bitproof.train import templates
 from bitproof.train.config import Config, Dataset
-from bitproof.train.text import is_unicode
 
 Tokens = tuple[list[int], list[bool]]
 _TASK = "Below is an instruction that describes a task"
@@ -135,6 +134,8 @@ def _text(row: dict[str, Any], name: str) -> str:
     if isinstance(value, dict | list | bytes):
         raise BadInput(f"{name} is a {type(value).__name__}, not text")
     text = "" if value is None else json.dumps(value) if isinstance(value, bool) else str(value)
-    if not is_unicode(text):
-        raise BadInput(f"{name} holds half of a surrogate pair")
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise BadInput(f"{name} holds half of a surrogate pair") from None
     return text

@@ -1,7 +1,7 @@
-"""The rows of a data set, each with the place where it stands.
+"""Reads the rows of a data set, each with its file and line for error messages.
 
-The hub, Parquet and Arrow go through `datasets`. Text files do not: its readers guess types, so
-that `007` becomes 7 and `NA` nothing, and they cannot name a bad line.
+The hub, Parquet and Arrow go through `datasets`. Text files do not, because its readers guess
+types (`007` becomes 7, and `NA` a missing value) and cannot name a bad line.
 """
 
 import csv
@@ -16,7 +16,7 @@ from bitproof.errors import BadInput, brief
 from bitproof.train.config import Dataset
 from bitproof.train.text import MAX_LINE, read_lines
 
-Row = tuple[str, Any]
+Row = tuple[str, Any]  # where the row is, and its content
 _KINDS = {
     ".json": "json",
     ".jsonl": "json",
@@ -27,16 +27,17 @@ _KINDS = {
     ".parquet": "parquet",
     ".arrow": "arrow",
 }
-_JSON = json.JSONDecoder(parse_int=str, parse_float=str)  # a number is text, as it was typed
+_JSON = json.JSONDecoder(parse_int=str, parse_float=str)  # keeps numbers as they were typed
 
 
 def local_files(data: Dataset) -> list[Path] | None:
-    """None for a data set that `datasets` has to find."""
+    """The data set's files, or None if `datasets` has to find them."""
     path = Path(data.path).expanduser()
     if path.is_file():
         return [path]
     if data.data_files and (path.is_dir() or data.path in _KINDS.values()):
-        root, files = path if path.is_dir() else Path(), []
+        root = path if path.is_dir() else Path()
+        files = []
         for pattern in data.data_files:
             if not (found := sorted(glob(pattern, root_dir=root, recursive=True))):  # noqa: PTH207
                 raise BadInput(f"{pattern} matches no file in {root}")
@@ -45,18 +46,18 @@ def local_files(data: Dataset) -> list[Path] | None:
     if path.is_dir():
         files = sorted(f for f in path.glob("[!.]*") if f.suffix.lower() in _KINDS)
         splits = ("train", "test", "valid", "dev", "eval", "state.json", "dataset_dict.json")
-        laid_out = any(word in file.name.lower() for file in files for word in splits)
-        return None if laid_out or not files else files
+        has_splits = any(word in file.name.lower() for file in files for word in splits)
+        return None if has_splits or not files else files
     if path.suffix.lower() in _KINDS or data.path.startswith((".", "/", "~")):
         raise BadInput(f"{path} does not exist. A relative path starts at {Path.cwd()}")
     return None
 
 
 def read_rows(data: Dataset, columns: Sequence[str]) -> Iterator[Row]:
-    """`columns` are those that the rows must have."""
+    """The rows of the data set's split. `columns` are those that a CSV header must name."""
     files = local_files(data)
     if files is None:
-        return _numbered(data.path, data)
+        return _load_with_datasets(data.path, data)
     rows = chain.from_iterable(_read_file(file, data, columns) for file in files)
     return rows if data.split == "train" else _sliced(list(rows), data)
 
@@ -70,10 +71,12 @@ def _read_file(path: Path, data: Dataset, columns: Sequence[str]) -> Iterator[Ro
         case "text":
             lines = enumerate(read_lines(path), 1)
             return ((f"{path}, line {n}", {"text": s.rstrip("\n")}) for n, s in lines if s.strip())
-    return _numbered(str(path), Dataset(path=kind, type=data.type, data_files=[str(path)]))
+    return _load_with_datasets(
+        str(path), Dataset(path=kind, type=data.type, data_files=[str(path)])
+    )
 
 
-def _numbered(name: str, data: Dataset) -> Iterator[Row]:
+def _load_with_datasets(name: str, data: Dataset) -> Iterator[Row]:
     import datasets
 
     datasets.disable_progress_bars()
@@ -103,7 +106,7 @@ def _sliced(rows: list[Row], data: Dataset) -> Iterator[Row]:
 
 
 def _json(path: Path) -> Iterator[Row]:
-    """A list of objects, or one object on each line."""
+    """The file holds a list of objects, or one object on each line."""
     lines = ((n, line) for n, line in enumerate(read_lines(path), 1) if line.strip())
     first = next(lines, None)
     if first is None:
@@ -128,33 +131,35 @@ def _decode(text: str, path: Path, line: int) -> Any:
 
 
 def _csv(path: Path, columns: Sequence[str]) -> Iterator[Row]:
+    """`csv.DictReader` is not used: it pads short rows, and hides the line where a row starts."""
     csv.field_size_limit(MAX_LINE)
-    lines = enumerate(read_lines(path), 1)
-    # Excel may name its separator on a line of its own.
-    above, head = next(((n, s) for n, s in lines if s.strip() and s[:4] != "sep="), (0, ""))
+    lines = read_lines(path)
+    # Excel may write a `sep=;` line above the header.
+    headers = ((n, s) for n, s in enumerate(lines, 1) if s.strip() and not s.startswith("sep="))
+    header_line, header = next(headers, (0, ""))
+    separator, names = _csv_header(path, header, columns)
+    spaced = f"{separator} " in header
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=spaced, strict=True)
+    place = f"{path}, line {header_line + 1}"
+    try:
+        for cells in reader:
+            if any(cell.strip() for cell in cells[len(names) :]):
+                raise BadInput(f"{place}: {len(cells)} cells under {len(names)} column names")
+            if any(cell.strip() for cell in cells):
+                yield place, dict(zip(names, cells, strict=False))
+            place = f"{path}, line {header_line + reader.line_num + 1}"
+    except csv.Error as error:
+        raise BadInput(f"{place}: {error}") from None
+
+
+def _csv_header(path: Path, header: str, columns: Sequence[str]) -> tuple[str, list[str]]:
+    """The separator under which the header names all of `columns`, and the column names."""
     wanted = {name.lower(): name for name in (*columns, "input")}
     for separator in ",;\t|":
-        cells = next(csv.reader([head], delimiter=separator, skipinitialspace=True), [])
-        header = [wanted.get(cell.strip().lower(), cell.strip()) for cell in cells]
-        if set(columns) <= set(header):
-            break
-    else:
-        raise BadInput(f"{path}: its first line must name {', '.join(columns)}, not {head!r:.100}")
-    if twice := [name for name in wanted.values() if header.count(name) > 1]:
-        raise BadInput(f"{path}: two columns are named {twice[0]}")
-    spaced = f"{separator} " in head
-    reader = csv.reader(
-        (line for _, line in lines), delimiter=separator, skipinitialspace=spaced, strict=True
-    )
-    while True:
-        place = f"{path}, line {above + reader.line_num + 1}"
-        try:
-            cells = next(reader)
-        except StopIteration:
-            return
-        except csv.Error as error:
-            raise BadInput(f"{place}: {error}") from None
-        if any(cell.strip() for cell in cells[len(header) :]):
-            raise BadInput(f"{place}: {len(cells)} cells under {len(header)} column names")
-        if any(cell.strip() for cell in cells):
-            yield place, dict(zip(header, cells, strict=False))
+        cells = next(csv.reader([header], delimiter=separator, skipinitialspace=True), [])
+        names = [wanted.get(cell.strip().lower(), cell.strip()) for cell in cells]
+        if set(columns) <= set(names):
+            if twice := [name for name in wanted.values() if names.count(name) > 1]:
+                raise BadInput(f"{path}: two columns are named {twice[0]}")
+            return separator, names
+    raise BadInput(f"{path}: its first line must name {', '.join(columns)}, not {header!r:.100}")
