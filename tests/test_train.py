@@ -68,6 +68,35 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_the_last_checkpoint(c
     assert not {"checkpoint-9", "model.safetensors"} & {file.name for file in tmp_path.iterdir()}
 
 
+MISSPELT_BACKEND = """
+import torch
+from bitproof.backends.runtime import Runtime
+
+class Misspelt(Runtime):
+    def __init__(self, device):
+        assert device == torch.device("cpu")
+
+    def convert(self, *args):
+        pass
+
+    def shards(self, model, layers, **options):
+        pass
+"""
+
+
+def test_a_misspelling_is_warned_of_once_and_plain_layers_stop_the_run(
+    config, tmp_path, monkeypatch
+):
+    (tmp_path / "mine.py").write_text(MISSPELT_BACKEND)
+    monkeypatch.chdir(tmp_path)
+    flags = "--backend=mine:Misspelt", "--num-processes=2", "--no-fp8-enable-fsdp-float8-all-gather"
+    process = start(config, tmp_path / "out", *flags)
+    output = process.communicate()[0]
+    assert output.count("Did you mean shard?") == 1
+    assert process.returncode == 1
+    assert "low precision did not run: 13 of the 13 layers" in output
+
+
 def test_a_recipe_with_a_quantizer_and_no_layer_is_unavailable_and_not_a_failure(tmp_path):
     run = run_suite(tmp_path, "--backend=torchao", "--recipe=nvfp4", suite="e2e-fp8")
     assert run.code == 3, run.output

@@ -12,14 +12,19 @@ from typing import NoReturn
 import yaml
 
 from bitproof import cluster as clusters
+from bitproof.backends import Unsupported
 from bitproof.cluster import Cluster
 from bitproof.devices import default_device, find_xla, open_device
 from bitproof.errors import BadInput, CannotRun
+from bitproof.recipes import RECIPES
 from bitproof.train import flags
+from bitproof.train.backend import load_backend, recipe_of, spelling_warnings
 from bitproof.train.config import Config
 from bitproof.train.document import read_document
 from bitproof.train.resolve import Resolver
 from bitproof.train.state import resume_point
+
+_DEVICES = ("cpu", "cuda", "xla")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -60,12 +65,14 @@ def main(arguments: list[str]) -> int:
     cluster.port = cluster.port or args.main_process_port or 0
     world = _world(args, config, cluster, resolver.problems)
     resolver.problems += _mesh(config, world) if world > 0 else []
-    resolver.problems += _backend_problems(config)
+    warnings = _check_backend(config, args.device, resolver.problems)
     if args.device == "xla":
         _adapt_to_xla(args, config, world, resolver)
     if os.environ.get("RANK", "0") == "0":
         for note in resolver.notes:
             print(f"note: {note}", file=sys.stderr)
+        for warning in warnings:
+            print(f"bitproof: warning: {warning}", file=sys.stderr)
     resolver.refuse_if_any(path)
     resume = resume_point(config)
     if args.check:
@@ -132,20 +139,20 @@ def _adapt_to_xla(args: argparse.Namespace, config: Config, world: int, resolver
         resolver.problems.append("--device xla takes neither --capture nor torchrun or its options")
 
 
-def _backend_problems(config: Config) -> list[str]:
-    if config.backend == "bitproof":
+def _check_backend(config: Config, device: str, problems: list[str]) -> list[str]:
+    """Adds a problem if the backend does not load or lacks the recipe. Returns its warnings."""
+    if config.backend == "bitproof":  # it has every recipe, and loading it would import torch
         return []
-    from bitproof.backends import Unsupported, load
-    from bitproof.recipes import RECIPES
-
+    warnings = []
     try:
-        backend = load(config.backend, ("convert", "linear"))
+        # An unknown device is refused when training starts.
+        backend = load_backend(config.backend, device if device in _DEVICES else "cpu")
+        warnings = spelling_warnings(config.backend, backend)
         if config.recipe in RECIPES:
-            for spec in RECIPES[config.recipe].specs:
-                getattr(backend, "define", str)(spec)
+            recipe_of(backend, config.recipe)
     except (BadInput, CannotRun, Unsupported) as error:
-        return [f"backend: {error}"]
-    return []
+        problems.append(f"backend: {error}")
+    return warnings
 
 
 def require_packages() -> None:
@@ -175,7 +182,7 @@ def _train(
         open_device("cuda")
         if per_node > torch.cuda.device_count() and not _under_torchrun():
             raise CannotRun(f"{per_node} ranks need as many GPUs, not {torch.cuda.device_count()}")
-    elif args.device not in ("cpu", "xla"):
+    elif args.device not in _DEVICES:
         raise BadInput(f"unknown device {args.device!r}: use cpu, cuda or xla")
     launch.quiet()
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # ranks are forks of this process

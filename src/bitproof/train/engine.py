@@ -14,6 +14,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from bitproof import parallel
+from bitproof.backends.protocol import SupportsShard, offers
 from bitproof.errors import BadInput, brief
 from bitproof.train import bfloat16
 from bitproof.train import model as models
@@ -21,15 +22,22 @@ from bitproof.train.batches import MicroBatch
 from bitproof.train.config import Config
 
 
+def rank_device(kind: str) -> torch.device:
+    """The device of this rank, in a process that torchrun started."""
+    if kind == "cuda":
+        return torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+    return torch.device(kind)
+
+
 class Engine:
-    def __init__(self, config: Config, device: str, backend: Any) -> None:
-        self.config, self.backend = config, backend
-        self.device = torch.device(device)
-        if device == "cuda":
-            self.device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+    def __init__(self, config: Config, device: torch.device, backend: object) -> None:
+        self.config = config
+        self.backend = backend
+        self.device = device
+        if device.type == "cuda":
             torch.cuda.set_device(self.device)
             torch.set_float32_matmul_precision("high" if config.tf32 else "highest")
-        dist.init_process_group("cpu:gloo,cuda:nccl" if device == "cuda" else "gloo")
+        dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
         self.rank, self.world = dist.get_rank(), dist.get_world_size()
         # What each rank's loss is multiplied by, since FSDP2 averages gradients.
         self.loss_scale = self.world
@@ -54,7 +62,8 @@ class Engine:
                 block.forward = torch.compile(block.forward)
         shape = (config.dp_replicate_size or 1, config.dp_shard_size or 1)
         mesh = init_device_mesh(self.device.type, shape, mesh_dim_names=("replicate", "shard"))
-        getattr(self.backend, "shard", parallel.shard)(
+        shard = self.backend.shard if offers(self.backend, SupportsShard) else parallel.shard
+        shard(
             model,
             groups,
             mesh=mesh if shape[0] > 1 else mesh["shard"],

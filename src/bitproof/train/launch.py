@@ -19,11 +19,11 @@ from torch.distributed.elastic.multiprocessing import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import elastic_launch
 
-from bitproof import backends
 from bitproof.cluster import JOIN_SECONDS, Cluster
 from bitproof.errors import BadInput, BitproofError, CannotRun, Failed, brief
 from bitproof.parallel.xla import launch as xla_launch
-from bitproof.train.engine import Engine
+from bitproof.train.backend import load_backend
+from bitproof.train.engine import Engine, rank_device
 from bitproof.train.loop import Job, Trainer
 from bitproof.train.xla import XlaEngine
 
@@ -33,8 +33,9 @@ _ERRORS = {kind.exit_code: kind for kind in (Failed, BadInput, CannotRun)}
 def run_rank(job: Job) -> None:
     """In a process whose environment torchrun has set."""
     quiet()
-    backend = backends.load(job.config.backend, ("convert", "linear"))
-    engine = Engine(job.config, job.device, backend)
+    device = rank_device(job.device)
+    backend = load_backend(job.config.backend, device)
+    engine = Engine(job.config, device, backend)
     Trainer(job, engine, backend).run()
     engine.close()
 
@@ -50,10 +51,8 @@ def launch_on_xla(job: Job, ranks: int) -> None:
 
 def _xla_rank(job: Job) -> None:
     quiet()
-    backend, engine = (
-        backends.load(job.config.backend, ("convert", "linear")),
-        XlaEngine(job.config),
-    )
+    engine = XlaEngine(job.config)
+    backend = load_backend(job.config.backend, engine.device)
     Trainer(job, engine, backend).run()
     engine.close()
 

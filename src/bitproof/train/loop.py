@@ -8,7 +8,6 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -43,7 +42,7 @@ class Job:
 
 
 class Trainer:
-    def __init__(self, job: Job, engine: Engine | XlaEngine, backend: Any) -> None:
+    def __init__(self, job: Job, engine: Engine | XlaEngine, backend: object) -> None:
         self.job, self.engine = job, engine
         config = self.config = job.config
         data, pad = job.data, job.data.tokenizer.pad_token_id
@@ -65,7 +64,7 @@ class Trainer:
         self.model = engine.prepare(model, self.precision.convert).train()
         self.saver.sharded = self.model
         self.optimizer = make_optimizer(self.model, config)
-        self.audit = self.precision.audit(capture=bool(job.capture))
+        self.watcher = self.precision.watcher(capture=bool(job.capture))
         if job.resume:
             self.saver.restore(job.resume, state, self.optimizer)
 
@@ -90,7 +89,7 @@ class Trainer:
             for rows, after in islice(
                 self.batches.steps(Position(state.epoch, state.row)), remaining
             ):
-                state.steps.append(self.step(rows, audited=state.global_step == start))
+                state.steps.append(self.step(rows, first=state.global_step == start))
                 state.global_step, state.epoch, state.row = len(state.steps), after.epoch, after.row
                 log.advance()
                 if schedule.logs(state.global_step):
@@ -104,11 +103,11 @@ class Trainer:
         self.saver.export()
         self._summarize(start)
 
-    def step(self, rows: list[Row], *, audited: bool) -> Step:
+    def step(self, rows: list[Row], *, first: bool) -> Step:
         engine, number = self.engine, self.state.global_step + 1
         began, tokens = time.monotonic(), self.batches.labels(rows)
         micro_batches = list(self.batches.share(rows, engine.rank))
-        if audited and self.config.torch_compile:
+        if first and self.config.torch_compile:
             self._rehearse(micro_batches[0], tokens)
         # Dropout and stochastic rounding follow from this, so a checkpoint needs no RNG state.
         seeds = np.random.default_rng([self.config.seed, number, engine.rank])
@@ -117,11 +116,12 @@ class Trainer:
         for i, batch in enumerate(micro_batches):
             # XLA fuses operators before they run, so there is nothing to watch.
             eager = not self.config.torch_compile and engine.device.type != "xla"
-            watched = audited and i == 0 and eager
-            with self.audit.watching() if watched else nullcontext():
+            watched = first and i == 0 and eager
+            with self.watcher.watching() if watched else nullcontext():
                 losses.append(self.backward(batch, tokens))
-        if audited:
-            self._take_audit()
+        if first:
+            self.precision.require_quantized(self.watcher)
+            self._save_capture()
         grad_norm = engine.clip(self.model, self.config.max_grad_norm)
         loss = engine.sum(part.item() for part in losses)
         if not (math.isfinite(loss) and math.isfinite(grad_norm)):
@@ -169,23 +169,24 @@ class Trainer:
         self.log.evaluation(loss)
 
     def _rehearse(self, batch: MicroBatch, tokens: int) -> None:
-        """Compiled code cannot be watched, so the audit gets an eager pass that leaves no trace."""
+        """Compiled code cannot be watched, so this watches an extra eager pass, and undoes it."""
         buffers = [(buffer, buffer.clone()) for buffer in self.model.buffers()]
-        with self.audit.watching():
+        with self.watcher.watching():
             self.backward(batch, tokens)
         self.optimizer.zero_grad()
         for buffer, before in buffers:
             buffer.copy_(before)
 
-    def _take_audit(self) -> None:
-        self.precision.uses(self.audit)
-        if self.job.capture:
-            weights, tensors = self.engine.whole_weights(self.model), self.audit.tensors
-            if self.engine.rank == 0:
-                own = {
-                    k: v for k, v in weights.items() if k.rpartition(".")[0] in self.audit.captured
-                }
-                save_file({k: v.contiguous() for k, v in (tensors | own).items()}, self.job.capture)
+    def _save_capture(self) -> None:
+        """Writes the file of `--capture`: the watched tensors, and their layers' parameters."""
+        if not self.job.capture:
+            return
+        weights = self.engine.whole_weights(self.model)
+        if self.engine.rank == 0:
+            layers = self.watcher.captured
+            parameters = {k: v for k, v in weights.items() if k.rpartition(".")[0] in layers}
+            tensors = self.watcher.tensors | parameters
+            save_file({k: v.contiguous() for k, v in tensors.items()}, self.job.capture)
 
     def _watch_loss(self) -> None:
         limit, patience = self.config.loss_watchdog_threshold, self.config.loss_watchdog_patience
@@ -218,8 +219,8 @@ class Trainer:
             ranks=self.engine.world,
             backend=self.config.backend,
             arithmetic=self.precision.arithmetic(device),
-            layers=self.precision.uses(self.audit) if trained else {},
-            gathered_bytes=self.audit.gathered,
+            layers=self.precision.uses(self.watcher) if trained else {},
+            gathered_bytes=self.watcher.gathered,
             compiled_graphs=torch._dynamo.utils.counters["stats"]["unique_graphs"],
             peak_memory=torch.cuda.max_memory_allocated() if device.type == "cuda" else host,
             dropped_rows=self.job.data.dropped,

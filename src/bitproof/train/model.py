@@ -1,6 +1,5 @@
 """Loads the model, and decides which of its layers run in low precision."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +8,6 @@ import transformers
 from torch import Tensor, nn
 
 from bitproof.errors import BadInput, brief, unknown
-from bitproof.recipes import RECIPES, Recipe
 from bitproof.train.batches import MicroBatch
 from bitproof.train.config import Config
 from bitproof.train.samples import transformers_class
@@ -95,13 +93,6 @@ def groups(model: Any, config: Config) -> list[str]:
             and not isinstance(module, nn.ModuleList | nn.ModuleDict)
         }
     return sorted({type(module).__name__ for module in chosen.values()})
-
-
-def recipe_of(backend: Any, name: str) -> Recipe:
-    """As the backend defines it."""
-    recipe = RECIPES[name]
-    x, w, dy = map(getattr(backend, "define", lambda same: same), recipe.specs)
-    return replace(recipe, input=x, weight=w, grad_output=dy)
 
 
 def linear_layers(model: nn.Module) -> dict[str, str | None]:

@@ -1,7 +1,8 @@
-"""Watches one forward and backward pass, to say which GEMMs really ran in low precision.
+"""Watches one forward and backward pass: counts quantized GEMMs, and captures layers' tensors.
 
-It reads operators, and trusts no module's name: a GEMM counts as quantized if both operands are
-one-byte tensors, or were computed from such tensors inside the layer.
+It looks at torch operators, and not at module names. A GEMM counts as quantized if both operands
+are one-byte tensors, or were computed from such tensors inside the layer. That is evidence and not
+proof, since an operand may depend on a one-byte tensor and still have full precision.
 """
 
 from collections import Counter
@@ -20,16 +21,18 @@ from bitproof.parallel.traffic import Traffic
 _GEMMS = ("mm", "addmm", "bmm", "matmul", "linear", "gemm", "_scaled_mm", "_scaled_mm_v2")
 
 
-class Audit(Traffic):
+class GemmWatcher(Traffic):
     def __init__(self, layers: dict[str, nn.Module], captured: Iterable[str] = ()) -> None:
         super().__init__()
-        self.layers, self.captured = layers, set(captured)
-        # Quantized GEMMs under "forward" and "backward"; the others of the forward under "plain".
+        self.layers = layers
+        self.captured = set(captured)  # names of the layers whose tensors are kept
+        # For each layer, "forward" and "backward" count quantized GEMMs, and "plain" the others.
+        # All GEMMs that activation checkpointing runs again are counted under "recompute".
         self.counts: dict[str, Counter[str]] = {name: Counter() for name in layers}
         self.tensors: dict[str, Tensor] = {}
-        self.gathered = 0  # bytes, in the forward pass
+        self.gathered = 0  # bytes that all-gathers produced in the forward pass
         self._inside: list[tuple[str, str]] = []  # the layer that is running, and in which pass
-        self._narrow = WeakIdKeyDictionary()
+        self._from_codes = WeakIdKeyDictionary()  # tensors computed from one-byte tensors
         self._hooks = ExitStack()
 
     @contextmanager
@@ -48,18 +51,18 @@ class Audit(Traffic):
             self.gathered += max(t.nbytes for t in _tensors((args, result)))
         if not self._inside:
             return result
-        narrow = sum(t in self._narrow or _is_one_byte(t) for t in _tensors((args, kwargs)))
+        quantized = sum(t in self._from_codes or _is_one_byte(t) for t in _tensors((args, kwargs)))
         layer, phase = self._inside[-1]
         if name in _GEMMS:
-            self.counts[layer][phase if narrow >= 2 or phase == "again" else "plain"] += 1
-        elif narrow:
+            self.counts[layer][phase if quantized >= 2 or phase == "recompute" else "plain"] += 1
+        elif quantized:
             for tensor in _tensors(result):
-                self._narrow[tensor] = True
+                self._from_codes[tensor] = True
         return result
 
     def _enter(self, name: str, layer: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        self._inside.append((name, "again" if _in_backward() else "forward"))
-        x = args[0].view_as(args[0])  # so that its gradient is this layer's alone
+        self._inside.append((name, "recompute" if _in_backward() else "forward"))
+        x = args[0].view_as(args[0])  # the view's gradient comes from this layer alone
         self._keep(name, "x", x)
         self._on_gradient(x, name, "dgrad", self._inside.clear)
         if name in self.captured and isinstance(weight := layer.weight, Tensor):
