@@ -1,4 +1,8 @@
-"""Faults in a training run. Each rank loads its backend, and there these patch the trainer."""
+"""Faults in a training run. Most patch the trainer when a rank loads them as its backend.
+
+A training that exits with an error fails every check that needs it, though none compared anything.
+So each `says` pattern is anchored at the start of a check's own message.
+"""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -18,17 +22,21 @@ SUITE = "e2e-fp8"
 
 
 def _only(*checks: str) -> str:
-    """A training takes seconds, so at quick level a fault meets only the checks that it is for."""
+    """A training takes seconds, so the quick level runs only the checks that concern a fault."""
     return " ".join(f"--case {check}" for check in checks)
 
 
 GRADIENT = _only("gradient/*-accumulated", "gradient/*-packed", "labels/*")
-ONE_RUN = _only(*(f"{c}/*" for c in ("quantized_gemms", "gathered_bytes", "captured_step")))
-ONE_RUN += " " + _only("outputs/*", "loss_falls/*")
+# These checks all read the same training run.
+ONE_RUN = _only(
+    "quantized_gemms/*", "gathered_bytes/*", "captured_step/*", "outputs/*", "loss_falls/*"
+)
+# How `quantized_gemms` and `captured_step` report a layer that ran in high precision.
+UNQUANTIZED_LAYER = r"^layers with other GEMMs: |^y of \S+: .* out of bounds"
 
 
 class _Patching(Runtime):
-    """Replaces one part of `bitproof.train` for the life of a rank."""
+    """On a rank, replaces `bitproof.train.<target>` with `instead`. `sound` is the original."""
 
     target: str
 
@@ -40,6 +48,15 @@ class _Patching(Runtime):
 
     def instead(self, *args: Any) -> Any:
         raise NotImplementedError
+
+
+class _Unguarded(_Patching):
+    """Turns off the trainer's own stop on unquantized layers, so the suite has to find them."""
+
+    target = "precision.Precision.require_quantized"
+
+    def instead(self, *args: Any) -> Any:
+        pass
 
 
 @planted(SUITE, GRADIENT, id="F29", source="huggingface/transformers#34191", says="^gradient: ")
@@ -68,7 +85,7 @@ class PackedSamplesAttend(_Patching):
         return model(batch.input_ids, mask, batch.position_ids, use_cache=False).logits
 
 
-@planted(SUITE, GRADIENT, says="tokens are labelled")
+@planted(SUITE, GRADIENT, says="^labels: .* tokens are labelled")
 class CountsThePrompt(_Patching):
     """The loss is divided by all tokens, and not by the labelled ones."""
 
@@ -79,8 +96,8 @@ class CountsThePrompt(_Patching):
         return sum(int(batches.samples.lengths[row].sum()) for row in rows)
 
 
-@planted(SUITE, ONE_RUN, id="F31", source="pytorch/torchtitan#1359", says="ow precision did not")
-class LaterPassUnconverts(Runtime):
+@planted(SUITE, ONE_RUN, id="F31", source="pytorch/torchtitan#1359", says=UNQUANTIZED_LAYER)
+class LaterPassUnconverts(_Unguarded):
     """A second conversion turns some of the quantized layers back into plain ones."""
 
     def shard(self, model: nn.Module, layers: Sequence[str], **options: Any) -> None:
@@ -90,8 +107,8 @@ class LaterPassUnconverts(Runtime):
         super().shard(model, layers, **options)
 
 
-@planted(SUITE, ONE_RUN, says="ow precision did not run")
-class ConvertsNothing(Runtime):
+@planted(SUITE, ONE_RUN, says=UNQUANTIZED_LAYER)
+class ConvertsNothing(_Unguarded):
     """Conversion is silently disabled."""
 
     def convert(self, *args: Any, **options: Any) -> None:
@@ -101,17 +118,18 @@ class ConvertsNothing(Runtime):
         super().shard(model, layers, **{**options, "quantized_gather": False})
 
 
-@planted(SUITE, _only("twin/*"), says="Low precision did not run")
-class ConvertsNothingUnwatched(ConvertsNothing, _Patching):
-    """Conversion is disabled, and so is the trainer's own guard against that."""
+@planted(SUITE, _only("twin/*"), says="^steps with the twin's .* Low precision did not run")
+class ConvertsNothingUnwatched(ConvertsNothing):
+    """Conversion is disabled, and the trainer cannot see the GEMMs to count them."""
 
-    target = "precision.Precision.uses"
+    target = "gemm_watcher.GemmWatcher.run"
 
     def instead(self, *args: Any) -> Any:
-        return {}
+        _, operator, operands, keywords = args
+        return operator(*operands, **keywords)
 
 
-@planted(SUITE, ONE_RUN, says="not low precision")
+@planted(SUITE, ONE_RUN, says="^bytes gathered: .* not low precision")
 class GathersWholeWeights(Runtime):
     """The FP8 all-gather is asked for, and weights travel in bf16."""
 
@@ -119,7 +137,7 @@ class GathersWholeWeights(Runtime):
         super().shard(model, layers, **{**options, "quantized_gather": False})
 
 
-@planted(SUITE, ONE_RUN, says="grad of .* out of bounds")
+@planted(SUITE, ONE_RUN, says="^[dw]grad of .* out of bounds")
 class TrainsWithAnotherRecipe(Runtime):
     """In a model, gradients are cast to E4M3 where the recipe has E5M2."""
 
@@ -129,7 +147,7 @@ class TrainsWithAnotherRecipe(Runtime):
         super().convert(model, replace(recipe, grad_output=recipe.input), skip, quantized_gather)
 
 
-@planted(SUITE, ONE_RUN, says="did not fall")
+@planted(SUITE, ONE_RUN, says="^(training|validation) loss: .* did not fall")
 class StepsOtherParameters(_Patching):
     """The optimizer's step reaches no weight, as when it is built before sharding."""
 
@@ -139,20 +157,27 @@ class StepsOtherParameters(_Patching):
         pass
 
 
-@planted(SUITE, ONE_RUN, id="F33", source="pytorch/pytorch#101107", says="unexpected weights")
+@planted(
+    SUITE,
+    ONE_RUN,
+    id="F33",
+    source="pytorch/pytorch#101107",
+    says="^missing or unexpected weights: ",
+)
 class SavesWrapperNames(_Patching):
     """The saved names keep the prefix of the compile wrapper, so a lenient load skips them."""
 
     target = "checkpoint.Saver._write_model"
 
     def instead(self, *args: Any) -> Any:
-        saver, stock = args[0], args[0].stock
+        saver = args[0]
+        stock = saver.stock
         saver.stock = {name.replace(".mlp.", "._orig_mod.mlp."): at for name, at in stock.items()}
         self.sound(*args)
         saver.stock = stock
 
 
-@planted(SUITE, _only("compiled/*"), says="nothing was compiled")
+@planted(SUITE, _only("compiled/*"), says="^nothing was compiled")
 class CompilesNothing(_Patching):
     """`torch_compile` is accepted, and the model runs eagerly."""
 
@@ -167,7 +192,7 @@ class CompilesNothing(_Patching):
     _only("resume_after_kill/*-delayed-*"),
     id="F32",
     source="NVIDIA/TransformerEngine#123",
-    says="losses after resuming",
+    says="^losses after resuming",
 )
 class ScalesNotRestored(_Patching):
     """Delayed scaling resumes with its amax history, and with a scale of 1."""
@@ -186,7 +211,7 @@ class ScalesNotRestored(_Patching):
     _only("resume_*/*-current-*"),
     id="F34",
     source="huggingface/accelerate#4071",
-    says="losses after resuming|first loss on one rank",
+    says="^(losses after resuming|first loss on one rank)",
 )
 class ResumesTheFirstShuffle(_Patching):
     """On resuming, the sampler goes back to the order of the first epoch."""
