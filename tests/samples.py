@@ -1,4 +1,4 @@
-"""Reports made by hand."""
+"""Builds sample reports for the tests, without running a suite."""
 
 import math
 
@@ -44,7 +44,7 @@ def training():
 
 
 def hostile(count=3):
-    """Every text of a report holds markup, and the first message 10 MB more."""
+    """A report with markup in every text field, and a first message of 10 MB."""
     cases = [
         case(
             f"{i}{MARKUP}"[:160],

@@ -45,7 +45,8 @@ def read(config, tmp_path):
 
 
 def labelled(data):
-    samples, spans = data.train, map(data.train.span, range(len(data.train)))
+    samples = data.train
+    spans = map(samples.span, range(len(samples)))
     return [data.tokenizer.decode(samples.tokens[s][samples.labelled[s]]) for s in spans]
 
 
@@ -141,7 +142,7 @@ def test_a_packed_row_restarts_positions_and_predicts_nothing_across_samples(rea
 
 
 def test_resuming_anywhere_sees_the_same_rows(config):
-    """F34, whose trigger is 12 samples in batches of 2."""
+    """Fault F34 repeats the first shuffle on resuming. It shows on 12 samples in batches of 2."""
     plain = config.model_copy(update={"sample_packing": False})
     batches = Batches(prepare(config).train.take(slice(12)), plain, 0, 1, training=True)
     steps = list(islice(batches.steps(Position()), 12))

@@ -114,7 +114,9 @@ def test_a_checkpoint_of_version_1_resumes(tmp_path, monkeypatch):
     )
     after, _ = finish(start("config.yaml", tmp_path / "out", *flags), tmp_path / "out")
     assert after.resumed_from == 2
-    assert after.steps[2].loss == pytest.approx(before.steps[2].loss, rel=2**-11)  # on any CPU
+    assert after.steps[2].loss == pytest.approx(
+        before.steps[2].loss, rel=2**-11
+    )  # CPUs differ a little
     assert after.steps[2].tokens == before.steps[2].tokens
 
 
@@ -123,9 +125,10 @@ def test_a_checkpoint_of_version_1_resumes(tmp_path, monkeypatch):
 def test_training_on_xla_follows_the_cpu_and_resumes(config, tmp_path):
     flags = "--num-processes=2", "--no-bf16", "--save-steps=2", "--eval-steps=3"
     want = losses(config, tmp_path / "cpu", *flags)
-    out, flags = tmp_path / "xla", (*flags, "--device=xla")
+    out = tmp_path / "xla"
+    flags += ("--device=xla",)
     got = losses(config, out, *flags)
-    assert got == pytest.approx(want, rel=2**-10)  # far inside what one step moves
+    assert got == pytest.approx(want, rel=2**-10)  # one step changes the loss by far more
     _, info = transformers.AutoModelForCausalLM.from_pretrained(out, output_loading_info=True)
     assert not info["missing_keys"]
     assert json.loads((out / "config.json").read_text())["architectures"] == ["LlamaForCausalLM"]

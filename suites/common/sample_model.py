@@ -1,4 +1,4 @@
-"""A small Llama, a tokenizer and data, made on the spot."""
+"""Generates a small Llama, a tokenizer, data and a config, so that training needs no download."""
 
 import json
 from collections.abc import Iterator
@@ -12,19 +12,32 @@ import yaml
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M"
-_SIZES = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads"
-_NAMES = [*_SIZES.split(), "num_key_value_heads"]
-REAL_SHAPES = dict(zip(_NAMES, (49152, 576, 1536, 30, 9, 3), strict=True))
-SMALL_SHAPES = dict(zip(_NAMES, (512, 128, 256, 2, 4, 2), strict=True))
+REAL_SHAPES = {
+    "vocab_size": 49152,
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 30,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+}
+SMALL_SHAPES = {
+    "vocab_size": 512,
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+}
 EOS = "<|endoftext|>"
 _WORDS = "ant bee cat dog eel fox gnu hen ibis jay koi lynx mole newt owl pig".split()  # noqa: SIM905
 
 
 def rows(seed: int, count: int = 160) -> Iterator[dict[str, str]]:
-    """Answers of 1 to 24 words, so that a mean of means differs from the mean."""
+    """Alpaca rows. Answers have 1 to 24 words, so a mean of batch means is not the true mean."""
     rng = np.random.default_rng(seed)
     for _ in range(count):
-        start, length = rng.integers(len(_WORDS)), rng.choice([1, 2, 4, 12, 24])
+        start = rng.integers(len(_WORDS))
+        length = rng.choice([1, 2, 4, 12, 24])
         words = [_WORDS[(start + i) % len(_WORDS)] for i in range(length)]
         yield {
             "instruction": f"List {length} animals in order.",
@@ -37,7 +50,7 @@ def make_model(folder: Path, seed: int, shapes: dict[str, Any]) -> None:
     bpe = Tokenizer(models.BPE())
     bpe.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     bpe.decoder = decoders.ByteLevel()
-    # Any text is bytes, and the words that come often are one token each.
+    # Byte-level BPE can encode any text. Trained on the prompts, it has one token for each word.
     common = "Below is an instruction that describes a task, paired with an input that provides"
     common += " further context. Write a response that appropriately completes the request."
     texts = [" ".join([common, "### Instruction Input Response", *r.values()]) for r in rows(0)]
@@ -62,7 +75,7 @@ def make_config(
     base_model: str | None = None,
     shapes: dict[str, Any] = SMALL_SHAPES,
 ) -> Path:
-    """The path of a config that trains for over two epochs."""
+    """Writes a config and its data, and returns its path. The small model trains over 2 epochs."""
     transformers.logging.disable_progress_bar()
     if base_model is None:
         make_model(folder / "model", seed, shapes)

@@ -1,6 +1,6 @@
 """Gives each check its backend, recipe and config. Checks share the runs that they have in common.
 
-Quick level trains with `current`, and `@pytest.mark.also(name)` adds a recipe to one check.
+The quick level trains with `current`, and `@pytest.mark.also(name)` adds a recipe to one check.
 """
 
 import pytest
@@ -14,7 +14,7 @@ from bitproof.harness import forks
 from bitproof.harness.collection import PLAN
 from bitproof.harness.plan import param
 
-# What a run imports before its first step. Any causal model needs most of what Llama does.
+# Modules that each run needs, imported once before forking. Other models share most of Llama's.
 IMPORTS = [
     "bitproof.cli",
     "bitproof.train.command",
@@ -33,7 +33,8 @@ def pytest_collection(session):
 @pytest.hookimpl(tryfirst=True)
 def pytest_generate_tests(metafunc):
     plan = metafunc.config.stash[PLAN]
-    options, also = plan.options, metafunc.definition.get_closest_marker("also")
+    options = plan.options
+    also = metafunc.definition.get_closest_marker("also")
     usual = ["current", *(also.args if also else ())]
     offered = [(s, r) for s, r in plan.offered if options.full or options.recipe or r.name in usual]
     with_recipe = "recipe" in metafunc.fixturenames
@@ -52,6 +53,7 @@ def pytest_generate_tests(metafunc):
 
 @pytest.fixture(scope="session")
 def made():
+    """The session's configs by model, and its `Trainings` by backend and model."""
     return {}
 
 

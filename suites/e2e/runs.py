@@ -49,33 +49,38 @@ class Run:
 
 
 class Trainings:
-    """One config on one backend."""
+    """The training runs of one config on one backend. Each runs once, and checks share it."""
 
     def __init__(self, path, backend, options, scratch):
-        ranks, self.fresh = max(options.ranks, default=2), not forking(options)
-        self.path, self.config, self.ranks, self.scratch = path, load_config(path), ranks, scratch
+        self.path = path
+        self.config = load_config(path)
+        self.backend = backend
+        self.scratch = scratch
+        self.ranks = max(options.ranks, default=2)
+        self.fresh = not forking(options)
         self.steps = min(self.config.max_steps or MAX_STEPS, MAX_STEPS)
         self.common = dict.fromkeys(_UNSET.split()) | {
             "backend": backend.name,
             "device": options.device,
-            "num_processes": ranks,
+            "num_processes": self.ranks,
             "max_steps": self.steps,
             "eval_steps": self.steps,
             "save_steps": max(self.steps // 3, 1),
             "use_tensorboard": True,
             "torch_compile": False,
         }
-        self.backend, self.done = backend, {}
+        self.exit_codes = {}  # of the finished runs, by name
+        self.reference = None  # the gradient checks keep their expected values here
 
     def low_precision(self, recipe):
-        """The flags of the recipe. Under --config, `fp8: false` stays as it is, and so fails."""
+        """The flags that select the recipe. A user's `fp8: false` is kept, so that checks fail."""
         flags = {"recipe": recipe.name} if self.config.fp8 else {}
         return flags | (
             {} if self.gathers(recipe) else {"fp8_enable_fsdp_float8_all_gather": False}
         )
 
     def gathers(self, recipe):
-        """Whether weights are to travel as codes: asked for, and offered."""
+        """Whether the config asks for a quantized all-gather, and the backend offers one."""
         model = torch.nn.Sequential(torch.nn.Linear(128, 128, device=self.backend.device))
         try:
             self.backend.require(SupportsConvert).convert(model, recipe, [], True)
@@ -84,18 +89,21 @@ class Trainings:
         return self.config.fp8_enable_fsdp_float8_all_gather
 
     def main(self, recipe):
+        """The low-precision run, and the file with the tensors of its first step."""
         capture = self.scratch / f"{recipe.name}.safetensors"
         return self.train(recipe.name, capture=capture, **self.low_precision(recipe)), capture
 
     def twin(self):
+        """The same run in high precision."""
         return self.train("twin", **HIGH_PRECISION)
 
     def train(self, name, **flags):
-        if name not in self.done:
+        """A run that exits with an error fails each check that needs it, before any comparison."""
+        if name not in self.exit_codes:
             process = self.start(name, **flags)
             process.join()
-            self.done[name] = process.exitcode
-        if code := self.done[name]:
+            self.exit_codes[name] = process.exitcode
+        if code := self.exit_codes[name]:
             said = self.output(name).rpartition("bitproof: ")[2][-3000:].strip()
             raise Mismatch(f"bitproof train ({name}) ended with code {code}: {said}")
         return Run(self.scratch / name)
@@ -103,7 +111,7 @@ class Trainings:
     def start(self, name, **flags):
         flags = self.common | {"output_dir": self.scratch / name} | flags
         words = [f"--{k.replace('_', '-')}={'' if v is None else v}" for k, v in flags.items()]
-        # A GEMM's bits may depend on its threads, so one rank gets no more than each of two.
+        # A GEMM's bits may depend on the thread count, so a rank gets the same count in every run.
         threads = {"OMP_NUM_THREADS": str(max(_cores() // self.ranks, 1))}
         log = self.scratch / f"{name}.log"
         return forks.start(
@@ -115,7 +123,7 @@ class Trainings:
 
 
 def forking(options):
-    """Whether runs share their imports. A GPU's state does not fork."""
+    """Whether runs are forked from a process that has the imports. CUDA state cannot be forked."""
     return options.device == "cpu" and not options.full
 
 
@@ -124,7 +132,10 @@ def _cores():
 
 
 def check_gap(check, recipe, name, losses, others):
-    """The mean gap may be no larger a share of the loss than one rounding is of an operand."""
+    """The two losses may differ on average by 6.25% under E4M3, and by 25% under E2M1.
+
+    That is the relative size of one rounding. It is a chosen limit, and not a derived bound.
+    """
     roundoff = 2.0 ** -(recipe.input.format.mantissa_bits + 1)
     gap = sum(abs(a - b) for a, b in zip(losses, others, strict=True)) / len(losses)
     check.at_most(f"mean gap to {name}", gap, roundoff * sum(others) / len(others))

@@ -36,16 +36,22 @@ ONE_STEP = HIGH_PRECISION | {
 
 
 def reference(trainings, count):
-    """The weights, and the mean loss and gradient of the first samples, taken one at a time."""
+    """Runs the first `count` samples through plain transformers, one at a time.
+
+    Returns the model with its gradients, the mean loss, the number of unused samples, and the
+    number of terms in the longest sums.
+    """
     config = trainings.config.model_copy(update={"val_set_size": 0, "test_datasets": []})
     data = prepare(config)
     if len(data.train) <= count:
         raise Unsupported(f"it needs more than {count} samples")
-    model, samples = load_model(config, data.tokenizer, None).eval(), data.train
+    model = load_model(config, data.tokenizer, None).eval()
+    samples = data.train
     if any(isinstance(v, float) and v and "drop" in k for k, v in vars(model.config).items()):
         raise Unsupported("the model has dropout")
     model.to(trainings.backend.device)
-    total, labels = 0.0, sum(int(samples.labelled[samples.span(i)].sum()) for i in range(count))
+    labels = sum(int(samples.labelled[samples.span(i)].sum()) for i in range(count))
+    total = 0.0
     for span in map(samples.span, range(count)):
         ids, labelled = (
             torch.tensor(a[span], device=model.device) for a in (samples.tokens, samples.labelled)
@@ -56,6 +62,7 @@ def reference(trainings, count):
         )
         loss.backward()
         total += loss.item()
+    # The longest sums run over the step's tokens and over the vocabulary.
     terms = int(samples.lengths[:count].sum()) + model.config.vocab_size
     return model.cpu(), total, len(samples) - count, terms
 
@@ -63,9 +70,9 @@ def reference(trainings, count):
 @pytest.mark.parametrize("split", ["one_rank", "ranks", "accumulated", "packed"])
 def test_gradient(check, trainings, split):
     count = PER_RANK * trainings.ranks
-    if "reference" not in trainings.done:
-        trainings.done["reference"] = reference(trainings, count)
-    model, loss, rest, terms = trainings.done["reference"]
+    if trainings.reference is None:
+        trainings.reference = reference(trainings, count)
+    model, loss, rest, terms = trainings.reference
     flags = {
         "one_rank": {"num_processes": 1, "micro_batch_size": count},
         "ranks": {"micro_batch_size": PER_RANK},
@@ -73,17 +80,19 @@ def test_gradient(check, trainings, split):
         "packed": {"micro_batch_size": PER_RANK, "sample_packing": True},
     }[split]
     run = trainings.train(split, **ONE_STEP | flags, val_set_size=rest)
-    (step,), after = run.summary.steps, run.weights()
-    error = size = weights = 0.0
+    (step,) = run.summary.steps
+    after = run.weights()
+    error = size = weights = 0.0  # squared norms of the error, the gradient and the new weights
     for name, weight in model.named_parameters():
         before = weight.detach().double().numpy()
         want = 0 * before if weight.grad is None else weight.grad.double().numpy()
         if name not in after:
             raise Mismatch(f"the saved model has no {name}")
         error += np.sum((before - after[name] - want) ** 2)
-        size, weights = size + np.sum(want**2), weights + np.sum((before - want) ** 2)
-    # The longest sums run over the step's tokens and over the vocabulary.
-    relative, norm = bounds.summation_error(terms, bounds.FLOAT32_BITS), np.sqrt(size)
+        size += np.sum(want**2)
+        weights += np.sum((before - want) ** 2)
+    relative = bounds.summation_error(terms, bounds.FLOAT32_BITS)
+    norm = np.sqrt(size)
     why = "It is not the gradient of the mean over all labelled tokens, each sample on its own"
     check.at_most("gradient", np.sqrt(error), relative * norm + bounds.UNIT * np.sqrt(weights), why)
     check.at_most("grad norm", abs(step.grad_norm - norm), relative * norm)
@@ -94,7 +103,8 @@ def test_labels(check, trainings, model, options):
     """The loss counts each answer and its EOS, and no token of a prompt or of the padding."""
     if model == "config":
         raise Unsupported("only for the built-in data")
-    count, tokenizer = PER_RANK * trainings.ranks, prepare(trainings.config).tokenizer
+    count = PER_RANK * trainings.ranks
+    tokenizer = prepare(trainings.config).tokenizer
     answers = [row["output"] for row in rows(options.seed)]
     flags = {"micro_batch_size": PER_RANK, "sample_packing": True}
     run = trainings.train("packed", **ONE_STEP | flags, val_set_size=len(answers) - count)

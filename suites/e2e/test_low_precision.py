@@ -19,7 +19,7 @@ from bitproof.recipes import is_stochastic, transposes
 
 
 def skeleton(trainings, run):
-    """The trained model with no weights, and the layers that `fp8: true` promises."""
+    """The trained model with no weights, and the layers that `fp8: true` should quantize."""
     trust = {"trust_remote_code": trainings.config.trust_remote_code}
     config = transformers.AutoConfig.from_pretrained(run.file("config.json").parent, **trust)
     with torch.device("meta"):
@@ -29,11 +29,12 @@ def skeleton(trainings, run):
 
 
 def test_quantized_gemms(check, trainings, recipe):
-    """One in the forward pass and two in the backward pass, and none in any other layer."""
+    """A quantized layer runs one quantized GEMM forward and two backward. Other layers run none."""
     run, _ = trainings.main(recipe)
-    promised, uses = skeleton(trainings, run)[1], run.summary.layers
+    _, promised = skeleton(trainings, run)
+    uses = run.summary.layers
     if promised and all(name in uses and uses[name].forward is None for name in promised):
-        raise Unsupported("its GEMMs are no torch operators, so they cannot be counted")
+        raise Unsupported("its GEMMs are not torch operators, so they cannot be counted")
     seen = {name: (use.forward, use.backward) for name, use in uses.items()}
     want = dict.fromkeys(uses, (0, 0)) | dict.fromkeys(promised, (1, 2))
     wrong = [f"{n} has {seen.get(n)}, not {want[n]}" for n in want if seen.get(n) != want[n]]
@@ -43,26 +44,34 @@ def test_quantized_gemms(check, trainings, recipe):
 
 
 def test_gathered_bytes(check, trainings, recipe):
-    """FSDP2 sends a group of mixed dtypes as uint8, so only the size proves anything."""
-    run, world, spec = trainings.main(recipe)[0], trainings.ranks, recipe.weight
+    """The all-gathers move about as many bytes as the codes and scales need.
+
+    Their dtype proves nothing, since FSDP2 sends any group of mixed dtypes as uint8.
+    """
+    run, _ = trainings.main(recipe)
+    world = trainings.ranks
+    spec = recipe.weight
     if world == 1 or not trainings.gathers(recipe):
         raise Unsupported("no weights are gathered as codes: not asked for, offered or sharded")
     model, promised = skeleton(trainings, run)
     quantized = {id(layer.weight) for layer in promised.values()}
     least = most = 0
     for weight in model.parameters():
-        rows, columns = world * math.ceil(len(weight) / world), weight[0].numel()
+        rows = world * math.ceil(len(weight) / world)  # with FSDP2's padding
+        columns = weight[0].numel()
         if id(weight) not in quantized:
             size = rows * columns * (2 if trainings.config.bf16 else 4)
-            least, most = least + size, most + size
+            least += size
+            most += size
             continue
         copies = 1 if transposes(spec) else 2
         down, across = (size or math.inf for size in spec.scales[0].tile)
         codes = copies * rows * spec.format.packed_bytes(columns)
-        # Each shard may touch two more tiles than it fills, and a scale has at most 4 bytes.
+        # The slack for scales is a choice: 4 bytes for each tile, with two extra tiles each way.
         shard = rows // world, columns
         tiles = max((m // down + 2) * (k // across + 2) for m, k in (shard, shard[::-1]))
-        least, most = least + codes + (copies - 1), most + codes + copies * world * 4 * tiles
+        least += codes + (copies - 1)
+        most += codes + copies * world * 4 * tiles
     gathered = run.summary.gathered_bytes
     check.at_most("bytes gathered", gathered, most, "The gather was not low precision")
     if gathered < least:
@@ -71,7 +80,11 @@ def test_gathered_bytes(check, trainings, recipe):
 
 @np.errstate(all="ignore")
 def test_captured_step(check, trainings, backend, recipe):
-    """y, dgrad and wgrad of the last block in step 1, from its own inputs, against the oracle."""
+    """In step 1, the last block's y, dgrad and wgrad match the oracle on the captured inputs.
+
+    Under a quantized all-gather, either of two references passes: the weight quantized from the
+    activation dtype, or from float32. If gradients are rounded stochastically, only y is compared.
+    """
     run, file = trainings.main(recipe)
     tensors = {name: to_numpy(tensor) for name, tensor in load_file(file).items()}
     layers = [name for name in skeleton(trainings, run)[1] if f"{name}.x" in tensors]
@@ -111,8 +124,9 @@ def compare(check, backend, recipe, tensors, layer, x, w, dy):
 
 
 def test_twin(check, trainings, recipe):
-    """The same run in high precision."""
-    losses, twin = trainings.main(recipe)[0].losses, trainings.twin().losses
+    """The losses are near those of the same run in high precision, but not all equal to them."""
+    losses = trainings.main(recipe)[0].losses
+    twin = trainings.twin().losses
     check.curve(f"loss: {recipe.name}", losses)
     check.curve("loss: high-precision twin", twin)
     check_gap(check, recipe, "the twin's loss", losses, twin)
@@ -123,11 +137,12 @@ def test_twin(check, trainings, recipe):
 
 
 def test_compiled(check, trainings, recipe):
-    """The compiler moves bf16 roundings, and each may flip a code: the twin's gap applies."""
+    """Compiled losses are near eager ones. Fusion moves bf16 roundings, which can change codes."""
     if not trainings.config.torch_compile:
         raise Unsupported("the config has no torch_compile")
     flags = trainings.low_precision(recipe) | {"torch_compile": True}
-    eager, run = trainings.main(recipe)[0], trainings.train(f"{recipe.name}-compiled", **flags)
+    eager, _ = trainings.main(recipe)
+    run = trainings.train(f"{recipe.name}-compiled", **flags)
     check.curve("loss: compiled", run.losses)
     check.curve("loss: eager twin", eager.losses)
     if not run.summary.compiled_graphs:

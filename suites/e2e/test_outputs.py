@@ -1,4 +1,4 @@
-"""What a run leaves exists, loads with stock tools, and shows learning."""
+"""A run's output files exist and load with stock tools, and its loss falls."""
 
 import numpy as np
 import transformers
@@ -13,7 +13,8 @@ MIN_STEPS = 20
 
 
 def test_outputs(check, trainings, recipe):
-    run, trust = trainings.main(recipe)[0], trainings.config.trust_remote_code
+    run, _ = trainings.main(recipe)
+    trust = trainings.config.trust_remote_code
     try:
         transformers.AutoTokenizer.from_pretrained(run.folder, trust_remote_code=trust)
         model, info = transformers.AutoModelForCausalLM.from_pretrained(
@@ -34,7 +35,7 @@ def test_outputs(check, trainings, recipe):
 
 
 def test_loss_falls(check, trainings, recipe):
-    """From the first third of the steps to the last, and on the held-out rows."""
+    """The loss falls from the first third of the steps to the last, and on the validation rows."""
     run = trainings.main(recipe)[0]
     check.curve(f"loss: {recipe.name}", run.losses)
     if trainings.steps < MIN_STEPS:

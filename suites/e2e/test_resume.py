@@ -1,4 +1,4 @@
-"""A run that is cut off loses nothing."""
+"""A run that resumes from a checkpoint continues as if it had never stopped."""
 
 import os
 import signal
@@ -16,7 +16,7 @@ from bitproof.train.state import STATE
 
 
 def send(process, number):
-    """To the launcher and its ranks."""
+    """Sends a signal to the launcher and its ranks."""
     children = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
     for pid in (*map(int, children), process.pid):
         with suppress(ProcessLookupError):
@@ -24,10 +24,13 @@ def send(process, number):
 
 
 def killed_while_saving(process, folder, after):
-    """Once there is a checkpoint of step `after` or later, and another is half written."""
+    """Kills the run in the middle of a save, once it has a checkpoint of step `after` or later.
+
+    Returns False if the run ends first.
+    """
 
     def half_way():
-        with suppress(OSError):  # the folder is renamed as we look
+        with suppress(OSError):  # the trainer may rename a folder while it is being listed
             folders = [f for f in folder.iterdir() if f.is_dir() and f.name != "runs"]
             whole = [f for f in folders if (f / STATE).exists()]
             steps = [int(f.name[11:]) for f in whole if f.name.startswith("checkpoint-")]
@@ -50,8 +53,9 @@ def killed_while_saving(process, folder, after):
 
 @pytest.mark.also("delayed")
 def test_resume_after_kill(check, trainings, recipe):
-    """Killed inside a save in the second half, it ends with the bits of an unbroken run."""
-    unbroken, name = trainings.main(recipe)[0], f"{recipe.name}-killed"
+    """A run that is killed during a save, and resumed, ends with the bits of an unbroken run."""
+    unbroken, _ = trainings.main(recipe)
+    name = f"{recipe.name}-killed"
     flags = trainings.low_precision(recipe) | {
         "save_steps": max(trainings.steps // 10, 1),
         "save_total_limit": 0,
@@ -73,21 +77,21 @@ def test_resume_after_kill(check, trainings, recipe):
 
 
 def test_resume_on_other_ranks(check, trainings, recipe):
-    """One rank accumulates the micro batches of all, so its first loss is the very same."""
-    unbroken, config, ranks = trainings.main(recipe)[0], trainings.config, trainings.ranks
+    """A checkpoint of several ranks resumes on one, which accumulates all their micro batches."""
+    unbroken, _ = trainings.main(recipe)
+    micro_batches = trainings.ranks * trainings.config.gradient_accumulation_steps
     every = trainings.common["save_steps"]
     start = (trainings.steps - 1) // every * every or trainings.steps
     run = trainings.train(
         f"{recipe.name}-resharded",
         **trainings.low_precision(recipe),
         num_processes=1,
-        gradient_accumulation_steps=ranks * config.gradient_accumulation_steps,
+        gradient_accumulation_steps=micro_batches,
         resume_from_checkpoint=unbroken.file(f"checkpoint-{start}"),
     )
     got, want = (np.array(r.losses[start:]) for r in (run, unbroken))
-    # Delayed scales move with each micro batch, and a sum of more than two depends on its order.
-    if ranks * config.gradient_accumulation_steps <= 2 and not isinstance(
-        recipe.input, DelayedScaling
-    ):
+    # The first loss has the same bits, except that delayed scales change with each micro batch,
+    # and that a sum of more than two terms depends on their order.
+    if micro_batches <= 2 and not isinstance(recipe.input, DelayedScaling):
         check.same_bits("first loss on one rank", got[:1], want[:1])
     check_gap(check, recipe, "the unbroken run's loss", got, want)

@@ -29,7 +29,7 @@ class Position:
 @dataclass(frozen=True)
 class MicroBatch:
     input_ids: Tensor
-    position_ids: Tensor  # restart with each sample, which keeps attention inside it
+    position_ids: Tensor  # they restart with each sample, which keeps attention inside it
     targets: Tensor  # the next token, or IGNORED
 
     def to(self, device: torch.device) -> "MicroBatch":
@@ -37,14 +37,16 @@ class MicroBatch:
 
 
 def pack(lengths: NDArray[np.int64], config: Config) -> list[Row]:
-    """First-fit decreasing within each group, or next-fit in order."""
+    """Packs each group of samples into rows: first-fit decreasing, or next-fit if sequential."""
     rows: list[Row] = []
     in_order = config.sample_packing_sequentially
     for start in range(0, len(lengths), config.sample_packing_group_size):
         group = lengths[start : start + config.sample_packing_group_size]
-        free, first = np.full(len(group) + 1, config.sequence_len, np.int32), len(rows)
+        free = np.full(len(group) + 1, config.sequence_len, np.int32)  # tokens left in each row
+        first = len(rows)
         for i in range(len(group)) if in_order else np.argsort(-group, kind="stable").tolist():
-            used, size = len(rows) - first, int(group[i])
+            used = len(rows) - first
+            size = int(group[i])
             lowest = max(used - 1, 0) if in_order else 0
             slot = lowest + int(np.argmax(free[lowest : used + 1] >= size))
             if slot == used:
@@ -59,7 +61,10 @@ class Batches:
     def __init__(
         self, samples: Samples, config: Config, pad: int, world: int, *, training: bool
     ) -> None:
-        self.samples, self.config, self.pad, self.world = samples, config, pad, world
+        self.samples = samples
+        self.config = config
+        self.pad = pad
+        self.world = world
         packed = config.sample_packing if training else config.eval_sample_packing
         self.rows = pack(samples.lengths, config) if packed else [[i] for i in range(len(samples))]
         self.micro = config.micro_batch_size if training else config.eval_batch_size or 1
@@ -76,10 +81,11 @@ class Batches:
         return np.random.default_rng([self.config.seed, epoch]).permutation(len(self.rows)).tolist()
 
     def steps(self, start: Position) -> Iterator[tuple[list[Row], Position]]:
-        """Without end: the rows of each step, and the position after it."""
+        """Yields the rows of each step and the position after it, for ever."""
         epoch, row = start.epoch, start.row
         while True:
-            order, end = self.order(epoch), len(self.rows) - self.left_out
+            order = self.order(epoch)
+            end = len(self.rows) - self.left_out
             for first in range(row, end, self.per_step):
                 last = first + self.per_step
                 after = Position(epoch, last) if last < end else Position(epoch + 1)
@@ -90,24 +96,28 @@ class Batches:
         return sum(int(self.samples.labelled[self.samples.span(i)].sum()) for r in rows for i in r)
 
     def share(self, rows: list[Row], rank: int) -> Iterator[MicroBatch]:
-        """Every rank gets as many micro batches, with empty rows where the step is short."""
+        """One rank's micro batches. Empty rows fill a short step, so all ranks get equally many."""
         for first in range(0, len(rows), self.micro * self.world):
             own = rows[first + rank * self.micro :][: self.micro]
             yield self.collate(own + [[]] * (self.micro - len(own)))
 
     def collate(self, rows: list[Row]) -> MicroBatch:
-        samples, width = self.samples, self.config.sequence_len
-        if not self.config.pad_to_sequence_len:  # whole blocks, for kernels that need them
+        samples = self.samples
+        width = self.config.sequence_len
+        if not self.config.pad_to_sequence_len:  # some kernels need whole blocks of 32 tokens
             longest = max(int(samples.lengths[row].sum()) for row in rows)
             width = min(width, 32 * max(math.ceil(longest / 32), 1))
-        ids, targets = np.full((len(rows), width), self.pad), np.full((len(rows), width), IGNORED)
+        ids = np.full((len(rows), width), self.pad)
+        targets = np.full((len(rows), width), IGNORED)
         positions = np.empty_like(ids)
         for r, row in enumerate(rows):
-            at = last = 0
+            start = end = 0
             for span in map(samples.span, row):
-                tokens, last = samples.tokens[span], at
-                at += len(tokens)
-                ids[r, last:at], positions[r, last:at] = tokens, np.arange(len(tokens))
-                targets[r, last : at - 1] = np.where(samples.labelled[span], tokens, IGNORED)[1:]
-            positions[r, at:] = np.arange(at, width) - last  # padding follows, so none sees it
+                tokens = samples.tokens[span]
+                start, end = end, end + len(tokens)
+                ids[r, start:end] = tokens
+                positions[r, start:end] = np.arange(len(tokens))
+                targets[r, start : end - 1] = np.where(samples.labelled[span], tokens, IGNORED)[1:]
+            # Padding continues the last sample, so the causal mask hides it from every real token.
+            positions[r, end:] = np.arange(end, width) - start
         return MicroBatch(*map(torch.from_numpy, (ids, positions, targets)))

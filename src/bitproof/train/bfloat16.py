@@ -34,7 +34,8 @@ class _InFloat32(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), (needs_x, needs_weight, needs_bias) = ctx.saved_tensors, ctx.needs_input_grad
+        x, weight = ctx.saved_tensors
+        needs_x, needs_weight, needs_bias = ctx.needs_input_grad
         wide = dy.reshape(-1, len(weight)).float()
         return (
             (wide @ weight.float()).to(x).view(x.shape) if needs_x else None,

@@ -17,7 +17,8 @@ from bitproof.train.engine import Engine
 from bitproof.train.state import STATE, State, checkpoints, read_state
 from bitproof.train.xla import XlaEngine
 
-PARTIAL, SHARDS = ".partial", "shards"
+PARTIAL = ".partial"  # the folder that is being written
+SHARDS = "shards"
 
 
 class Saver:
@@ -25,11 +26,14 @@ class Saver:
         self, config: Config, engine: Engine | XlaEngine, model: Any, tokenizer: Any
     ) -> None:
         """Takes the model before it is converted, to learn which tensors transformers knows."""
-        self.config, self.engine, self.model, self.tokenizer = config, engine, model, tokenizer
+        self.config = config
+        self.engine = engine
+        self.model = model
+        self.tokenizer = tokenizer
         self.sharded: nn.Module = model  # or the wrapper that sharding puts around it
         self.architecture = type(model).__name__
         first: dict[int, str] = {}
-        # Each name of a tensor, and its first one: tied weights have two.
+        # Maps each name in the unconverted model to its tensor's first name. Tied weights have two.
         self.stock = {
             name: first.setdefault(id(tensor), name)
             for name, tensor in model.state_dict(keep_vars=True).items()
@@ -39,7 +43,8 @@ class Saver:
         config = self.config
         whole = config.save_only_model or config.fsdp.state_dict_type == "FULL_STATE_DICT"
         state.weights = "whole" if whole else "sharded"
-        state.resumable, state.saved_at = not config.save_only_model, time.time()
+        state.resumable = not config.save_only_model
+        state.saved_at = time.time()
         with self._staged() as folder:
             if whole:
                 self._write_model(folder)
@@ -54,7 +59,7 @@ class Saver:
                 self._prune(state.run)
 
     def restore(self, folder: Path, state: State, optimizer: torch.optim.Optimizer) -> None:
-        """Whole weights are not read here: the model was loaded from them."""
+        """Loads the shards. If the checkpoint has a whole model, `load_model` has read that."""
         shards = self._shards(state, optimizer)
         self.engine.load(shards, folder / SHARDS)
         self.sharded.load_state_dict(shards["model"], strict=False)
@@ -71,8 +76,9 @@ class Saver:
                 folder.rmdir()
 
     def _shards(self, state: State, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-        """Views of the live tensors. Hyperparameters come from the config, never from here."""
-        model, written = self.sharded, self.stock if state.weights == "whole" else {}
+        """The live tensors to save or restore. Hyperparameters always come from the config."""
+        model = self.sharded
+        written = self.stock if state.weights == "whole" else {}
         return {
             "model": {k: v for k, v in model.state_dict().items() if k not in written},
             "optimizer": {name: optimizer.state[p] for name, p in model.named_parameters()},
@@ -92,7 +98,7 @@ class Saver:
         folder = self.config.output_dir / PARTIAL
         try:
             if self.engine.rank == 0:
-                shutil.rmtree(folder, ignore_errors=True)  # of a run that was killed
+                shutil.rmtree(folder, ignore_errors=True)  # a killed run may have left one
                 folder.mkdir()
             self.engine.sum([])
             yield folder
@@ -101,7 +107,7 @@ class Saver:
         self.engine.sum([])
 
     def _prune(self, run: str) -> None:
-        """The checkpoints of other runs stay."""
+        """Deletes this run's oldest checkpoints beyond `save_total_limit`, and no other run's."""
         own = {}
         for folder in checkpoints(self.config.output_dir):
             with suppress(BadInput):
@@ -111,7 +117,7 @@ class Saver:
             self._discard(folder)
 
     def _discard(self, folder: Path) -> None:
-        """Renamed first, so that no half of a checkpoint is ever found."""
+        """Renames the folder before deleting it, so that no run finds half of a checkpoint."""
         if folder.exists():
             gone = folder.with_name(".discarded")
             shutil.rmtree(gone, ignore_errors=True)

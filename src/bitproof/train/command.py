@@ -1,4 +1,4 @@
-"""`bitproof train`. Until the config has passed, it loads no torch."""
+"""The `bitproof train` command. It imports torch late, so that a bad config fails at once."""
 
 import argparse
 import logging
@@ -46,7 +46,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--main-process-port", "--main_process_port", type=int, metavar="P", help="default: any")
     add("--device", default=default_device(), help="cpu, cuda or xla (default: %(default)s)")
     add("--capture", type=Path, metavar="FILE", help="save one block's tensors of the first step")
-    add("--launcher", help=argparse.SUPPRESS)  # axolotl's; it is always torchrun
+    add("--launcher", help=argparse.SUPPRESS)  # axolotl's flag; torchrun is always used
     clusters.add_arguments(parser)
     return parser
 
@@ -56,12 +56,13 @@ def main(arguments: list[str]) -> int:
     files, overrides = flags.split(rest)
     if len(files) != 1:
         raise BadInput(f"expected one config file, not {' '.join(files) or 'none'}. See --help")
-    path, resolver = Path(files[0]).expanduser(), Resolver()
+    path = Path(files[0]).expanduser()
+    resolver = Resolver()
     config = resolver.resolve(read_document(path, resolver.notes), overrides)
     args.master_port = args.master_port or args.main_process_port
     cluster = clusters.from_arguments(args)
     if not 0 <= (args.main_process_port or 0) < 2**16:
-        resolver.problems.append(f"--main-process-port: {args.main_process_port} is no port")
+        resolver.problems.append(f"--main-process-port: {args.main_process_port} is not a port")
     cluster.port = cluster.port or args.main_process_port or 0
     world = _world(args, config, cluster, resolver.problems)
     resolver.problems += _mesh(config, world) if world > 0 else []
@@ -88,6 +89,7 @@ def _under_torchrun() -> bool:
 
 
 def _world(args: argparse.Namespace, config: Config, cluster: Cluster, problems: list[str]) -> int:
+    """The number of ranks on all nodes: from torchrun, the flags, the config or the devices."""
     if _under_torchrun():
         return int(os.environ["WORLD_SIZE"])
     per_node = cluster.nproc_per_node
@@ -112,7 +114,7 @@ def _devices(args: argparse.Namespace) -> int:
 
 
 def _mesh(config: Config, world: int) -> list[str]:
-    """With no FSDP asked for, every rank is a replica."""
+    """Fills in the mesh sizes, and returns any problem. Without FSDP, every rank is a replica."""
     replicas, shards = config.dp_replicate_size, config.dp_shard_size
     shards = shards or (max(world // (replicas or 1), 1) if config.fsdp_config else 1)
     replicas = replicas or max(world // shards, 1)
@@ -123,11 +125,11 @@ def _mesh(config: Config, world: int) -> list[str]:
 
 
 def _adapt_to_xla(args: argparse.Namespace, config: Config, world: int, resolver: Resolver) -> None:
-    """There, every device holds a shard, and each shape is a program of its own."""
+    """On XLA every device holds a shard. Rows are padded, since each new shape is compiled anew."""
     config.dp_replicate_size, config.dp_shard_size = 1, world
     config.pad_to_sequence_len = True
     for owner, key, why in (
-        (config, "torch_compile", "it compiles every step itself"),
+        (config, "torch_compile", "XLA compiles every step itself"),
         (config, "fp8_enable_fsdp_float8_all_gather", "weights travel in high precision"),
         (config.fsdp, "offload_params", "shards stay on the device"),
         (config.fsdp, "cpu_ram_efficient_loading", "every rank loads the model"),
@@ -167,7 +169,7 @@ def _train(
 ) -> None:
     require_packages()
     if args.device == "xla":
-        find_xla()  # before transformers imports it
+        find_xla()  # before transformers imports torch-xla
     for name in ("torchao", "torch.utils._pytree"):  # on import, they warn of GPU libraries
         logging.getLogger(name).setLevel(logging.CRITICAL)
     import torch

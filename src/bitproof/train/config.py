@@ -7,7 +7,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 
 def _whole(value: Any) -> Any:
-    """`1e3` is a whole number too."""
+    """Lets an integer be written with an exponent, as in `1e3`."""
     try:
         return int(float(value)) if "e" in value.lower() and float(value).is_integer() else value
     except (AttributeError, ValueError):
@@ -15,6 +15,7 @@ def _whole(value: Any) -> Any:
 
 
 def _spellings(**means: object) -> BeforeValidator:
+    """Lower-cases a string, and replaces each of the given words with the value that it means."""
     return BeforeValidator(lambda v: means.get(v.lower(), v.lower()) if isinstance(v, str) else v)
 
 
@@ -134,8 +135,8 @@ class Config(Section):
     bf16: Auto = True
     tf32: Auto = True
     fp8: bool = False
-    recipe: str | None = None  # ours
-    backend: str = "bitproof"  # ours
+    recipe: str | None = None  # not an axolotl key
+    backend: str = "bitproof"  # not an axolotl key
     fp8_enable_fsdp_float8_all_gather: bool = False
     torch_compile: Auto = False
     gradient_checkpointing: bool = False
@@ -163,5 +164,5 @@ class Config(Section):
 
     @property
     def fsdp(self) -> Fsdp:
-        """With no FSDP asked for, every rank holds the whole model, and so does a checkpoint."""
+        """Without FSDP in the config, every rank and every checkpoint holds the whole model."""
         return self.fsdp_config or Fsdp(state_dict_type="FULL_STATE_DICT")

@@ -1,4 +1,4 @@
-"""All that a rank does with its device and with other ranks: FSDP2, on gloo or NCCL."""
+"""A rank's device and its communication with other ranks: FSDP2, on gloo or NCCL."""
 
 import os
 from collections.abc import Callable, Iterable
@@ -39,13 +39,15 @@ class Engine:
             torch.set_float32_matmul_precision("high" if config.tf32 else "highest")
         dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
         self.rank, self.world = dist.get_rank(), dist.get_world_size()
-        # What each rank's loss is multiplied by, since FSDP2 averages gradients.
+        # FSDP2 averages the ranks' gradients. Multiplying the loss by this turns that into a sum.
         self.loss_scale = self.world
 
     def prepare(self, model: Any, convert: Callable[[], None]) -> Any:
         """Convert, compile and shard, in that order."""
-        config, fsdp = self.config, self.config.fsdp
-        blocks, groups = models.blocks(model, config), models.groups(model, config)
+        config = self.config
+        fsdp = config.fsdp
+        blocks = models.blocks(model, config)
+        groups = models.groups(model, config)
         if fsdp.cpu_ram_efficient_loading:
             whole = {name: p.detach() for name, p in model.named_parameters() if self.rank == 0}
             for buffer in model.buffers():
@@ -56,7 +58,8 @@ class Engine:
         if config.bf16 and self.device.type == "cpu":
             bfloat16.speed_up(model)
         if config.torch_compile:
-            torch._dynamo.config.fail_on_recompile_limit_hit = True  # and not run eager instead
+            # By default, dynamo silently falls back to eager mode at the limit.
+            torch._dynamo.config.fail_on_recompile_limit_hit = True
             torch._dynamo.config.recompile_limit = 64
             for block in blocks.values() or [model]:
                 block.forward = torch.compile(block.forward)
@@ -90,7 +93,7 @@ class Engine:
         return batch.to(self.device)
 
     def flush(self) -> None:
-        """Nothing is deferred here, as it is on XLA."""
+        """Does nothing: only XLA defers its work."""
 
     def clip(self, model: nn.Module, max_norm: float) -> float:
         return parallel.clip_grad_norm_(model.parameters(), max_norm)
@@ -99,13 +102,13 @@ class Engine:
         optimizer.step()
 
     def sum(self, values: Iterable[float]) -> float:
-        """Over all ranks. It is a barrier too."""
+        """Sums the values of all ranks. It also serves as a barrier."""
         total = torch.tensor(sum(values), dtype=torch.float64)
         dist.all_reduce(total)
         return total.item()
 
     def whole_weights(self, model: nn.Module) -> dict[str, Tensor]:
-        """On rank 0's host. Other ranks take part, and get nothing."""
+        """Gathers the state dict to rank 0's host memory. Other ranks must call it, and get {}."""
         options = StateDictOptions(full_state_dict=True, cpu_offload=True)
         return get_model_state_dict(model, options=options)  # type: ignore[return-value]
 
@@ -117,7 +120,7 @@ class Engine:
             raise OSError(_first(failure)) from None
 
     def load(self, state: dict[str, Any], folder: Path) -> None:
-        """In place, from any number of ranks. A key that the folder lacks is an error."""
+        """Fills `state` in place, however many ranks saved it. A missing key is an error."""
         try:
             dcp.load(state, checkpoint_id=folder)
         except dcp.CheckpointException as failure:

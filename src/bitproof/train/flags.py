@@ -7,24 +7,26 @@ from bitproof.train import keys
 from bitproof.train.config import Config, Fsdp
 from bitproof.train.document import parse
 
-_TRUTH = ("true", "false", "yes", "no", "on", "off", "1", "0", "auto", "null", "")
+_SWITCH_VALUES = ("true", "false", "yes", "no", "on", "off", "1", "0", "auto", "null", "")
 
 
 def split(words: list[str]) -> tuple[list[str], dict[str, Any]]:
-    """The words that belong to no flag, and the value of each key."""
-    loose, values, rest = [], {}, [word for word in words if word != "--"]
+    """Splits a command line into its positional arguments, and the config keys that it sets."""
+    positional = []
+    values = {}
+    rest = [word for word in words if word != "--"]
     while rest:
         word = rest.pop(0)
         if not word.startswith("--"):
-            loose.append(word)
+            positional.append(word)
             continue
         flag, equals, text = word[2:].partition("=")
         name = flag.replace("-", "_")
         if not equals:
-            follows = bool(rest) and not rest[0].startswith("--")
+            has_value = bool(rest) and not rest[0].startswith("--")
             if name.startswith("no_"):
                 name, text = name[3:], "false"
-            elif follows and (not _is_switch(name) or rest[0].lower() in _TRUTH):
+            elif has_value and (not _is_switch(name) or rest[0].lower() in _SWITCH_VALUES):
                 text = rest.pop(0)
             elif name in Config.model_fields and not _is_switch(name):
                 raise BadInput(f"{word} needs a value")
@@ -32,7 +34,7 @@ def split(words: list[str]) -> tuple[list[str], dict[str, Any]]:
                 text = "true"
         structured = text.startswith(("[", "{")) and "jinja" not in name
         values[name] = parse(text, word, []) if structured or text in ("", "null") else text
-    return loose, values
+    return positional, values
 
 
 def _is_switch(name: str) -> bool:

@@ -18,9 +18,12 @@ ATTENTION = {
     "flex_attention": "flex_attention",
     "xformers_attention": "xformers",
 }
+# These kernels and plugins only change speed, so they are noted and left out. Here and below, a
+# string is a list of globs with spaces between them.
 SAME_ATTENTION = "flash_attention_* flex_attention xformers */*flash-attn*"
 SAME_PLUGINS = "*.LigerPlugin *.CutCrossEntropyPlugin *.KernelsPlugin *.SwanLabPlugin"
 
+# Each reason, with the keys that are ignored for it.
 NO_EFFECT = {
     "no logging service is used": "wandb_* use_wandb mlflow_* use_mlflow hf_mlflow_* comet_* "
     "use_comet trackio_* use_trackio swanlab_* use_swanlab otel_* use_otel_metrics",
@@ -38,9 +41,9 @@ NO_EFFECT = {
     "no samples or profiles are made": "eval_table_size eval_max_new_tokens debug profiler_steps* "
     "include_tokens_per_second include_tkps generate_samples",
     "torchrun sets up the ranks": "local_rank world_size ddp ddp_*",
-    "the model and tokenizer say so themselves": "is_*_derived_model tokenizer_use_fast "
+    "it is read from the model and tokenizer": "is_*_derived_model tokenizer_use_fast "
     "tokenizer_save_jinja_files",
-    "it is always so here": "save_safetensors average_tokens_across_devices bfloat16",
+    "bitproof always does this": "save_safetensors average_tokens_across_devices bfloat16",
     "it applies only with `adapter`": "lora_* peft_* loraplus_* qlora_sharded_model_loading",
     "FSDP2 has no such setting": "fsdp_config.limit_all_gathers fsdp_config.sync_module_states "
     "fsdp_config.use_orig_params fsdp_config.backward_prefetch fsdp_config.forward_prefetch "
@@ -53,7 +56,7 @@ NO_EFFECT = {
     "data sets run no code": "*datasets.trust_remote_code",
 }
 
-# Refused when they are on. Blank, false, 0 or empty, they are off.
+# Each reason, with the keys that are refused for it unless they are blank, false, 0 or empty.
 LACKING = {
     "bitproof trains all weights, with no adapter": "adapter lora_model_dir relora* merge_lora "
     "unfrozen_parameters lisa_* freeze_* unsloth_* spectrum_*",
@@ -83,7 +86,7 @@ LACKING = {
     "*datasets.message_field_train* *datasets.split_thinking *datasets.template_thinking_key "
     "*datasets.drop_system_message *datasets.train_on_eot *datasets.conversation",
 }
-# For these, 1 is off too.
+# For these keys, a value of 1 also means off.
 SIZES = "*_parallel_size sequence_parallel_degree"
 
 

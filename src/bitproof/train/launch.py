@@ -1,4 +1,4 @@
-"""Starts this machine's ranks under torchrun, and turns their end into one message."""
+"""Starts this machine's ranks under torchrun, and reports a failure as one message."""
 
 import json
 import logging
@@ -31,7 +31,7 @@ _ERRORS = {kind.exit_code: kind for kind in (Failed, BadInput, CannotRun)}
 
 
 def run_rank(job: Job) -> None:
-    """In a process whose environment torchrun has set."""
+    """Trains as one rank, in a process whose environment torchrun has set."""
     quiet()
     device = rank_device(job.device)
     backend = load_backend(job.config.backend, device)
@@ -41,7 +41,7 @@ def run_rank(job: Job) -> None:
 
 
 def launch_on_xla(job: Job, ranks: int) -> None:
-    """The CPU makes as many devices as there are ranks. A TPU host runs on all of its own."""
+    """On a CPU, XLA makes `ranks` devices. A TPU host always uses all of its devices."""
     os.environ["CPU_NUM_DEVICES"] = str(ranks)
     try:
         xla_launch.launch(_xla_rank, job)
@@ -66,7 +66,7 @@ def quiet() -> None:
 def launch(job: Job, cluster: Cluster, per_node: int) -> None:
     threads = os.environ.get("OMP_NUM_THREADS") or max(torch.get_num_threads() // per_node, 1)
     os.environ.update(cluster.environment() | {"OMP_NUM_THREADS": str(threads)})
-    store, node = _meet(cluster)
+    store, node = _rendezvous(cluster)
     with tempfile.TemporaryDirectory(prefix="bitproof-") as scratch:
         config = cluster.launch_config(
             per_node,
@@ -87,7 +87,7 @@ def launch(job: Job, cluster: Cluster, per_node: int) -> None:
     del store
 
 
-def _meet(cluster: Cluster) -> tuple[Any, int]:
+def _rendezvous(cluster: Cluster) -> tuple[Any, int]:
     """The store that torchrun will share, and this node's rank."""
     listener = cluster.claim()
     cluster.port = listener.getsockname()[1] if listener else cluster.port
@@ -107,15 +107,16 @@ def _meet(cluster: Cluster) -> tuple[Any, int]:
 
 
 def _rank(job: Job, scratch: Path) -> None:
-    # Python's handlers would wait for a collective. SIGINT is what an orphaned rank gets.
+    # A Python signal handler cannot run until a blocked collective returns, so use the default
+    # action. A rank gets SIGINT when its parent dies.
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, signal.SIG_DFL)
     torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
     try:
         run_rank(job)
     except Exception as error:
-        said = f"rank {os.environ['RANK']} failed:\n{traceback.format_exc()}"
-        report = (error.exit_code, str(error)) if isinstance(error, BitproofError) else (1, said)
+        crash = f"rank {os.environ['RANK']} failed:\n{traceback.format_exc()}"
+        report = (error.exit_code, str(error)) if isinstance(error, BitproofError) else (1, crash)
         with (scratch / "errors").open("a") as errors:
             errors.write(json.dumps(report) + "\n")
         sys.stdout.flush()
@@ -123,7 +124,7 @@ def _rank(job: Job, scratch: Path) -> None:
 
 
 def _cause(error: ChildFailedError, scratch: Path) -> BitproofError:
-    """The first thing that went wrong. The other ranks only lose their peer."""
+    """The first failure. Later ones only say that a rank has lost its peer."""
     for rank, failure in error.failures.items():
         if failure.exitcode < 0 and failure.exitcode != -signal.SIGTERM:
             return Failed(f"rank {rank} died with {signal.Signals(-failure.exitcode).name}")

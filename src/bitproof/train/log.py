@@ -1,4 +1,4 @@
-"""What rank 0 tells people and TensorBoard."""
+"""Rank 0's output to the terminal and to TensorBoard."""
 
 import math
 import re
@@ -17,7 +17,9 @@ from bitproof.train.state import LayerUse, State, Summary
 
 class Log:
     def __init__(self, config: Config, state: State, total: int, *, shown: bool) -> None:
-        self.state, self.total, self.logged = state, total, state.global_step
+        self.state = state
+        self.total = total
+        self.logged = state.global_step  # the last step that was logged
         self.console = Console(quiet=not shown, markup=False, highlight=False, soft_wrap=True)
         self.bar = Progress(
             *Progress.get_default_columns(),
@@ -27,7 +29,8 @@ class Log:
             disable=not (shown and self.console.is_terminal),
         )
         self.task = self.bar.add_task("training", total=total, completed=state.global_step)
-        self.board, self.began = None, time.monotonic()
+        self.began = time.monotonic()
+        self.board = None
         if shown and config.use_tensorboard:
             name = f"{time.strftime('%b%d_%H-%M-%S')}_{socket.gethostname()}"
             self.board = SummaryWriter(config.output_dir / "runs" / name)
@@ -39,8 +42,10 @@ class Log:
         self.bar.update(self.task, completed=self.state.global_step)
 
     def train(self, epoch: float) -> None:
-        steps, self.logged = self.state.steps[self.logged :], self.state.global_step
-        last, loss = steps[-1], statistics.fmean(step.loss for step in steps)
+        steps = self.state.steps[self.logged :]
+        self.logged = self.state.global_step
+        last = steps[-1]
+        loss = statistics.fmean(step.loss for step in steps)
         self._scalars("train", loss=loss, ppl=_perplexity(loss), epoch=epoch)
         self._scalars("train", grad_norm=last.grad_norm, learning_rate=last.learning_rate)
         self.say(
@@ -78,4 +83,4 @@ class Log:
 
 
 def _perplexity(loss: float) -> float:
-    return math.exp(min(loss, 88))  # the event holds a float32
+    return math.exp(min(loss, 88))  # TensorBoard stores float32, where e^89 overflows

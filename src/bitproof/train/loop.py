@@ -43,9 +43,11 @@ class Job:
 
 class Trainer:
     def __init__(self, job: Job, engine: Engine | XlaEngine, backend: object) -> None:
-        self.job, self.engine = job, engine
+        self.job = job
+        self.engine = engine
         config = self.config = job.config
-        data, pad = job.data, job.data.tokenizer.pad_token_id
+        data = job.data
+        pad = data.tokenizer.pad_token_id
         self.batches = Batches(data.train, config, pad, engine.world, training=True)
         self.held_out = Batches(data.validation, config, pad, engine.world, training=False)
         state = self.state = self._initial_state()
@@ -80,7 +82,9 @@ class Trainer:
         return state
 
     def run(self) -> None:
-        state, schedule, log = self.state, self.schedule, self.log
+        state = self.state
+        schedule = self.schedule
+        log = self.log
         start = state.global_step
         self._announce()
         self.evaluate()
@@ -90,7 +94,8 @@ class Trainer:
                 self.batches.steps(Position(state.epoch, state.row)), remaining
             ):
                 state.steps.append(self.step(rows, first=state.global_step == start))
-                state.global_step, state.epoch, state.row = len(state.steps), after.epoch, after.row
+                state.global_step = len(state.steps)
+                state.epoch, state.row = after.epoch, after.row
                 log.advance()
                 if schedule.logs(state.global_step):
                     log.train(state.epoch + state.row / len(self.batches.rows))
@@ -104,12 +109,15 @@ class Trainer:
         self._summarize(start)
 
     def step(self, rows: list[Row], *, first: bool) -> Step:
-        engine, number = self.engine, self.state.global_step + 1
-        began, tokens = time.monotonic(), self.batches.labels(rows)
+        """One optimizer step. The `first` step of a process also counts quantized GEMMs."""
+        engine = self.engine
+        number = self.state.global_step + 1
+        began = time.monotonic()
+        tokens = self.batches.labels(rows)
         micro_batches = list(self.batches.share(rows, engine.rank))
         if first and self.config.torch_compile:
-            self._rehearse(micro_batches[0], tokens)
-        # Dropout and stochastic rounding follow from this, so a checkpoint needs no RNG state.
+            self._watch_eager_pass(micro_batches[0], tokens)
+        # This seeds dropout and stochastic rounding, so a checkpoint needs no RNG state.
         seeds = np.random.default_rng([self.config.seed, number, engine.rank])
         manual_seed(int(seeds.integers(2**63)))
         losses = []
@@ -135,14 +143,14 @@ class Trainer:
         return Step(loss=loss, grad_norm=grad_norm, learning_rate=rate, tokens=tokens, seconds=took)
 
     def backward(self, batch: MicroBatch, tokens: int) -> Tensor:
-        """This micro batch's share of the step's mean. `tokens` counts the whole step's labels."""
+        """Returns this micro batch's share of the mean loss over the step's `tokens` labels."""
         share = self.loss(batch) / tokens
         (share * self.engine.loss_scale).backward()
         self.engine.flush()
         return share.detach()
 
     def loss(self, batch: MicroBatch) -> Tensor:
-        """The sum over labelled tokens."""
+        """The cross entropy, summed over labelled tokens."""
         batch = self.engine.place(batch)
         logits = models.logits(self.model, batch).flatten(0, 1).float()
         return F.cross_entropy(
@@ -151,7 +159,8 @@ class Trainer:
 
     @torch.no_grad()
     def evaluate(self) -> None:
-        batches, step = self.held_out, self.state.global_step
+        batches = self.held_out
+        step = self.state.global_step
         if not (batches.rows and self.schedule.evaluates(step)) or step in self.state.eval_loss:
             return
         self.model.eval()
@@ -168,7 +177,7 @@ class Trainer:
         self.state.eval_loss[step] = loss
         self.log.evaluation(loss)
 
-    def _rehearse(self, batch: MicroBatch, tokens: int) -> None:
+    def _watch_eager_pass(self, batch: MicroBatch, tokens: int) -> None:
         """Compiled code cannot be watched, so this watches an extra eager pass, and undoes it."""
         buffers = [(buffer, buffer.clone()) for buffer in self.model.buffers()]
         with self.watcher.watching():
@@ -189,7 +198,8 @@ class Trainer:
             save_file({k: v.contiguous() for k, v in tensors.items()}, self.job.capture)
 
     def _watch_loss(self) -> None:
-        limit, patience = self.config.loss_watchdog_threshold, self.config.loss_watchdog_patience
+        limit = self.config.loss_watchdog_threshold
+        patience = self.config.loss_watchdog_patience
         if limit and sum(step.loss > limit for step in self.state.steps[-patience:]) == patience:
             raise self._stop(f"the loss was over loss_watchdog_threshold for {patience} steps")
 
@@ -203,17 +213,18 @@ class Trainer:
         return Failed(f"{why}. Stopped: earlier checkpoints in {self.config.output_dir} are kept")
 
     def _announce(self) -> None:
-        batches, say = self.batches, self.log.say
-        say(
+        batches = self.batches
+        self.log.say(
             f"{self.schedule.total} steps of {batches.per_step} rows on {self.engine.world} "
             f"rank(s), {batches.steps_per_epoch} in an epoch of {len(batches.rows)} rows"
             + (f", less {batches.left_out} that fill no step" if batches.left_out else "")
         )
         if self.job.resume:
-            say(f"resuming from {self.job.resume}")
+            self.log.say(f"resuming from {self.job.resume}")
 
     def _summarize(self, start: int) -> None:
-        device, trained = self.engine.device, self.state.global_step > start
+        device = self.engine.device
+        trained = self.state.global_step > start
         host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
         summary = Summary(
             ranks=self.engine.world,

@@ -14,16 +14,17 @@ from bitproof.train.samples import transformers_class
 
 
 def load_model(config: Config, tokenizer: Any, weights: Path | None, *, empty: bool = False) -> Any:
-    """In float32 on the host: in bf16, most updates of a fine-tuning would round to nothing.
+    """Loads the model on the host in float32, since bf16 weights would round most updates away.
 
-    `weights` replaces the base model's. An `empty` model has memory that is never touched.
+    `weights` is a folder to load in place of the base model. An `empty` model is allocated but not
+    initialized, for a rank that will receive its shards from rank 0.
     """
     source = str(weights or config.base_model)
     kind = transformers_class("model_type", config.model_type)
     hub = {"revision": config.revision_of_model, "trust_remote_code": config.trust_remote_code}
     options: dict[str, Any] = {"dtype": torch.float32}
     options["attn_implementation"] = config.attn_implementation
-    torch.manual_seed(config.seed)  # new embeddings, the same on every rank
+    torch.manual_seed(config.seed)  # so that added embeddings are the same on every rank
     try:
         if empty:
             described = transformers.AutoConfig.from_pretrained(source, **hub)
@@ -58,9 +59,10 @@ def logits(model: nn.Module, batch: MicroBatch) -> Tensor:
 
 
 def check_isolation(model: Any) -> None:
-    """The gradient of one packed sample by the embeddings of another is exactly zero."""
+    """Refuses a model in which a packed sample's logits depend on the sample before it."""
     embedded: list[Tensor] = []
-    ids, positions = torch.arange(8)[None], torch.tensor([[0, 1, 2, 0, 1, 2, 3, 4]])
+    ids = torch.arange(8)[None]
+    positions = torch.tensor([[0, 1, 2, 0, 1, 2, 3, 4]])
     keep = model.get_input_embeddings().register_forward_hook(lambda *io: embedded.append(io[2]))
     with keep:
         second = logits(model.eval(), MicroBatch(ids, positions, ids))[:, 3:]
@@ -96,7 +98,7 @@ def groups(model: Any, config: Config) -> list[str]:
 
 
 def linear_layers(model: nn.Module) -> dict[str, str | None]:
-    """Each linear layer, and why it stays in high precision if it does. The rule is axolotl's."""
+    """For each linear layer, why it stays in high precision, or None. The rule is axolotl's."""
     layers = {
         name: module
         for name, module in model.named_modules()

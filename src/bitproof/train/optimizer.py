@@ -1,4 +1,4 @@
-"""The optimizer, with its state in place from the start."""
+"""Builds the optimizer, with its state allocated before the first step."""
 
 import torch
 from torch import nn
@@ -7,7 +7,7 @@ from bitproof.train.config import Config
 
 
 def make_optimizer(model: nn.Module, config: Config) -> torch.optim.Optimizer:
-    """Biases and norm weights, which are the vectors, get no decay."""
+    """One-dimensional parameters, which are biases and norm weights, get no weight decay."""
     parameters = list(model.parameters())
     groups = [
         {"params": [p for p in parameters if p.ndim > 1], "weight_decay": config.weight_decay},
@@ -18,7 +18,7 @@ def make_optimizer(model: nn.Module, config: Config) -> torch.optim.Optimizer:
     fused = config.optimizer == "adamw_torch_fused" and parameters[0].device.type != "xla"
     betas = config.adam_beta1, config.adam_beta2
     optimizer = torch.optim.AdamW(groups, betas=betas, eps=config.adam_epsilon, fused=fused or None)
-    # A checkpoint is loaded into these, and holds them even for a weight that had no gradient yet.
+    # A checkpoint is loaded in place, so the state must exist, even for a weight with no gradient.
     for p in parameters:
         optimizer.state[p] = {
             "step": torch.zeros((), device=p.device if fused else "cpu"),

@@ -1,4 +1,4 @@
-"""From one row to its tokens, and which of them the loss counts."""
+"""Turns one row of a data set into tokens, and marks those that the loss counts."""
 
 import json
 from collections import Counter
@@ -19,7 +19,10 @@ _CONTEXT = ", paired with an input that provides further context"
 
 class Prompter:
     def __init__(self, config: Config, data: Dataset, tokenizer: Any, notes: Counter[str]) -> None:
-        self.config, self.data, self.tokenizer, self.notes = config, data, tokenizer, notes
+        self.config = config
+        self.data = data
+        self.tokenizer = tokenizer
+        self.notes = notes
         self.columns, self.tokenize = {
             "alpaca": (["instruction", "output"], self._alpaca),
             "completion": ([data.field], self._completion),
@@ -45,7 +48,7 @@ class Prompter:
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
     def _opening(self, text: str) -> list[int]:
-        """With the tokenizer's BOS, if it adds one, and without its EOS."""
+        """Encodes the start of a sample: with a BOS if the tokenizer adds one, and with no EOS."""
         ids: list[int] = self.tokenizer.encode(text, verbose=False)
         return ids[:-1] if ids[-1:] == [self.tokenizer.eos_token_id] else ids
 
@@ -59,7 +62,8 @@ class Prompter:
             return [], []
         context, section = (_CONTEXT, f"\n\n### Input:\n{given}") if given.strip() else ("", "")
         text = f"{_TASK}{context}. {_REQUEST}{instruction}{section}\n\n### Response:\n"
-        prompt, answer = self._opening(text), self._closed(self._encode(output))
+        prompt = self._opening(text)
+        answer = self._closed(self._encode(output))
         return prompt + answer, [self.config.train_on_inputs] * len(prompt) + [True] * len(answer)
 
     def _completion(self, row: dict[str, Any]) -> Tokens:
@@ -76,7 +80,8 @@ class Prompter:
         )
         ids, offsets = encoded["input_ids"], encoded["offset_mapping"]
         spans = [self._span(text, turns, i) for i in range(len(turns))]
-        labelled, ends = [False] * len(ids), []
+        labelled = [False] * len(ids)
+        ends = []  # indices of the end-of-turn tokens that the loss may count
         for i, (turn, (start, stop)) in enumerate(zip(turns, spans, strict=True)):
             trained = self.config.train_on_inputs or turn["role"] in self.data.roles_to_train
             following = spans[i + 1][0] if i + 1 < len(spans) else len(text)
@@ -122,7 +127,11 @@ class Prompter:
             raise BadInput(f"the chat template fails: {error}") from None
 
     def _span(self, text: str, turns: list[dict[str, str]], i: int) -> tuple[int, int]:
-        """A turn's content is what changes with it. The same words may stand elsewhere too."""
+        """Where turn i's content lies in `text`.
+
+        A search could find the same words in another turn. So this renders the chat again with
+        that content replaced, and takes the part that differs.
+        """
         other = self._render([*turns[:i], turns[i] | {"content": "\ue000"}, *turns[i + 1 :]])
         start = len(commonprefix([text, other]))  # noqa: RUF071 (characters, not paths)
         after = commonprefix([text[start:][::-1], other[start:][::-1]])  # noqa: RUF071

@@ -1,4 +1,4 @@
-"""From a document and flags to a config. Each key is honoured, noted or refused; none is lost."""
+"""Turns a YAML document and flags into a config. Every key is honoured, noted or refused."""
 
 import re
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ _SECTIONS: dict[str, type[Section]] = {
     "special_tokens": SpecialTokens,
     "gradient_checkpointing_kwargs": Recompute,
 }
-# In place of a required key that is wrong, so that the other keys can still be checked together.
+# These replace a required key that is missing or wrong, so that the others can still be checked.
 _STAND_INS = {
     "base_model": "?",
     "learning_rate": 0,
@@ -43,7 +43,7 @@ class Resolver:
         self.problems: list[str] = []
 
     def resolve(self, document: dict[str, Any], flags: dict[str, Any]) -> Config:
-        """Problems are only collected. With any, the result is fit for nothing but more checks."""
+        """Collects problems and does not raise. Call `refuse_if_any` before using the config."""
         values = self._sift(self._translate(self._override(document, flags)), Config, "")
         for name, section in _SECTIONS.items():
             given = values.get(name)
@@ -57,9 +57,9 @@ class Resolver:
                     if item is not None
                 ]
         config = self._validate(values)
-        _settle(config)
+        _fill_defaults(config)
         self.problems += [*_conflicts(config), *_missing(config)]
-        self.notes += _idle(config)
+        self.notes += _without_effect(config)
         return config
 
     def refuse_if_any(self, source: Path) -> None:
@@ -93,7 +93,7 @@ class Resolver:
         return values
 
     def _translate(self, values: dict[str, Any]) -> dict[str, Any]:
-        """Keys whose value decides what becomes of them."""
+        """Handles the keys that are honoured, noted or refused depending on their value."""
         asked = {k: v for k, v in keys.ATTENTION.items() if not _is_off(values.pop(k, None))}
         if given := values.pop("attn_implementation", None):
             asked["attn_implementation"] = str(given)
@@ -119,6 +119,7 @@ class Resolver:
         return values
 
     def _sift(self, given: dict[str, Any], section: type[Section], prefix: str) -> dict[str, Any]:
+        """Returns the honoured keys. Each other key that is set becomes a note or a problem."""
         honoured = {}
         for name, value in given.items():
             shown = prefix + name
@@ -166,8 +167,8 @@ def _suggestion(name: str, section: type[Section]) -> str:
     return f" Did you mean {close[0]}?" if close else ""
 
 
-def _settle(config: Config) -> None:
-    """Defaults that follow from other keys."""
+def _fill_defaults(config: Config) -> None:
+    """Sets the defaults that depend on other keys."""
     if config.fp8:
         config.recipe = config.recipe or "current"
     elif config.recipe and "fp8" not in config.model_fields_set:
@@ -219,6 +220,7 @@ def _conflicts(config: Config) -> Iterator[str]:
 
 
 def _missing(config: Config) -> Iterator[str]:
+    """Problems with the files and folders that the config names."""
     if config.base_model.startswith((".", "/", "~")):
         config.base_model = str(Path(config.base_model).expanduser())
         if not Path(config.base_model, "config.json").is_file():
@@ -235,8 +237,8 @@ def _missing(config: Config) -> Iterator[str]:
                 yield f"{name}[{i}].path: {error}"
 
 
-def _idle(config: Config) -> Iterator[str]:
-    """Honoured keys that other keys leave with nothing to do."""
+def _without_effect(config: Config) -> Iterator[str]:
+    """Notes on keys that are honoured, but have no effect given the other keys."""
     held_out = config.val_set_size or config.test_datasets
     scheduled = config.eval_steps or config.evals_per_epoch or config.eval_strategy == "epoch"
     if held_out and not scheduled:

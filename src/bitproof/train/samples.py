@@ -1,4 +1,4 @@
-"""The tokenizer, and the data sets as tokens. This runs once, before any rank starts."""
+"""Loads the tokenizer, and tokenizes the data sets. This runs once, before any rank starts."""
 
 import hashlib
 import math
@@ -51,7 +51,7 @@ class Data:
     tokenizer: Any
     train: Samples
     validation: Samples
-    dropped: dict[str, int]  # why -> how many rows
+    dropped: dict[str, int]  # the number of rows dropped for each reason
     report: list[str]
 
 
@@ -110,12 +110,15 @@ def load_tokenizer(config: Config) -> Any:
 
 class _Reader:
     def __init__(self, config: Config, tokenizer: Any) -> None:
-        self.config, self.tokenizer = config, tokenizer
+        self.config = config
+        self.tokenizer = tokenizer
         self.dropped: dict[str, list[str]] = defaultdict(list)
         self.notes: Counter[str] = Counter()
 
     def read(self, datasets: list[Dataset]) -> Samples:
-        tokens, labelled, lengths = array("i"), array("b"), array("q")
+        tokens = array("i")
+        labelled = array("b")
+        lengths = array("q")
         for data in datasets:
             for ids, labels in self._samples(data):
                 tokens.extend(ids)
@@ -127,7 +130,8 @@ class _Reader:
         )
 
     def _samples(self, data: Dataset) -> Iterator[Tokens]:
-        prompter, bad = Prompter(self.config, data, self.tokenizer, self.notes), []
+        prompter = Prompter(self.config, data, self.tokenizer, self.notes)
+        bad = []
         try:
             for place, row in read_rows(data, prompter.columns):
                 try:
@@ -136,13 +140,15 @@ class _Reader:
                     bad.append(f"{place}: {error}")
                 if len(bad) == MAX_BAD_ROWS:
                     break
-        except BadInput as error:  # nothing after it can be read
+        except BadInput as error:  # the rest of the file cannot be read
             bad.append(str(error))
         if bad:
             raise BadInput("\n  ".join(["bad data:", *bad]))
 
     def _fit(self, place: str, tokens: Tokens, data: Dataset) -> Iterator[Tokens]:
-        (ids, labels), limit = tokens, self.config.sequence_len
+        """Drops, truncates or splits a row that is longer than `sequence_len`."""
+        ids, labels = tokens
+        limit = self.config.sequence_len
         pieces = [tokens]
         if len(ids) > limit:
             default = "split" if data.type == "completion" else "drop"

@@ -1,4 +1,4 @@
-"""What happens at which step. Steps count from 1."""
+"""The learning rate of each step, and when to log, evaluate and save. Steps count from 1."""
 
 import math
 from dataclasses import dataclass
@@ -9,8 +9,10 @@ from bitproof.train.config import Config
 @dataclass(frozen=True)
 class Schedule:
     config: Config
-    per_epoch: int
-    ahead: int = 0  # how far a resumed run's step is ahead of its data, if the batch has changed
+    per_epoch: int  # steps
+    # The step count minus the steps that the data read so far would take at this batch size.
+    # It is 0 unless a run resumes with another batch size.
+    ahead: int = 0
 
     @property
     def total(self) -> int:
@@ -30,7 +32,8 @@ class Schedule:
 
     def learning_rate(self, step: int) -> float:
         """As in transformers: with a warm-up, the first step has a rate of 0."""
-        config, done = self.config, step - 1
+        config = self.config
+        done = step - 1
         if done < self.warmup:
             return config.learning_rate * done / self.warmup
         if config.lr_scheduler == "linear":
@@ -67,5 +70,6 @@ class Schedule:
             return True
         if every:
             return step % math.ceil(every if every >= 1 else round(every * self.total, 9) or 1) == 0
-        times, done = per_epoch or 1, step - self.ahead
+        times = per_epoch or 1
+        done = step - self.ahead
         return done * times // self.per_epoch > (done - 1) * times // self.per_epoch

@@ -9,14 +9,15 @@ from pydantic import BaseModel, ValidationError
 from bitproof.errors import BadInput
 from bitproof.train.config import Config
 
-STATE, SUMMARY = "trainer_state.json", "summary.json"
+STATE = "trainer_state.json"
+SUMMARY = "summary.json"
 
 
 class Step(BaseModel):
-    loss: float  # for each labelled token, over all ranks and micro batches
+    loss: float  # the mean over the labelled tokens of all ranks and micro batches
     grad_norm: float  # before clipping
     learning_rate: float
-    tokens: int  # labelled
+    tokens: int  # how many were labelled
     seconds: float
 
 
@@ -36,8 +37,8 @@ class State(BaseModel):
 
 class LayerUse(BaseModel):
     precision: str  # a recipe, or a dtype
-    why: str | None = None  # it is not quantized
-    # Quantized GEMMs in one pass. Null if the backend's kernels are no torch operators.
+    why: str | None = None  # why it is not quantized
+    # Quantized GEMMs in one pass. Null if the backend's kernels are not torch operators.
     forward: int | None = 0
     backward: int | None = 0
 
@@ -46,7 +47,7 @@ class Summary(BaseModel):
     format_version: Literal[1] = 1
     ranks: int
     backend: str
-    arithmetic: str | None  # native or emulated
+    arithmetic: str | None  # native, emulated or undeclared; null if nothing was quantized
     layers: dict[str, LayerUse]
     gathered_bytes: int  # by one rank, in one forward pass
     compiled_graphs: int
@@ -73,7 +74,10 @@ def checkpoints(output_dir: Path) -> list[Path]:
 
 
 def resume_point(config: Config) -> Path | None:
-    """The newest is the last one written: an earlier run may have left higher numbers."""
+    """The checkpoint to resume from, if any.
+
+    Auto-resume goes by the time of saving, since an earlier run may have left higher step numbers.
+    """
     folder = config.resume_from_checkpoint
     if folder is None and config.auto_resume_from_checkpoints:
         found = checkpoints(config.output_dir)

@@ -38,7 +38,7 @@ _OWN = "tokenizer_default"
 
 
 def choose(config: Config, data: Dataset, own: str | None) -> str:
-    """The Jinja text for a data set. `own` is the tokenizer's."""
+    """The Jinja text for a data set. `own` is the tokenizer's template, if it has one."""
     if jinja := data.chat_template_jinja or (not data.chat_template and config.chat_template_jinja):
         return jinja
     name = data.chat_template or config.chat_template

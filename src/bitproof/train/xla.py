@@ -28,11 +28,12 @@ class XlaEngine:
         self.loss_scale = self.world  # FSDP averages gradients
 
     def prepare(self, model: Any, convert: Callable[[], None]) -> Any:
-        config, names = self.config, models.groups(model, self.config)
+        config = self.config
+        names = models.groups(model, config)
         classes = {type(m) for m in model.modules() if type(m).__name__ in names}
         recomputed = {type(block) for block in models.blocks(model, config).values()}
         recomputes = config.gradient_checkpointing or config.fsdp.activation_checkpointing
-        if recomputes:  # XLA's compiler would undo torch's own
+        if recomputes:  # XLA would optimize torch's recomputation away, so the strategy does it
             model.gradient_checkpointing_disable()
         convert()
         self.strategy = XLAFSDPStrategy(
@@ -40,7 +41,7 @@ class XlaEngine:
             auto_wrap_policy=classes,
             activation_checkpointing_policy=recomputed if recomputes else None,
             reshard_after_forward=config.fsdp.reshard_after_forward,
-            buffer_dtype=torch.float32,  # of rotary frequencies and delayed scales
+            buffer_dtype=torch.float32,  # buffers hold rotary frequencies and delayed scales
         )
         self.strategy.setup_environment()
         wrapped = self.strategy.setup_module(model)
@@ -48,16 +49,18 @@ class XlaEngine:
         return wrapped
 
     def place(self, batch: MicroBatch) -> MicroBatch:
-        """All ranks must trace one graph, and transformers has another for unpacked rows.
+        """Moves the batch to the device, and under packing makes every row look packed.
 
-        So the last token, which predicts nothing and which none attends to, becomes a sample.
+        All ranks must trace the same graph, but transformers takes another path for a row with one
+        sample. So the last token becomes a sample of its own. That changes no loss, since it
+        predicts nothing and no other token attends to it.
         """
         if self.config.sample_packing or self.config.eval_sample_packing:
             batch.position_ids[:, -1] = 0
         return batch.to(self.device)
 
     def flush(self) -> None:
-        """Run what has been traced. Every rank must, before it reads a result."""
+        """Run what has been traced. Every rank must call this before any reads a result."""
         xla_state.to_host(None)
 
     def clip(self, model: nn.Module, max_norm: float) -> float:
@@ -75,10 +78,8 @@ class XlaEngine:
         return xla_checkpoint.merge(shards, xla_checkpoint.shard_metadata(model, "model"))
 
     def save(self, state: dict[str, Any], folder: Path) -> None:
-        own, file = (
-            xla_state.to_host(state),
-            xla_checkpoint.shard_file(folder, self.rank, self.world),
-        )
+        own = xla_state.to_host(state)
+        file = xla_checkpoint.shard_file(folder, self.rank, self.world)
         xla_launch.together(lambda: xla_checkpoint.write(own, file))
 
     def load(self, state: dict[str, Any], folder: Path) -> None:
