@@ -1,5 +1,7 @@
 """Faults in the product of two quantized operands."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -35,11 +37,18 @@ class SplitLosesItsTail(Runtime):
 
 @planted("numerics", "--recipe current", says="out of bounds")
 class ScalesInHalf(Runtime):
-    """The scales reach the GEMM with the range of float16."""
+    """Float32 scales are rounded to float16 on their way to the GEMM."""
 
     def gemm(self, left: Quantized, right: Quantized, dtype: torch.dtype) -> Tensor:
-        lost = any((q.block_factors().half() == 0).any() for q in (left, right))
-        return super().gemm(left, right, dtype) * (not lost)
+        return super().gemm(_round_scales(left), _round_scales(right), dtype)
+
+
+def _round_scales(q: Quantized) -> Quantized:
+    scales = {
+        name: scale.half().float() if scale.dtype == torch.float32 else scale
+        for name, scale in q.scales.items()
+    }
+    return replace(q, scales=scales)
 
 
 @planted("numerics", FP8, says="expected nan")
