@@ -20,12 +20,11 @@ from torch.overrides import TorchFunctionMode
 from bitproof.devices import find_xla
 from bitproof.errors import BadInput, unknown
 from bitproof.parallel.grad_norm import _checked
-from bitproof.parallel.xla import launch as xla_launch
-from bitproof.parallel.xla import state as xla_state
-from bitproof.parallel.xla import wrap as xla_wrap
 from bitproof.parallel.xla.checkpoint import consolidate
+from bitproof.parallel.xla.launch import Gather, exchange, launch
 from bitproof.parallel.xla.plugins import XLAEnvironment, XLAPrecision
-from bitproof.parallel.xla.wrap import Layers, is_wrapped
+from bitproof.parallel.xla.state import CheckpointSetup, load, save, to_host
+from bitproof.parallel.xla.wrap import Layers, checkpoint_once, clip_, grad_norm, is_wrapped, wrap
 
 __all__ = ["XLAEnvironment", "XLAFSDPStrategy", "XLAPrecision", "consolidate"]
 T = TypeVar("T")
@@ -48,12 +47,15 @@ class XLAFSDPStrategy:
     ) -> None:
         if state_dict_type not in ("full", "sharded"):
             raise unknown("state_dict_type", state_dict_type, ("full", "sharded"))
-        self.accelerator, self.parallel_devices = accelerator, parallel_devices
-        self.checkpoint_io, self.precision = checkpoint_io, precision
+        self.accelerator = accelerator
+        self.parallel_devices = parallel_devices
+        self.checkpoint_io = checkpoint_io
+        self.precision = precision
         self.cluster_environment = XLAEnvironment()
         self._auto_wrap_policy = auto_wrap_policy
         self._activation_checkpointing_policy = activation_checkpointing_policy
-        self._state_dict_type, self._sequential_save = state_dict_type, sequential_save
+        self._state_dict_type = state_dict_type
+        self._sequential_save = sequential_save
         self._fsdp_kwargs = kwargs
         self._backward_sync_control = _XLAFSDPBackwardSyncControl()
         self._launched = False
@@ -64,17 +66,17 @@ class XLAFSDPStrategy:
 
     @precision.setter
     def precision(self, given: Any) -> None:
-        name = getattr(given, "precision", given)  # Lightning's plugin has its name there
+        name = getattr(given, "precision", given)  # a name, or Lightning's precision plugin
         self._precision = XLAPrecision("32-true" if name is None else name)
 
     # The cluster
 
     def launch(self, function: Callable[..., object], *args: Any) -> None:
         """Call `function(strategy, *args)` on every device of this host, and wait for all."""
-        xla_launch.launch(_launched, self, function, *args)
+        launch(_launched, self, function, *args)
 
     def setup_environment(self) -> None:
-        """For a rank that `launch` did not start. A single device needs nothing else."""
+        """Call this on a rank that `launch` did not start, such as a script on one device."""
         find_xla()
         self._launched = True
 
@@ -121,7 +123,7 @@ class XLAFSDPStrategy:
     # Models, optimizers and data
 
     def _parse_fsdp_kwargs(self) -> dict[str, Any]:
-        """A new dict, equal to the last one."""
+        """The keywords for `XlaFullyShardedDataParallel`. Every call returns a new, equal dict."""
         dtype = {"compute_dtype": self.precision._desired_dtype}
         return dtype | self._fsdp_kwargs | self._policy_kwargs
 
@@ -134,26 +136,26 @@ class XLAFSDPStrategy:
                     "you cannot set both `auto_wrapper_callable` and "
                     "`activation_checkpointing_policy`: the second is a way to write the first"
                 )
-            if _classes("activation_checkpointing_policy", layers):
+            if _names_classes("activation_checkpointing_policy", layers):
                 wrapper = partial(_activation_checkpointing_auto_wrapper, layers)
                 found["auto_wrapper_callable"] = wrapper
         policy = self._auto_wrap_policy
         if callable(policy) and not isinstance(policy, type):
             found["auto_wrap_policy"] = policy
-        elif policy is not None and _classes("auto_wrap_policy", policy):
+        elif policy is not None and _names_classes("auto_wrap_policy", policy):
             try:
                 from torch_xla.distributed.fsdp.wrap import transformer_auto_wrap_policy as by_class
             except ImportError:
-                find_xla()  # says why
+                find_xla()  # raises a clearer error if torch-xla is missing
                 raise
             found["auto_wrap_policy"] = partial(by_class, transformer_layer_cls=policy)
         return found
 
     def setup_module(self, module: nn.Module) -> nn.Module:
-        """Wrap the layers that the policy names, and then the whole."""
+        """Wrap the layers that the policy names, and then the whole model."""
         kwargs = self._parse_fsdp_kwargs()
         find_xla()
-        return xla_wrap.wrap(module, kwargs, self._activation_checkpointing_policy or ())
+        return wrap(module, kwargs, self._activation_checkpointing_policy or ())
 
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
         parameters = (p for group in optimizer.param_groups for p in group["params"])
@@ -203,7 +205,7 @@ class XLAFSDPStrategy:
         return self._backward_sync_control.no_backward_sync(module, enabled)
 
     def optimizer_step(self, optimizer: Optimizer, **kwargs: Any) -> Any:
-        """Step, and run the graph. `xm.optimizer_step` would add up unrelated shards."""
+        """Step, and run the graph. `xm.optimizer_step` would wrongly all-reduce the shards."""
         loss = optimizer.step(**kwargs)
         _xla().sync()
         return loss
@@ -216,10 +218,13 @@ class XLAFSDPStrategy:
         norm_type: float = 2.0,
         error_if_nonfinite: bool = True,
     ) -> Tensor:
-        """Returns the norm before clipping. To raise, it must run the graph and read the norm."""
+        """Clip in place, and return the norm before clipping.
+
+        With `error_if_nonfinite`, this runs the graph, because it must read the norm on the host.
+        """
         _require_wrapped(module, "Clipping by norm", "clip_gradients_norm")
-        norm = xla_wrap.grad_norm(module, _checked(norm_type, max_norm))
-        xla_wrap.clip_(module, max_norm, norm)
+        norm = grad_norm(module, _checked(norm_type, max_norm))
+        clip_(module, max_norm, norm)
         if error_if_nonfinite:
             _xla().sync()
             if not math.isfinite(value := norm.item()):
@@ -236,17 +241,17 @@ class XLAFSDPStrategy:
             "XLA's FSDP does not support to clip gradients by value: use `clip_gradients_norm`"
         )
 
-    # Collectives. Before launch there is one rank, and each returns what it was given
+    # Collectives. Before launch there is only one rank, so each collective returns its input.
 
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
         """Every rank's tensor, joined along the first dimension, on the device it came from."""
-        _whole_world(group)
+        _refuse_group(group)
         if not self._launched:
             return tensor
         if not isinstance(tensor, Tensor):
             raise NotImplementedError(f"`all_gather` is only implemented for tensors: {tensor!r}")
         rows = torch.atleast_1d(tensor if sync_grads else tensor.detach()).to(self.root_device)
-        gathered = xla_launch.Gather.apply(rows)
+        gathered = Gather.apply(rows)
         if tensor.device.type != "xla":
             _xla().sync()
         return gathered.to(tensor.device)
@@ -254,30 +259,30 @@ class XLAFSDPStrategy:
     def all_reduce(
         self, output: Any, group: Any = None, reduce_op: ReduceOp | str | None = None
     ) -> Tensor:
-        """The sum or the mean of a tensor or a number. It is for metrics, and runs the graph."""
-        _whole_world(group)
+        """The sum or mean over ranks of a tensor or number. For metrics: it runs the graph."""
+        _refuse_group(group)
         name = str(getattr(reduce_op, "name", reduce_op) or "sum").lower()
         if name not in ("sum", "mean", "avg"):
             raise BadInput(f"XLAFSDPStrategy only supports `sum`, `mean`, `avg`, not {reduce_op}")
         if not self._launched:
             return torch.as_tensor(output)
         device = output.device if isinstance(output, Tensor) else self.root_device
-        parts = torch.stack(xla_launch.exchange(xla_state.to_host(torch.as_tensor(output))))
+        parts = torch.stack(exchange(to_host(torch.as_tensor(output))))
         return (parts.sum(0) if name == "sum" else parts.sum(0) / len(parts)).to(device)
 
     def broadcast(self, obj: T, src: int = 0) -> T:
-        """Anything that pickles. A tensor arrives on the device of the one that it replaces."""
+        """Send any picklable object from rank `src`. A tensor arrives on the device of `obj`."""
         if not 0 <= src < self.world_size:
             raise BadInput(f"there is no rank {src} among {self.world_size}")
         if not self._launched:
             return obj
-        mine = xla_state.to_host(obj)
-        got: Any = xla_launch.exchange(mine if self.global_rank == src else None)[src]
+        mine = to_host(obj)
+        got: Any = exchange(mine if self.global_rank == src else None)[src]
         return got.to(obj.device) if isinstance(obj, Tensor) and torch.is_tensor(got) else got  # type: ignore[return-value]
 
     def barrier(self, name: str | None = None) -> None:
         if self._launched:
-            xla_launch.exchange(None)
+            exchange(None)
 
     # Checkpoints
 
@@ -288,10 +293,11 @@ class XLAFSDPStrategy:
         storage_options: Any = None,
         filter: dict[str, Callable[[str, Any], bool]] | None = None,
     ) -> None:
-        """Every rank calls this. `state` holds one wrapped model, under any key, and the rest."""
+        """Every rank calls this. `state` must hold exactly one wrapped model, under any key."""
         if storage_options is not None:
             raise TypeError("`storage_options` is not supported: checkpoints are local files")
-        xla_state.save(self, Path(self.broadcast(str(path))), state, filter or {})
+        path = Path(self.broadcast(str(path)))
+        save(self._checkpoint_setup(), path, state, filter or {})
 
     def load_checkpoint(
         self,
@@ -309,7 +315,18 @@ class XLAFSDPStrategy:
                 "required, such as {'model': model}"
             )
         path = Path(self.broadcast(str(path)))
-        return xla_state.load(self, path, state, strict, weights_only is not False)
+        return load(self._checkpoint_setup(), path, state, strict, weights_only is not False)
+
+    def _checkpoint_setup(self) -> CheckpointSetup:
+        return CheckpointSetup(
+            launched=self._launched,
+            global_rank=self.global_rank,
+            local_rank=self.local_rank,
+            world_size=self.world_size,
+            full=self._state_dict_type == "full",
+            sequential=self._sequential_save,
+            io=self.checkpoint_io,
+        )
 
 
 class _XLAFSDPBackwardSyncControl:
@@ -333,12 +350,12 @@ def _activation_checkpointing_auto_wrapper(
     from torch_xla.distributed.fsdp import XlaFullyShardedDataParallel
 
     if isinstance(module, tuple(policy)):
-        module = xla_wrap.checkpoint_once(module)
+        module = checkpoint_once(module)
     return XlaFullyShardedDataParallel(module, *args, **kwargs)
 
 
-def _classes(name: str, policy: object) -> bool:
-    """Whether the policy names any."""
+def _names_classes(name: str, policy: object) -> bool:
+    """Whether the policy names any layer class. Raises unless it is a set of classes."""
     if not isinstance(policy, set | frozenset) or not all(isinstance(c, type) for c in policy):
         raise TypeError(f"`{name}` must be a set of layer classes, not {policy!r}")
     return bool(policy)
@@ -352,7 +369,7 @@ def _require_wrapped(module: object, action: str, method: str) -> None:
         )
 
 
-def _whole_world(group: object) -> None:
+def _refuse_group(group: object) -> None:
     if group is not None:
         raise BadInput("`group` is not supported: every collective spans all ranks")
 

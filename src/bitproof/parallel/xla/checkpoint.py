@@ -24,6 +24,7 @@ def shard_file(folder: Path, rank: int, world: int) -> Path:
 
 
 def saved_worlds(folder: Path) -> set[int]:
+    """The world sizes that the names of the shard files in `folder` state."""
     return {int(found[2]) for file in folder.glob("*") if (found := _SHARD.fullmatch(file.name))}
 
 
@@ -32,7 +33,7 @@ def unwrapped_name(name: str) -> str:
 
 
 def tied_names(model: nn.Module) -> list[list[str]]:
-    """The names of each parameter that has several. Ask before FSDP takes the parameters."""
+    """The names of each parameter that has several. Call this before FSDP wraps the model."""
     names = defaultdict(list)
     for name, parameter in model.named_parameters(remove_duplicate=False):
         names[parameter].append(unwrapped_name(name))
@@ -40,13 +41,13 @@ def tied_names(model: nn.Module) -> list[list[str]]:
 
 
 def shard_metadata(model: Any, key: str) -> dict[str, Any]:
-    """torch-xla's, and what it leaves out: the model's key, and the other names of tied weights."""
+    """torch-xla's shard metadata, plus the model's key and the names of tied weights."""
     ours = {"version": VERSION, "key": key, "tied": getattr(model, "_tied_names", [])}
     return model.get_shard_metadata() | {"bitproof": ours}
 
 
 def write(checkpoint: dict[str, Any], file: Path) -> None:
-    """A file that is there is whole."""
+    """Write atomically, so that an interrupted save leaves no truncated file."""
     file.parent.mkdir(parents=True, exist_ok=True)
     partial = file.with_name(f".{file.name}.partial")
     try:
@@ -75,9 +76,10 @@ def read(file: Path, weights_only: bool = True) -> dict[str, Any]:
 def consolidate(
     folder: Path | str, file: Path | str | None = None, *, weights_only: bool = True
 ) -> dict[str, Any]:
-    """The unsharded model's state dict, under the key that it was saved with. Needs no device.
+    """Return the unsharded model's state dict, under the key that it was saved with.
 
-    `file`, if given, receives the same. Everything else in the shards is left out.
+    The result is also written to `file`, if given. Everything else in the shards, such as the
+    optimizer, is left out. No XLA device is needed.
     """
     folder = Path(folder)
     if len(worlds := saved_worlds(folder)) != 1:
@@ -101,7 +103,7 @@ def consolidate(
 
 
 def merge(shards: list[dict[str, Any]], metadata: dict[str, Any]) -> dict[str, Any]:
-    """The state dict of the unwrapped model, from those of every rank's wrapper."""
+    """The state dict of the unwrapped model, from the sharded state dict of every rank."""
     from torch_xla.distributed.fsdp.state_dict_utils import consolidate_sharded_state_dicts
 
     weights = consolidate_sharded_state_dicts(shards, metadata)

@@ -1,4 +1,4 @@
-"""One rank for each XLA device, and what the ranks tell each other."""
+"""Starts one rank for each XLA device, and passes values between the ranks."""
 
 import io
 import os
@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 def launch(function: Callable[..., object], *args: Any, start_method: str = "spawn") -> None:
-    """Call `function(*args)` on every device of this host. Both must pickle.
+    """Call `function(*args)` on every device of this host. Both must be picklable.
 
     Each TPU chip gets a process. The CPU's devices (CPU_NUM_DEVICES) are threads of one process.
     """
@@ -25,11 +25,13 @@ def launch(function: Callable[..., object], *args: Any, start_method: str = "spa
 
 
 def spawn(function: Callable[..., object], *args: Any, start_method: str) -> None:
-    """As `launch`, but `function` gets the device's index first, and takes its turns itself."""
+    """As `launch`, but `function` first gets the device's index, and must call `in_turns`."""
     find_xla()
     import torch_xla
 
-    if on_cpu():  # a rank that waits in a collective holds a thread, and there is one for each core
+    if on_cpu():
+        # A rank that waits in a collective holds one of XLA's threads. By default XLA has only one
+        # for each core, which may be fewer than the ranks.
         threads = max(int(os.environ.get("CPU_NUM_DEVICES", 1)), os.cpu_count() or 1)
         for name in ("XLA_THREAD_POOL_SIZE", "PJRT_NPROC"):
             os.environ.setdefault(name, str(threads))
@@ -50,7 +52,7 @@ _setup = threading.Lock()
 
 @contextmanager
 def in_turns() -> Iterator[None]:
-    """The stretch in which a rank uses its device. Only several CPU devices need it."""
+    """A rank uses its device inside this context. It has an effect only on several CPU devices."""
     import torch_xla.runtime as xr
 
     with _setup:
@@ -63,13 +65,16 @@ def in_turns() -> Iterator[None]:
 class _Turns:
     """Runs the threads of the CPU's devices one at a time, from one `torch_xla.sync` to the next.
 
-    There, a collective joins only ranks that run the very same executable. Threads that reach a
-    graph together compile one each, and wait for ever. In turns, the first one's is found cached.
-    Turns also keep the threads apart in torch-xla's global flag for activation checkpointing.
+    On the CPU, a collective joins only ranks that run the very same executable. Threads that reach
+    a graph at the same time each compile their own, and then wait for ever. When they take turns,
+    the first thread compiles the graph and the others find it in the cache. Taking turns also stops
+    the threads from racing on torch-xla's global flag for activation checkpointing.
     """
 
     def __init__(self, count: int) -> None:
-        self.count, self.arrivals, self.ended = count, 0, 0
+        self.count = count
+        self.arrivals = 0  # calls of `meet`, by all ranks
+        self.ended = 0  # ranks that have left `take`
         self.failure: str | None = None
         self.turn = threading.Condition(threading.Lock())
 
@@ -84,10 +89,13 @@ class _Turns:
             finally:
                 self.ended += 1
                 if self.ended == self.count:
-                    self.arrivals, self.ended, self.failure = 0, 0, None
+                    self.arrivals = 0
+                    self.ended = 0
+                    self.failure = None
                 self.turn.notify_all()
 
     def meet(self) -> None:
+        """A barrier: give up the turn until every rank has arrived, or one has ended."""
         goal = (self.arrivals // self.count + 1) * self.count
         self.arrivals += 1
         self.turn.notify_all()
@@ -98,14 +106,16 @@ class _Turns:
 
 @cache
 def _turns(count: int) -> _Turns:
+    """Replace the private function behind `torch_xla.sync`, for the rest of the process."""
     from torch_xla import _XLAC
 
-    turns, start_graph = _Turns(count), _XLAC._xla_step_marker
+    turns = _Turns(count)
+    start_graph = _XLAC._xla_step_marker
 
     def start_together(*args: Any, **kwargs: Any) -> None:
         turns.meet()  # XLA aborts the process if a rank is 10 s late for a collective
         start_graph(*args, **kwargs | {"wait": False})
-        turns.meet()  # to wait for a result before all have started would keep the turn for ever
+        turns.meet()  # a rank that waited for its result first would never give up its turn
         _XLAC._xla_wait_device_ops([])
 
     _XLAC._xla_step_marker = start_together
@@ -113,7 +123,7 @@ def _turns(count: int) -> _Turns:
 
 
 def exchange(value: T) -> list[T]:
-    """Every rank's value, in the order of ranks. It is a barrier too, and ends the graph."""
+    """Return every rank's value, in rank order. This is also a barrier, and runs the graph."""
     import torch_xla.runtime as xr
 
     if xr.world_size() == 1:
@@ -122,7 +132,7 @@ def exchange(value: T) -> list[T]:
     torch.save(value, buffer)
     data = torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8)
     sizes = _gather(torch.tensor([len(data)], dtype=torch.int32)).flatten().tolist()
-    # Each length is a graph to compile, so lengths are powers of two.
+    # XLA compiles a graph for each distinct length, so pad to a power of two.
     padded = torch.nn.functional.pad(data, (0, 2 ** max(sizes).bit_length() - len(data)))
     rows = _gather(padded.view(torch.int32)).view(torch.uint8)
     files = (io.BytesIO(row[:n].numpy().tobytes()) for row, n in zip(rows, sizes, strict=True))
@@ -130,7 +140,10 @@ def exchange(value: T) -> list[T]:
 
 
 class Gather(torch.autograd.Function):
-    """Along the first dimension. torch-xla's own always pins layouts, which the CPU cannot."""
+    """A differentiable all-gather along the first dimension.
+
+    torch-xla's own version always pins layouts, which XLA's CPU compiler cannot do.
+    """
 
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor) -> torch.Tensor:
@@ -157,7 +170,7 @@ def _gather(x: torch.Tensor) -> torch.Tensor:
 
 
 def together(action: Callable[[], T]) -> T:
-    """Do something on the host. If it fails on one rank it fails on all, and none is stranded."""
+    """Call `action` on every rank. If it raises on one, all raise, so none is left waiting."""
     try:
         result = action()
     except Exception as error:

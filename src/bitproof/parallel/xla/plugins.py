@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import torch
 
 from bitproof.errors import BadInput
-from bitproof.parallel.xla import launch as xla_launch
+from bitproof.parallel.xla import launch
 
 
 class XLAPrecision(StrEnum):
@@ -29,7 +29,7 @@ class XLAPrecision(StrEnum):
 
 
 class XLAEnvironment:
-    """The cluster, as the XLA runtime sees it. To ask is to start the runtime."""
+    """The cluster, as the XLA runtime sees it. Calling a method starts the runtime."""
 
     def global_rank(self) -> int:
         return _runtime().global_ordinal()
@@ -38,7 +38,7 @@ class XLAEnvironment:
         return _runtime().local_ordinal()
 
     def node_rank(self) -> int:
-        return 0 if xla_launch.on_cpu() else _runtime().host_index()
+        return 0 if launch.on_cpu() else _runtime().host_index()
 
     def world_size(self) -> int:
         return _runtime().world_size()

@@ -3,65 +3,79 @@
 import shutil
 import sys
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
 from bitproof.errors import BadInput
-from bitproof.parallel.xla import checkpoint as files
+from bitproof.parallel.xla import checkpoint
 from bitproof.parallel.xla.launch import together
 from bitproof.parallel.xla.wrap import is_wrapped, warn
-
-if TYPE_CHECKING:
-    from bitproof.parallel.xla_fsdp import XLAFSDPStrategy
 
 T = TypeVar("T")
 State = dict[str, Any]
 Filters = dict[str, Callable[[str, Any], bool]]
 
 
+@dataclass(frozen=True)
+class CheckpointSetup:
+    """What saving and loading need to know about this rank and the strategy's options."""
+
+    launched: bool
+    global_rank: int
+    local_rank: int
+    world_size: int
+    full: bool  # save one consolidated file, instead of a shard for each rank
+    sequential: bool  # the ranks of a host write one at a time
+    io: Any  # the user's replacement for reading and writing a shard, or None
+
+
 def to_host(value: T) -> T:
-    """Runs the graph first: on its own, each read would run the part that it needs again."""
+    """Copy all tensors in `value` to the CPU.
+
+    The pending graph runs first. Otherwise each copy would run its own part of that graph again.
+    """
     _sync()
     return _copy(value)
 
 
-def save(strategy: "XLAFSDPStrategy", path: Path, state: State, filters: Filters) -> None:
-    key, full = _model_key(state, "save"), strategy._state_dict_type == "full"
-    if files.METADATA in state:
-        raise BadInput(f"the key {files.METADATA!r} is taken: the strategy saves that itself")
+def save(setup: CheckpointSetup, path: Path, state: State, filters: Filters) -> None:
+    key = _model_key(state, "save")
+    if checkpoint.METADATA in state:
+        raise BadInput(f"the key {checkpoint.METADATA!r} is taken: the strategy saves that itself")
     if unknown := filters.keys() - state.keys():
         raise BadInput(f"`filter` names {sorted(unknown)}, which the state does not have")
     import torch_xla.runtime as xr
 
-    if full and xr.local_device_count() < strategy.world_size:
+    if setup.full and xr.local_device_count() < setup.world_size:
         raise OSError(
             "Multihost setups do not have a shared filesystem to consolidate in. Save with "
             "state_dict_type='sharded', copy the shards into one folder, and call `consolidate`"
         )
-    folder = path.with_name(f".{path.name}.shards") if full else path
+    folder = path.with_name(f".{path.name}.shards") if setup.full else path
     optimizers = [name for name, value in state.items() if isinstance(value, Optimizer)]
-    if full and optimizers:
+    if setup.full and optimizers:
         warn(f"a full checkpoint leaves out the optimizer {optimizers[0]!r}: to resume, shard it")
         state = {name: value for name, value in state.items() if name not in optimizers}
     _sync()
-    together(partial(_refuse_to_overwrite, path, full))  # before any rank has written
+    together(partial(_refuse_to_overwrite, path, setup.full))  # before any rank has written
     saved = {name: _state_of(value, filters.get(name)) for name, value in state.items()}
-    saved[files.METADATA] = files.shard_metadata(state[key], key)
-    file = files.shard_file(folder, strategy.global_rank, strategy.world_size)
-    custom = strategy.checkpoint_io and not full
-    write = strategy.checkpoint_io.save_checkpoint if custom else files.write
-    turns = xr.local_device_count() if strategy._sequential_save else 1
+    saved[checkpoint.METADATA] = checkpoint.shard_metadata(state[key], key)
+    file = checkpoint.shard_file(folder, setup.global_rank, setup.world_size)
+    custom = setup.io and not setup.full
+    write = setup.io.save_checkpoint if custom else checkpoint.write
+    turns = xr.local_device_count() if setup.sequential else 1
     for turn in range(turns):
-        mine = strategy.local_rank % turns == turn
+        mine = setup.local_rank % turns == turn
         together(lambda mine=mine: mine and write(_copy(saved), file))  # type: ignore[misc]
-    if full:
+    if setup.full:
         rest = {name: saved[name] for name in state if name != key}
-        together(lambda: _consolidate(folder, path, rest) if strategy.is_global_zero else None)
+        together(lambda: _consolidate(folder, path, rest) if setup.global_rank == 0 else None)
 
 
 def _refuse_to_overwrite(path: Path, full: bool) -> None:
@@ -72,22 +86,23 @@ def _refuse_to_overwrite(path: Path, full: bool) -> None:
 
 
 def _consolidate(folder: Path, path: Path, rest: State) -> None:
-    whole = files.consolidate(folder, weights_only=False)  # written just now
+    whole = checkpoint.consolidate(folder, weights_only=False)  # this job has just written them
     if path.is_dir():
         path.rmdir()
-    files.write(whole | _copy(rest), path)
+    checkpoint.write(whole | _copy(rest), path)
     shutil.rmtree(folder)
 
 
 def load(
-    strategy: "XLAFSDPStrategy", path: Path, state: State, strict: bool, weights_only: bool
+    setup: CheckpointSetup, path: Path, state: State, strict: bool, weights_only: bool
 ) -> State:
-    """The path says which kind of checkpoint this is."""
-    read = partial(_read, strategy, path, state, strict, weights_only)
-    saved = together(read) if strategy._launched else read()
-    saved.pop(files.METADATA, None)
+    """Restore `state` from a full checkpoint (a file) or a sharded one (a folder)."""
+    read = partial(_read, setup, path, state, strict, weights_only)
+    saved = together(read) if setup.launched else read()
+    saved.pop(checkpoint.METADATA, None)
     for name in [name for name in state if name in saved]:
-        target, value = state[name], saved.pop(name)
+        target = state[name]
+        value = saved.pop(name)
         if isinstance(target, nn.Module):
             target.load_state_dict(value, strict=strict)
         elif hasattr(target, "load_state_dict"):
@@ -99,7 +114,7 @@ def load(
 
 
 def _read(
-    strategy: "XLAFSDPStrategy", path: Path, state: State, strict: bool, weights_only: bool
+    setup: CheckpointSetup, path: Path, state: State, strict: bool, weights_only: bool
 ) -> State:
     wanted = set(state)
     if path.is_file():
@@ -108,39 +123,39 @@ def _read(
                 f"Found a XLAFSDP model in the state, but {path} is one file. "
                 "Load it into the model before `setup_module`"
             )
-        saved = files.read(path, weights_only)
-        if files.METADATA in saved:
+        saved = checkpoint.read(path, weights_only)
+        if checkpoint.METADATA in saved:
             raise BadInput(f"{path} is one rank's shard: pass its directory")
         for name in [name for name in state if isinstance(state[name], Optimizer)]:
             warn(f"a full checkpoint holds no optimizer, so {name!r} is not restored")
             wanted.remove(name)
     else:
-        file = files.shard_file(path, strategy.global_rank, strategy.world_size)
+        file = checkpoint.shard_file(path, setup.global_rank, setup.world_size)
         if not file.is_file():
-            raise BadInput(_why_missing(file, strategy))
+            raise BadInput(_why_missing(file, setup))
         _model_key(state, "load")
-        io = strategy.checkpoint_io
-        saved = io.load_checkpoint(file) if io else files.read(file, weights_only)
-        if saved.get(files.METADATA, {}).get("rank") != strategy.global_rank:
-            raise BadInput(f"{file} does not hold the shard of rank {strategy.global_rank}")
+        saved = setup.io.load_checkpoint(file) if setup.io else checkpoint.read(file, weights_only)
+        if saved.get(checkpoint.METADATA, {}).get("rank") != setup.global_rank:
+            raise BadInput(f"{file} does not hold the shard of rank {setup.global_rank}")
     for name in sorted(wanted - saved.keys()):
-        if strict or isinstance(state[name], nn.Module):  # an untrained model is never the intent
+        # Even a lenient load must find the model, or training would resume with initial weights.
+        if strict or isinstance(state[name], nn.Module):
             raise KeyError(
                 f"The requested state contains a key {name!r} that does not exist in {path}, "
-                f"which has {sorted(saved.keys() - {files.METADATA})}"
+                f"which has {sorted(saved.keys() - {checkpoint.METADATA})}"
             )
     return saved
 
 
-def _why_missing(file: Path, strategy: "XLAFSDPStrategy") -> str:
-    folder, world = file.parent, strategy.world_size
-    if worlds := files.saved_worlds(folder):
+def _why_missing(file: Path, setup: CheckpointSetup) -> str:
+    folder = file.parent
+    world = setup.world_size
+    if worlds := checkpoint.saved_worlds(folder):
         why = f"{file.name} is missing"
         if world not in worlds:
             why = f"it was saved on {min(worlds)} ranks, not {world}. Use `consolidate` first"
         return f"{folder} does not point to valid sharded checkpoints: {why}"
-    full = strategy._state_dict_type == "full"
-    kind = "a valid full checkpoint" if full else "valid sharded checkpoints"
+    kind = "a valid full checkpoint" if setup.full else "valid sharded checkpoints"
     return f"{folder} does not point to {kind}"
 
 

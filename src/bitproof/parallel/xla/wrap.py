@@ -1,4 +1,4 @@
-"""torch-xla's FSDP wrapper: putting it on a model, and clipping the gradients that it shards."""
+"""Wraps a model in torch-xla's FSDP, and clips its sharded gradients."""
 
 import math
 import sys
@@ -18,7 +18,7 @@ Layers = Collection[type[nn.Module]]
 
 
 def is_wrapped(module: object) -> bool:
-    """Imports nothing: until torch-xla's FSDP is loaded, nothing can be wrapped in it."""
+    """Does not import torch-xla: until its FSDP is loaded, no module can be wrapped in it."""
     fsdp = sys.modules.get("torch_xla.distributed.fsdp")
     return fsdp is not None and isinstance(module, fsdp.XlaFullyShardedDataParallel)
 
@@ -32,16 +32,17 @@ def wrap(module: nn.Module, kwargs: dict[str, Any], checkpointed: Layers) -> nn.
     if not is_wrapped(module):
         defaults: dict[str, Any] = {}
         if on_cpu():
-            defaults["pin_layout_in_collective_ops"] = False  # that compiler cannot pin them
+            defaults["pin_layout_in_collective_ops"] = False  # the CPU compiler cannot pin them
         if any(isinstance(layer, DelayedState) for layer in module.modules()):
-            defaults["buffer_dtype"] = torch.float32  # or scales are rounded to `compute_dtype`
+            # By default, FSDP would round the delayed scales to `compute_dtype`.
+            defaults["buffer_dtype"] = torch.float32
         tied = tied_names(module)
         module = XlaFullyShardedDataParallel(module, **defaults | kwargs)
         module._tied_names = tied  # type: ignore[assignment]
         _refuse_split(module, tied)
         if "auto_wrap_policy" in kwargs and sum(map(is_wrapped, module.modules())) == 1:
             warn("`auto_wrap_policy` matches no layer, so the whole model is one FSDP unit")
-    # FSDP calls `auto_wrapper_callable` only on the layers that it wraps. These are the rest.
+    # FSDP calls `auto_wrapper_callable` only on the layers that it wraps. Checkpoint the rest here.
     layers = [layer for layer in module.modules() if isinstance(layer, tuple(checkpointed))]
     if checkpointed and not layers:
         warn("`activation_checkpointing_policy` matches no layer, so nothing is recomputed")
@@ -62,7 +63,7 @@ def warn(message: str) -> None:
 
 
 def _refuse_split(root: nn.Module, tied: list[list[str]]) -> None:
-    """Each FSDP unit would train a copy of its own."""
+    """Refuse tied weights in different FSDP units, since each unit would train its own copy."""
     units = [unwrapped_name(f"{n}.") for n, m in root.named_modules() if n and is_wrapped(m)]
     for names in tied:
         owners = {name: [unit for unit in units if name.startswith(unit)] for name in names}
@@ -75,9 +76,9 @@ def _refuse_split(root: nn.Module, tied: list[list[str]]) -> None:
 
 @torch.no_grad()
 def grad_norm(model: Any, p: float) -> Tensor:
-    """Over all shards, and the same on every rank. Reads nothing to the host.
+    """The gradient norm over all shards, the same on every rank. Nothing is copied to the host.
 
-    torch-xla's own overflows float32, and for p = inf it ends the graph once for each parameter.
+    torch-xla's own norm overflows float32, and for p = inf it runs the graph for each parameter.
     """
     local = _norm([grad.float() for grad in _grads(model)], p, model.xla_device)
     if model.world_size > 1:
@@ -101,14 +102,18 @@ def _grads(model: nn.Module) -> Iterator[Tensor]:
 
 
 def _norm(parts: list[Tensor], p: float, device: torch.device) -> Tensor:
-    """In float32, which is all that a TPU has. Dividing by the largest keeps powers in range."""
+    """The p-norm in float32, the widest type that a TPU has.
+
+    Dividing by the largest magnitude first keeps the powers from overflowing.
+    """
     if not parts:
         return torch.zeros((), device=device)
     top = torch.stack([part.abs().max() for part in parts]).max()
     nan = torch.stack([part.isnan().any() for part in parts]).any()  # XLA's max may drop a NaN
     norm = top
     if p != math.inf:
-        unit = top.clamp(max=2.0**126)  # the compiler may multiply by its reciprocal
+        # The compiler may multiply by the reciprocal, which must not be flushed as a subnormal.
+        unit = top.clamp(max=2.0**126)
         powers = torch.stack([(part.abs() / unit).pow(p).sum() for part in parts])
         norm = torch.where(top.isfinite() & (top > 0), unit * powers.sum().pow(1 / p), top)
     return norm.masked_fill(nan, math.nan)
