@@ -10,17 +10,18 @@ from bitproof.harness.plan import param
 @pytest.hookimpl(tryfirst=True)
 def pytest_generate_tests(metafunc):
     plan = metafunc.config.stash[PLAN]
-    backends = [s for s in plan.backends.values() if s.offers(HasXlaStrategy)]
+    backends = [b for b in plan.backends.values() if b.offers(HasXlaStrategy)]
     if "world" not in metafunc.fixturenames:
-        rows = [param(s.adapter.xla_strategy, backend=s.name, recipe=None) for s in backends]
+        rows = [param(b.adapter.xla_strategy, backend=b.name, recipe=None) for b in backends]
         metafunc.parametrize("strategy", rows)
         return
     worlds = plan.xla_worlds
     if metafunc.definition.get_closest_marker("once") and not plan.options.full:
-        worlds = [min(worlds, key=lambda n: abs(n - 2.4))]
+        # Two devices are the fewest that shard anything. Take the nearest count, and 3 before 1.
+        worlds = [min(worlds, key=lambda n: (abs(n - 2), -n))]
     rows = [
-        param(s.adapter.xla_strategy, n, backend=s.name, recipe=None, devices=n)
-        for s in backends
+        param(b.adapter.xla_strategy, n, backend=b.name, recipe=None, devices=n)
+        for b in backends
         for n in worlds
     ]
     metafunc.parametrize(["strategy", "world"], rows)

@@ -1,17 +1,22 @@
-"""A small model with uneven shards, and its training with no sharding."""
+"""A small model with uneven shards, and unsharded training as the reference."""
 
 import numpy as np
 import torch
 from torch import nn
 
-WIDTH, HIDDEN, ROWS, RATE = 32, 29, 4, 0.125
-STEPS, MICRO = 3, 2
+WIDTH = 32
+HIDDEN = 29  # a prime, so that shards are uneven
+ROWS = 4  # in one rank's micro-batch
+RATE = 0.125  # the learning rate
+STEPS = 3
+MICRO = 2  # micro-batches in a step
 
 
 class Block(nn.Module):
     def __init__(self):
         super().__init__()
-        self.up, self.down = nn.Linear(WIDTH, HIDDEN), nn.Linear(HIDDEN, WIDTH, bias=False)
+        self.up = nn.Linear(WIDTH, HIDDEN)
+        self.down = nn.Linear(HIDDEN, WIDTH, bias=False)
         self.calls = 0
 
     def forward(self, x):
@@ -27,7 +32,7 @@ def build(weights=None):
 
 
 def draw(rng, world):
-    """Weights, and x for each step, micro batch and rank. Ranks differ in magnitude."""
+    """Random weights, and inputs by step, micro-batch and rank. Each rank has its own magnitude."""
     shapes = {name: tensor.shape for name, tensor in build().state_dict().items()}
     weights = {name: rng.normal(0, 0.1, shape).astype(np.float32) for name, shape in shapes.items()}
     x = rng.standard_normal((STEPS, MICRO, world, ROWS, WIDTH))
@@ -39,8 +44,9 @@ def loss_of(model, x):
 
 
 def train_unsharded(weights, batches, max_norm, p=2.0):
-    """In float64, on all ranks' rows at once: the last weights, and each step's norm."""
-    model, norms = build(weights).double(), []
+    """Train in float64 on all ranks' rows. Returns the final weights and each step's norm."""
+    model = build(weights).double()
+    norms = []
     optimizer = torch.optim.SGD(model.parameters(), RATE, momentum=0.5)
     for step in torch.tensor(batches).double():
         for x in step:

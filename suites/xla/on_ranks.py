@@ -1,4 +1,4 @@
-"""What each rank does. The strategy comes as its class, with the options to build it from."""
+"""The functions that run on each rank. Each builds its own strategy from `strategy_class`."""
 
 import os
 
@@ -8,25 +8,22 @@ from models import RATE, Block, build, loss_of
 import bitproof
 
 
-def start(strategy, options, weights):
-    made = strategy(**options)
-    made.setup_environment()
-    model = made.setup_module(build(weights))
-    return (
-        made,
-        model,
-        made.setup_optimizer(torch.optim.SGD(model.parameters(), RATE, momentum=0.5)),
-    )
+def start(strategy_class, options, weights):
+    strategy = strategy_class(**options)
+    strategy.setup_environment()
+    model = strategy.setup_module(build(weights))
+    optimizer = strategy.setup_optimizer(torch.optim.SGD(model.parameters(), RATE, momentum=0.5))
+    return strategy, model, optimizer
 
 
-def steps(rank, made, model, optimizer, batches, max_norm, p=2.0, no_sync=False):
+def steps(rank, strategy, model, optimizer, batches, max_norm, p=2.0, no_sync=False):
     norms = []
     for step in batches:
         for i, x in enumerate(step):
-            with made.no_backward_sync(model, no_sync and i + 1 < len(step)):
-                loss_of(model, torch.tensor(x[rank]).to(made.root_device)).backward()
-        norms.append(float(made.clip_gradients_norm(model, optimizer, max_norm, p)))
-        made.optimizer_step(optimizer)
+            with strategy.no_backward_sync(model, no_sync and i + 1 < len(step)):
+                loss_of(model, torch.tensor(x[rank]).to(strategy.root_device)).backward()
+        norms.append(float(strategy.clip_gradients_norm(model, optimizer, max_norm, p)))
+        strategy.optimizer_step(optimizer)
         optimizer.zero_grad()
     return norms
 
@@ -35,12 +32,13 @@ def shards(model):
     return [parameter.detach().cpu().numpy() for parameter in model.parameters()]
 
 
-def train(rank, strategy, options, weights, batches, folder, *how):
-    made, model, optimizer = start(strategy, options, weights)
-    dtypes, blocks = set(), [m for m in model.modules() if isinstance(m, Block)]
+def train(rank, strategy_class, options, weights, batches, folder, *step_options):
+    strategy, model, optimizer = start(strategy_class, options, weights)
+    dtypes = set()
+    blocks = [m for m in model.modules() if isinstance(m, Block)]
     blocks[0].down.register_forward_hook(lambda *io: dtypes.add(io[2].dtype))
-    norms = steps(rank, made, model, optimizer, batches, *how)
-    made.save_checkpoint(folder, {"net": model})
+    norms = steps(rank, strategy, model, optimizer, batches, *step_options)
+    strategy.save_checkpoint(folder, {"net": model})
     return {
         "norms": norms,
         "elements": sum(shard.size for shard in shards(model)),
@@ -51,63 +49,71 @@ def train(rank, strategy, options, weights, batches, folder, *how):
     }
 
 
-def resume(rank, strategy, options, weights, batches, folder):
-    """The shards at the end of an unbroken run, and of one that goes on from its first step."""
-    made, model, optimizer = start(strategy, options, weights)
-    steps(rank, made, model, optimizer, batches[:1], 0.5)
-    made.save_checkpoint(folder, {"net": model, "optimizer": optimizer, "step": 1, "note": "x"})
-    steps(rank, made, model, optimizer, batches[1:], 0.5)
-    made, again, optimizer = start(strategy, options, {k: 0 * v for k, v in weights.items()})
+def resume(rank, strategy_class, options, weights, batches, folder):
+    """The final shards of an uninterrupted run, and of one resumed after its first step."""
+    strategy, model, optimizer = start(strategy_class, options, weights)
+    steps(rank, strategy, model, optimizer, batches[:1], 0.5)
+    strategy.save_checkpoint(folder, {"net": model, "optimizer": optimizer, "step": 1, "note": "x"})
+    steps(rank, strategy, model, optimizer, batches[1:], 0.5)
+    zeros = {name: 0 * weight for name, weight in weights.items()}
+    strategy, again, optimizer = start(strategy_class, options, zeros)
     state = {"net": again, "optimizer": optimizer, "step": 0}
     try:
-        rest = made.load_checkpoint(folder, state)
+        rest = strategy.load_checkpoint(folder, state)
     except KeyError as error:
         return f"KeyError: {error}"
-    steps(rank, made, again, optimizer, batches[state["step"] :], 0.5)
+    steps(rank, strategy, again, optimizer, batches[state["step"] :], 0.5)
     return shards(model), shards(again), rest
 
 
-def cluster(rank, strategy):
-    made = strategy()
-    made.setup_environment()
+def cluster(rank, strategy_class):
+    strategy = strategy_class()
+    strategy.setup_environment()
     mine = torch.tensor([rank + 1.0])
     return {
-        "ranks": (made.global_rank, made.local_rank, made.node_rank, made.world_size),
-        "all_gather": made.all_gather(mine).tolist(),
-        "all_reduce": float(made.all_reduce(mine, reduce_op="mean")),
-        "broadcast": made.broadcast(f"from {rank}", made.world_size - 1),
+        "ranks": (
+            strategy.global_rank,
+            strategy.local_rank,
+            strategy.node_rank,
+            strategy.world_size,
+        ),
+        "all_gather": strategy.all_gather(mine).tolist(),
+        "all_reduce": float(strategy.all_reduce(mine, reduce_op="mean")),
+        "broadcast": strategy.broadcast(f"from {rank}", strategy.world_size - 1),
     }
 
 
-def nonfinite(rank, strategy, weights, batches):
-    """Whether the error is raised, when only the last rank's data holds a NaN."""
-    made, model, optimizer = start(strategy, {}, weights)
+def nonfinite(rank, strategy_class, weights, batches):
+    """The error that clipping raises when only the last rank's data holds a NaN, if any."""
+    strategy, model, optimizer = start(strategy_class, {}, weights)
     batches[0, 0, -1, 0, 0] = float("nan")
     try:
-        steps(rank, made, model, optimizer, batches[:1], 1.0)
+        steps(rank, strategy, model, optimizer, batches[:1], 1.0)
     except RuntimeError as error:
         return str(error)
     return ""
 
 
-def early_optimizer(rank, strategy):
-    made, model = strategy(), build()
-    made.setup_environment()
+def early_optimizer(rank, strategy_class):
+    strategy = strategy_class()
+    model = build()
+    strategy.setup_environment()
     optimizer = torch.optim.SGD(model.parameters(), RATE)
-    made.setup_module(model)
+    strategy.setup_module(model)
     try:
-        made.setup_optimizer(optimizer)
+        strategy.setup_optimizer(optimizer)
     except ValueError as error:
         return str(error)
     return ""
 
 
-def quantized(rank, strategy, recipe, w, x):
+def quantized(rank, strategy_class, recipe, w, x):
     """The output of a sharded, converted layer."""
-    made, layer = strategy(), torch.nn.Linear(w.shape[1], len(w), bias=False)
-    made.setup_environment()
+    strategy = strategy_class()
+    layer = torch.nn.Linear(w.shape[1], len(w), bias=False)
+    strategy.setup_environment()
     layer.weight.data = torch.tensor(w)
     bitproof.convert(layer, recipe)
-    y = made.setup_module(layer)(torch.tensor(x[rank]).to(made.root_device))
-    made.barrier()
+    y = strategy.setup_module(layer)(torch.tensor(x[rank]).to(strategy.root_device))
+    strategy.barrier()
     return y.detach().cpu().numpy()

@@ -1,4 +1,4 @@
-"""The strategy before launch: what it makes of its arguments, and what it refuses."""
+"""The strategy before launch: how it reads its arguments, and what it refuses."""
 
 import pytest
 import torch
@@ -13,8 +13,8 @@ def equal(check, name, got, want):
 
 def test_fsdp_arguments(check, strategy):
     policies = {"auto_wrap_policy": {Block}, "activation_checkpointing_policy": {Block}}
-    made = strategy(**policies, precision="bf16-true", flatten_parameters=True)
-    first, second = made._parse_fsdp_kwargs(), made._parse_fsdp_kwargs()
+    instance = strategy(**policies, precision="bf16-true", flatten_parameters=True)
+    first, second = instance._parse_fsdp_kwargs(), instance._parse_fsdp_kwargs()
     names = {"auto_wrap_policy", "auto_wrapper_callable", "compute_dtype", "flatten_parameters"}
     equal(check, "arguments", set(first), names)
     equal(check, "arguments, read again", second, first)
@@ -30,11 +30,12 @@ def test_fsdp_arguments(check, strategy):
 
 
 def test_ranks_before_launch(check, strategy):
-    made = strategy()
-    ranks = made.global_rank, made.local_rank, made.node_rank, made.world_size
+    instance = strategy()
+    ranks = instance.global_rank, instance.local_rank, instance.node_rank, instance.world_size
     equal(check, "ranks and world size", ranks, (0, 0, 0, 1))
 
 
+# For each misuse: the exception, a part of its message, and the misuse, given the strategy class.
 REFUSALS = {
     "two_wrappers": (
         ValueError,
@@ -59,7 +60,8 @@ REFUSALS = {
 
 @pytest.mark.parametrize("misuse", REFUSALS)
 def test_refusal(check, strategy, misuse):
-    (kind, words, attempt), raised = REFUSALS[misuse], None
+    kind, words, attempt = REFUSALS[misuse]
+    raised = None
     try:
         attempt(strategy)
     except Exception as error:

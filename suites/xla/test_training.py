@@ -18,7 +18,8 @@ from bitproof.recipes import RECIPES
 WRAP = {"auto_wrap_policy": {Block}}
 RECOMPUTE = {"activation_checkpointing_policy": {Block}}
 MAX_NORM = 0.25  # below every step's norm
-# Options, the order of the norm, and whether micro batches skip the gradient sync.
+GEMMS = 10  # on the way to a gradient: the model's five linear layers, forward and backward
+# The strategy's options, the order of the norm, and whether micro-batches skip the gradient sync.
 SETUPS = {
     "one_unit": ({}, 2.0, False),
     "flattened": (WRAP | {"flatten_parameters": True}, 2.0, False),
@@ -30,17 +31,30 @@ SETUPS = {
 }
 
 
+def relative_tolerance(world, bf16):
+    """How far a norm or the weights' movement may be from float64 training.
+
+    This is a choice, guided by counting roundings. It is not a proven bound.
+    """
+    # Each GEMM counts as a sum of HIDDEN terms, and wgrad also sums over all rows of the step.
+    terms = GEMMS * HIDDEN + MICRO * world * ROWS
+    tolerance = STEPS * bounds.summation_error(terms, bounds.FLOAT32_BITS)
+    if bf16:  # each GEMM rounds its weight and its result to bf16, by at most 2^-8 each
+        tolerance += 2 * GEMMS * 2.0**-8
+    return tolerance
+
+
+def norm_of(arrays):
+    return np.linalg.norm(np.concatenate([array.ravel() for array in arrays]))
+
+
 def compare(check, xla_ranks, strategy, world, folder, rng, options, p, no_sync):
     weights, batches = draw(rng, world)
     work = strategy, options, weights, batches, folder, MAX_NORM, p, no_sync
     seen = xla_ranks.run(world, on_ranks.train, *work)
     want, norms = train_unsharded(weights, batches, MAX_NORM, p)
-    # A gradient passes five layers forward and back, and a sum over the rows, in each step.
     bf16 = options.get("precision") == "bf16-true"
-    relative = STEPS * bounds.summation_error(
-        10 * HIDDEN + MICRO * world * ROWS, bounds.FLOAT32_BITS
-    )
-    relative += bf16 * 20 * 2.0**-8  # each of those rounds its weight and its result once
+    relative = relative_tolerance(world, bf16)
     for rank, own in enumerate(seen):
         error = np.max(np.abs(np.array(own["norms"]) / norms - 1))
         check.at_most("relative error of the norm", error, relative, f"On rank {rank}")
@@ -49,16 +63,17 @@ def compare(check, xla_ranks, strategy, world, folder, rng, options, p, no_sync)
         equal(check, "FSDP units", own["units"], 3 if "auto_wrap_policy" in options else 1)
         passes = 2 if "activation_checkpointing_policy" in options else 1
         equal(check, "forward passes of a block", own["calls"], passes * STEPS * MICRO)
-        most = sum(math.ceil(w.size / world / 128) * 128 for w in weights.values())  # as padded
+        # FSDP may pad each shard to a multiple of 128 elements.
+        most = sum(math.ceil(w.size / world / 128) * 128 for w in weights.values())
         check.at_most("elements on a rank", own["elements"], most, "They are not sharded")
     (got,) = consolidate(folder).values()
     equal(check, "saved names", sorted(got), sorted(want))
     for name, value in want.items():
         check.output(f"consolidated {name}", got[name].numpy(), value, same_dtype=False)
-    error, moved, size = (
-        np.linalg.norm(np.concatenate([(np.asarray(a[n]) - b * want[n]).ravel() for n in want]))
-        for a, b in ((got, 1), (weights, 1), (want, 0))
-    )
+    error = norm_of(got[name].numpy() - want[name] for name in want)
+    moved = norm_of(weights[name] - want[name] for name in want)
+    size = norm_of(want.values())
+    # Each step also rounds the weights themselves to float32.
     check.at_most("weights against unsharded", error, relative * moved + STEPS * bounds.UNIT * size)
 
 
@@ -73,7 +88,7 @@ def test_options(check, xla_ranks, strategy, world, setup, tmp_path, rng):
 
 
 def test_resume(check, xla_ranks, strategy, world, tmp_path, rng):
-    """Under a key other than "model", with the optimizer's momentum."""
+    """A run resumes bit for bit, with its momentum, when the model's key is not "model"."""
     work = strategy, WRAP, *draw(rng, world), tmp_path / "saved"
     for own in xla_ranks.run(world, on_ranks.resume, *work):
         if isinstance(own, str):
@@ -106,11 +121,10 @@ def test_optimizer_before_wrapping(check, xla_ranks, strategy, world):
 
 @pytest.mark.once
 def test_quantized_layer(check, xla_ranks, strategy, world, rng):
-    """Sharded, it gives the oracle's product."""
+    """A sharded quantized layer gives the oracle's product."""
     recipe = RECIPES["current"]
-    w, x = (
-        rng.standard_normal(s).astype(np.float32) for s in ((HIDDEN, WIDTH), (world, ROWS, WIDTH))
-    )
+    w = rng.standard_normal((HIDDEN, WIDTH)).astype(np.float32)
+    x = rng.standard_normal((world, ROWS, WIDTH)).astype(np.float32)
     for rank, y in enumerate(xla_ranks.run(world, on_ranks.quantized, strategy, recipe, w, x)):
         operands = oracle.quantize(x[rank], recipe.input), oracle.quantize(w, recipe.weight)
         error = bounds.summation_error(WIDTH, bounds.FLOAT32_BITS)
