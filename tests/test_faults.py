@@ -1,4 +1,4 @@
-"""Each real fault is caught, on one case. `nox -s faults` runs all faults on whole suites."""
+"""Each fault from a public report is caught by one chosen case. `nox -s faults` runs them all."""
 
 import csv
 import re

@@ -1,4 +1,4 @@
-"""Gives each check its cases: every planted fault, and every suite that has some."""
+"""Makes one case for each planted fault, and one for each suite that has planted faults."""
 
 import shutil
 
@@ -13,9 +13,11 @@ from bitproof.harness.plan import param
 @pytest.hookimpl(tryfirst=True)
 def pytest_generate_tests(metafunc):
     if "fault" in metafunc.fixturenames:
-        name, rows = "fault", {f"{f.suite}-{f.label}": f for f in all_faults()}
+        name = "fault"
+        rows = {f"{f.suite}-{f.label}": f for f in all_faults()}
     else:
-        name, rows = "suite", {f.suite: f.suite for f in all_faults()}
+        name = "suite"
+        rows = {f.suite: f.suite for f in all_faults()}
     cases = [param(row, backend="bitproof", recipe=None, label=key) for key, row in rows.items()]
     metafunc.parametrize(name, cases)
 
@@ -30,7 +32,7 @@ def pytest_collection_modifyitems(config):
 
 @pytest.fixture(scope="session")
 def runs(request, options):
-    """Of the faults that the selected cases ask about, and no others."""
+    """The suite runs, limited to the faults that the selected cases ask about."""
     asked = [value for item in request.session.items for value in item.callspec.params.values()]
     shutil.rmtree(options.folder / "runs", ignore_errors=True)
     return Runs(

@@ -9,41 +9,44 @@ from importlib.util import find_spec
 from bitproof.backends import Unsupported
 from bitproof.report import files
 
-SOUND = "bitproof"
+SOUND = "bitproof"  # the backend with no fault planted, which joins every run
 
 
 class Runs:
     """Starting a suite takes seconds, so faults with the same suite and options share one run."""
 
     def __init__(self, faults, options):
-        self.faults, self.options, self.reports = faults, options, {}
+        self.faults = faults
+        self.options = options
+        self.reports = {}  # by the arguments of `bitproof check`
 
     def cases(self, fault, backend=None):
-        """Those of the fault's run, on the fault or on another backend."""
+        """The cases in this fault's run: the fault's own, or those of `backend` if given."""
         if fault.suite == "xla" and not find_spec("torch_xla"):
             problem = RuntimeError if "all" in self.options.require else Unsupported
             raise problem("the xla suite needs torch-xla: run these in the TPU image, with -k xla")
-        words = self._words(fault)
-        if words not in self.reports:
-            self.reports[words] = self._run(words)
-        report = self.reports[words]
+        arguments = self._arguments(fault)
+        if arguments not in self.reports:
+            self.reports[arguments] = self._run(arguments)
+        report = self.reports[arguments]
         if report.cause:
-            raise RuntimeError(f"{shlex.join(words)} did not finish: {report.cause}")
+            raise RuntimeError(f"{shlex.join(arguments)} did not finish: {report.cause}")
         return [case for case in report.cases if case.backend == (backend or fault.backend)]
 
     def catches(self, fault):
-        """The cases that failed a comparison, and in the way that this fault must show."""
+        """The cases that failed with the message that this fault must cause."""
         failed = (case for case in self.cases(fault) if case.verdict == "failed")
         return [case for case in failed if re.search(fault.says, case.message)]
 
-    def _words(self, fault):
-        """At full level, each fault meets every recipe and world size of the quick suite."""
+    def _arguments(self, fault):
+        """The arguments of `bitproof check`. At full level, they select the whole quick suite."""
         return fault.suite, *shlex.split("" if self.options.full else fault.options)
 
-    def _run(self, words):
-        backends = [SOUND, *(f.backend for f in self.faults if self._words(f) == words)]
-        results = self.options.folder / "runs" / "-".join(re.findall(r"\w+", " ".join(words)))
-        command = [sys.executable, "-P", "-m", "bitproof", "check", *words, "--results", results]
+    def _run(self, arguments):
+        backends = [SOUND, *(f.backend for f in self.faults if self._arguments(f) == arguments)]
+        results = self.options.folder / "runs" / "-".join(re.findall(r"\w+", " ".join(arguments)))
+        command = [sys.executable, "-P", "-m", "bitproof", "check", *arguments]
+        command += ["--results", results, "--seed", str(self.options.seed)]
         command += ["--backend", ",".join(backends), "--device", self.options.device]
-        subprocess.run([*command, "--seed", str(self.options.seed)], check=False)
-        return files.read(results)[words[0]]
+        subprocess.run(command, check=False)
+        return files.read(results)[arguments[0]]

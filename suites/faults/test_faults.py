@@ -12,9 +12,11 @@ def test_caught(check, fault, runs):
     check.notes |= {"fault": fault.label, "summary": fault.summary, "suite": fault.suite}
     if fault.source:
         check.notes["source"] = fault.source
-    cases, catches = runs.cases(fault), Counter(case.check for case in runs.catches(fault))
+    cases = runs.cases(fault)
+    catches = Counter(case.check for case in runs.catches(fault))
     ran = Counter(case.check for case in cases if case.ran)
     check.notes |= {CAUGHT_BY + name: f"{n} of {ran[name]} cases" for name, n in catches.items()}
+    # As an output, the names enter the case's digest, so `bitproof diff` sees them change.
     names = np.frombuffer(" ".join(sorted(catches)).encode(), np.uint8)
     check.output("checks that caught it", names, names)
 

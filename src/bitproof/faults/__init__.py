@@ -1,4 +1,4 @@
-"""Planted faults: each is a sound backend with one thing wrong. docs/faults.md lists them."""
+"""Planted faults: each is a correct backend with one thing wrong. docs/faults.md lists them."""
 
 import inspect
 import pkgutil
@@ -12,14 +12,14 @@ _Backend = TypeVar("_Backend", bound=Callable[..., Any])
 
 @dataclass(frozen=True)
 class Fault:
-    id: str | None  # of a fault that some project really had, with its `source`
+    id: str | None  # such as "F07", if it is modelled on the public report that `source` names
     name: str
     backend: str  # as `--backend` takes it
     summary: str
     suite: str
-    says: str  # a pattern. Only a failed comparison whose message matches it counts as a catch
+    says: str  # a regular expression. A failed case counts as a catch only if its message matches
     source: str | None  # a GitHub issue or pull request, as owner/repository#number
-    options: str  # of its suite. Faults with the same suite and options share one run
+    options: str  # for `bitproof check`. Faults with the same suite and options share one run
 
     @property
     def label(self) -> str:
@@ -37,10 +37,11 @@ def planted(
     id: str | None = None,
     source: str | None = None,
 ) -> Callable[[_Backend], _Backend]:
-    """Lists a backend class, or a clipping function, as a fault. Its docstring is the summary."""
+    """Register a backend class or a clipping function. Its docstring is the fault's summary."""
 
     def register(backend: _Backend) -> _Backend:
-        name, summary = backend.__name__, " ".join(inspect.cleandoc(backend.__doc__ or "").split())
+        name = backend.__name__
+        summary = " ".join(inspect.cleandoc(backend.__doc__ or "").split())
         path = f"{backend.__module__}:{name}"
         _FAULTS.append(Fault(id, name, path, summary, suite, says, source, options))
         return backend
@@ -49,7 +50,7 @@ def planted(
 
 
 def all_faults() -> list[Fault]:
-    """Those of every module in this package: by id, and then the ones with none."""
+    """Every fault in this package: first those with an id, by id, and then the rest by name."""
     for module in pkgutil.iter_modules(__path__):
         import_module(f"{__name__}.{module.name}")
     return sorted(_FAULTS, key=lambda fault: (fault.id is None, fault.label))

@@ -13,12 +13,15 @@ from bitproof.quant import Quantized, quantizers
 from bitproof.quant.elements import decode, random_bytes
 from bitproof.recipes import NVFP4Scaling, Recipe, Spec
 
-FP8, FP4 = "--recipe delayed", "--recipe nvfp4"
+FP8 = "--recipe delayed"
+FP4 = "--recipe nvfp4"
 
 
 @planted("numerics", FP8, id="F09", source="uxlfoundation/oneDNN#2903", says="share rounded away")
 class RandomBitsTooLow(Runtime):
-    """Stochastic rounding adds its noise far below the last kept bit, and so rounds down."""
+    """Stochastic rounding goes away from zero 256 times too rarely, as when its noise is added far
+    below the last kept bit.
+    """
 
     def cast(self, x: Tensor, fmt: Format, stochastic: bool) -> Tensor:
         codes = super().cast(x, fmt, stochastic)
@@ -30,17 +33,18 @@ class RandomBitsTooLow(Runtime):
 
 @planted("numerics", FP8, id="F10", source="pytorch/pytorch#178817", says=r"448\), got .* \(nan")
 class OverflowsToNaN(Runtime):
-    """The float32 path to E4M3 turns a finite overflow into NaN, where the others clamp it."""
+    """The cast from float32 to E4M3 turns a finite overflow into NaN. Other dtypes saturate."""
 
     def cast(self, x: Tensor, fmt: Format, stochastic: bool) -> Tensor:
         if fmt == E4M3 and x.dtype == torch.float32:
+            # 464 is halfway from E4M3's largest value, 448, to the next step.
             x = x.masked_fill(x.isfinite() & (x.abs() > 464), torch.nan)
         return super().cast(x, fmt, stochastic)
 
 
 @planted("numerics", FP8, says=r"57344\), got 0x7C \(inf")
 class OverflowsToInf(Runtime):
-    """E5M2 is cast with no clamp."""
+    """The round-to-nearest cast to E5M2 does not saturate, so an overflow becomes infinity."""
 
     def cast(self, x: Tensor, fmt: Format, stochastic: bool) -> Tensor:
         if fmt == E5M2 and not stochastic:
@@ -73,7 +77,7 @@ def _nearest(spec: Spec) -> Spec:
 
 @planted("numerics", FP4, says="between two calls")
 class SameSeedEachCall(Runtime):
-    """The random generator starts afresh on every call."""
+    """The random generator is reset to the same seed on every call."""
 
     def quantize(self, x: Tensor, spec: Spec, columnwise: bool) -> Quantized:
         torch.manual_seed(0)

@@ -1,4 +1,4 @@
-"""Faults in the low-precision all-gather, and in the layers that rest on it."""
+"""Faults in the low-precision all-gather, and in the layers that use it."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -20,14 +20,16 @@ from bitproof.parallel.weights import ShardedWeight
 from bitproof.quant import Quantized
 from bitproof.recipes import MXScaling, Recipe, Spec
 
-TE, MEGATRON = "NVIDIA/TransformerEngine", "NVIDIA/Megatron-LM"
-CURRENT, MX = "--recipe current --ranks 2", "--recipe mxfp8 --ranks 2"
-GRID = "--recipe current --ranks 4"
+TE = "NVIDIA/TransformerEngine"
+MEGATRON = "NVIDIA/Megatron-LM"
+CURRENT = "--recipe current --ranks 2"
+MX = "--recipe mxfp8 --ranks 2"
+GRID = "--recipe current --ranks 4"  # enough for a 2x2 mesh
 Style = Literal["column", "row"]
 
 
 class _Patched(Runtime):
-    """The runtime, with one of its parts replaced while it gathers."""
+    """The runtime, with the patch that `fault` returns applied while it gathers."""
 
     def fault(self, mesh: DeviceMesh) -> Any:
         raise NotImplementedError
@@ -48,7 +50,7 @@ class _Patched(Runtime):
     "all-gather", CURRENT, id="F15", source=f"{TE}#74", says="scale_inv of block|a BF16 gather"
 )
 class UnsharedAmax(_Patched):
-    """Each rank casts with its own scale, and all the codes are read with one."""
+    """Each rank casts with its own scale, and the gathered codes are decoded with one scale."""
 
     def fault(self, mesh: DeviceMesh) -> Any:
         return patch.object(gather, "all_reduce_amax", lambda amax, group: amax)
@@ -76,7 +78,7 @@ class AmaxDropsNaN(_Patched):
 
 @planted("all-gather", MX, id="F18", source=f"{TE}#1455", says="scale_e8m0 of block .* got 0x00")
 class GathersScalePadding(Runtime):
-    """Each rank's scales travel with their padding, which displaces those of the next."""
+    """Each rank's MX scales are gathered with their padding, which displaces the next rank's."""
 
     def all_gather(self, x: Tensor, spec: Spec, mesh: DeviceMesh, columnwise: bool) -> Quantized:
         q = super().all_gather(x, spec, mesh, columnwise)
@@ -99,7 +101,7 @@ class UnpaddedShards(Runtime):
 
 @planted("all-gather", MX, id="F20", source=f"{MEGATRON}#5615", says="columnwise: .* wrong code")
 class IgnoresCuts(_Patched):
-    """A block that lies on two ranks is scaled by each part's own amax."""
+    """When a block spans two ranks, each rank scales its part by its own amax."""
 
     def fault(self, mesh: DeviceMesh) -> Any:
         return patch.object(Split, "cut", lambda *_: [])
@@ -116,7 +118,7 @@ class KeepsShardPadding(Runtime):
 
 @planted("all-gather", CURRENT, says="not low precision")
 class GathersInHighPrecision(Runtime):
-    """The gather falls back to high precision, with the right result and no word."""
+    """The gather silently falls back to high precision. Its result is still correct."""
 
     def parallel_linear(
         self, linear: nn.Linear, recipe: Recipe, mesh: DeviceMesh, style: Style, quantized: bool

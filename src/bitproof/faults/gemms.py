@@ -14,7 +14,7 @@ FP8 = "--recipe delayed"
 
 @planted("numerics", FP8, says="keeps 8 bits|product: ")
 class NarrowAccumulator(Runtime):
-    """Partial sums are kept in bf16."""
+    """The running sum is rounded to bf16 after every 32 products."""
 
     def gemm(self, left: Quantized, right: Quantized, dtype: torch.dtype) -> Tensor:
         a, b = left.dequantize(), right.dequantize()
@@ -26,7 +26,9 @@ class NarrowAccumulator(Runtime):
 
 @planted("numerics", FP8, says="product: .* differ")
 class SplitLosesItsTail(Runtime):
-    """A long sum is split into equal parts, and what is left over is dropped."""
+    """A sum of 1024 products or more is split into parts of 512, as in a split-K kernel, and the
+    remainder is dropped.
+    """
 
     def gemm(self, left: Quantized, right: Quantized, dtype: torch.dtype) -> Tensor:
         if (depth := left.shape[1]) < 1024:

@@ -16,11 +16,15 @@ from bitproof.quant.quantizers import amax_of
 from bitproof.recipes import Recipe
 
 Forward = Callable[[Tensor], Tensor]
-DELAYED, CURRENT = "--recipe delayed", "--recipe current"
+DELAYED = "--recipe delayed"
+CURRENT = "--recipe current"
 
 
 class _Wrapped(Runtime):
-    """The sound layer, with `forward` around its own."""
+    """The runtime's layer, with its forward pass replaced by this class's `forward`.
+
+    That method gets the layer's own forward pass as `original`, and may keep state in `layer.kept`.
+    """
 
     def linear(self, linear: nn.Linear, recipe: Recipe) -> nn.Module:
         layer: Any = super().linear(linear, recipe)
@@ -28,7 +32,7 @@ class _Wrapped(Runtime):
         layer.forward = partial(self.forward, layer, layer.forward)
         return layer
 
-    def forward(self, layer: Any, sound: Forward, x: Tensor) -> Tensor:
+    def forward(self, layer: Any, original: Forward, x: Tensor) -> Tensor:
         raise NotImplementedError
 
 
@@ -36,38 +40,40 @@ def _plain(layer: Any, x: Tensor) -> Tensor:
     return F.linear(x, layer.weight, layer.bias)
 
 
-def _with_cached_weight(layer: Any, sound: Forward, x: Tensor, key: object) -> Tensor:
+def _with_cached_weight(layer: Any, original: Forward, x: Tensor, key: object) -> Tensor:
+    """Run the layer with the weight that it had when `key` was first seen."""
     live = layer.weight.data
     layer.weight.data = layer.kept.setdefault(key, live.clone())
     try:
-        return sound(x)
+        return original(x)
     finally:
         layer.weight.data = live
 
 
 def _scaling(layer: nn.Module) -> list[DelayedState]:
-    """Of the input, the weight and the gradient, under delayed scaling."""
+    """The delayed-scaling states of the input, the weight and the gradient, in that order."""
     return [module for module in layer.children() if isinstance(module, DelayedState)]
 
 
 @planted("numerics", CURRENT, id="F13", source="NVIDIA-NeMo/Automodel#3606", says="step 2: y")
 class StaleWeights(_Wrapped):
-    """A weight cache trusts the version counter, which a fused optimizer does not move."""
+    """A weight cache trusts the version counter, which a fused optimizer does not increment."""
 
-    def forward(self, layer: Any, sound: Forward, x: Tensor) -> Tensor:
-        return _with_cached_weight(layer, sound, x, layer.weight._version)
+    def forward(self, layer: Any, original: Forward, x: Tensor) -> Tensor:
+        return _with_cached_weight(layer, original, x, layer.weight._version)
 
 
 @planted("numerics", DELAYED, id="F14", source="NVIDIA/TransformerEngine#1723", says="differ")
 class ReplayUpdatesScales(_Wrapped):
-    """A forward pass that is replayed for recompute counts as a step of delayed scaling."""
+    """A forward pass that is replayed for recompute updates the input's delayed scale again."""
 
-    def forward(self, layer: Any, sound: Forward, x: Tensor) -> Tensor:
+    def forward(self, layer: Any, original: Forward, x: Tensor) -> Tensor:
+        # The graph task id is -1 outside a backward pass.
         if not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1:
             for state in _scaling(layer)[:1]:
                 state.record(amax_of(x))
                 state.update()
-        return sound(x)
+        return original(x)
 
 
 @planted("numerics", DELAYED, says="too close")
@@ -82,24 +88,24 @@ class Unquantized(Runtime):
 class PlainUnderAutocast(_Wrapped):
     """Under autocast, the layer falls back to high precision."""
 
-    def forward(self, layer: Any, sound: Forward, x: Tensor) -> Tensor:
-        return _plain(layer, x) if torch.is_autocast_enabled(x.device.type) else sound(x)
+    def forward(self, layer: Any, original: Forward, x: Tensor) -> Tensor:
+        return _plain(layer, x) if torch.is_autocast_enabled(x.device.type) else original(x)
 
 
 @planted("numerics", DELAYED, says="too close")
 class PlainWhenCompiled(_Wrapped):
     """Under torch.compile, the layer falls back to high precision."""
 
-    def forward(self, layer: Any, sound: Forward, x: Tensor) -> Tensor:
-        return _plain(layer, x) if torch.compiler.is_compiling() else sound(x)
+    def forward(self, layer: Any, original: Forward, x: Tensor) -> Tensor:
+        return _plain(layer, x) if torch.compiler.is_compiling() else original(x)
 
 
 @planted("numerics", DELAYED, says="y: .* differ")
 class StaleWeightsInEval(_Wrapped):
-    """In eval mode the weight is quantized once, and training never clears that copy."""
+    """Eval mode caches the weight on first use, and training never clears that cache."""
 
-    def forward(self, layer: Any, sound: Forward, x: Tensor) -> Tensor:
-        return sound(x) if layer.training else _with_cached_weight(layer, sound, x, "eval")
+    def forward(self, layer: Any, original: Forward, x: Tensor) -> Tensor:
+        return original(x) if layer.training else _with_cached_weight(layer, original, x, "eval")
 
 
 @planted("numerics", DELAYED, says="step 0: dgrad")
@@ -122,11 +128,11 @@ class ZeroBiasGradient(Runtime):
 
 @planted("numerics", DELAYED, says="wgrad: .* differ")
 class OverwritesGradients(_Wrapped):
-    """A micro-batch replaces the gradients where it should add to them."""
+    """Each forward pass clears the weight's gradient, so micro-batches do not accumulate."""
 
-    def forward(self, layer: Any, sound: Forward, x: Tensor) -> Tensor:
+    def forward(self, layer: Any, original: Forward, x: Tensor) -> Tensor:
         layer.weight.grad = None
-        return sound(x)
+        return original(x)
 
 
 @planted("numerics", DELAYED, says="step 0: y")
@@ -144,16 +150,16 @@ class ScaleNotSaved(Runtime):
 class QuantizesEachSequenceApart(_Wrapped):
     """Each sequence of a batch gets a per-tensor scale of its own."""
 
-    def forward(self, layer: Any, sound: Forward, x: Tensor) -> Tensor:
-        return torch.stack([sound(part) for part in x]) if x.ndim > 2 else sound(x)
+    def forward(self, layer: Any, original: Forward, x: Tensor) -> Tensor:
+        return torch.stack([original(part) for part in x]) if x.ndim > 2 else original(x)
 
 
 @planted("numerics", DELAYED, says="step 0: dgrad")
 class IgnoresGradientStrides(_Wrapped):
     """The incoming gradient is read as if it were contiguous."""
 
-    def forward(self, layer: Any, sound: Forward, x: Tensor) -> Tensor:
-        if (y := sound(x)).requires_grad and not torch.compiler.is_compiling():
+    def forward(self, layer: Any, original: Forward, x: Tensor) -> Tensor:
+        if (y := original(x)).requires_grad and not torch.compiler.is_compiling():
             y.register_hook(lambda dy: dy.as_strided(y.shape, y.stride()))
         return y
 
@@ -162,8 +168,8 @@ class IgnoresGradientStrides(_Wrapped):
 class GradientThroughHalf(_Wrapped):
     """A bf16 gradient passes through float16, which flushes the small ones."""
 
-    def forward(self, layer: Any, sound: Forward, x: Tensor) -> Tensor:
-        y = sound(x)
+    def forward(self, layer: Any, original: Forward, x: Tensor) -> Tensor:
+        y = original(x)
         return _RoundsGradient.apply(y) if y.dtype == torch.bfloat16 else y
 
 
@@ -181,42 +187,44 @@ class _RoundsGradient(torch.autograd.Function):
 class EmptyBatchLeavesGarbage(_Wrapped):
     """With no rows the wgrad GEMM is not launched, and its output is never written."""
 
-    def forward(self, layer: Any, sound: Forward, x: Tensor) -> Tensor:
+    def forward(self, layer: Any, original: Forward, x: Tensor) -> Tensor:
         if not x.numel():
             layer.weight.register_hook(torch.empty_like)
-        return sound(x)
+        return original(x)
 
 
 @planted("numerics", DELAYED, says="step 1: y")
 class FirstLayerKeepsItsScales(_Wrapped):
-    """Scales are updated along with the input's gradient, so never where there is none."""
+    """A layer whose input needs no gradient starts every step from its initial delayed scales, as
+    if only the dgrad pass updated them.
+    """
 
-    def forward(self, layer: Any, sound: Forward, x: Tensor) -> Tensor:
+    def forward(self, layer: Any, original: Forward, x: Tensor) -> Tensor:
         if torch.is_grad_enabled() and not x.requires_grad:
             for state in _scaling(layer):
                 state.reset_parameters()
-        return sound(x)
+        return original(x)
 
 
 @planted("numerics", DELAYED, says="wgrad: .* differ")
 class SavesInOneWorkspace(_Wrapped):
-    """What the backward pass needs is kept in the layer, where the next call overwrites it."""
+    """The transposed input is saved for backward in one buffer, which the next call overwrites."""
 
-    def forward(self, layer: Any, sound: Forward, x: Tensor) -> Tensor:
+    def forward(self, layer: Any, original: Forward, x: Tensor) -> Tensor:
         def keep(saved: Tensor) -> Tensor:
             if saved.shape != x.shape[::-1]:
                 return saved
             return layer.kept.setdefault(saved.shape, saved.data).copy_(saved)
 
         if torch.compiler.is_compiling():
-            return sound(x)
+            return original(x)
         with torch.autograd.graph.saved_tensors_hooks(keep, lambda saved: saved):
-            return sound(x)
+            return original(x)
 
 
 @planted("numerics", DELAYED, says="y: .* differ")
 class KeepsTheLastAmax(Runtime):
-    """Of several uses in one step, delayed scaling records the last amax and not the largest."""
+    """If a layer runs twice in a step, delayed scaling records the last amax, not the largest."""
 
     def linear(self, linear: nn.Linear, recipe: Recipe) -> nn.Module:
         layer = super().linear(linear, recipe)
@@ -233,8 +241,8 @@ def _overwrite(state: DelayedState, amax: Tensor) -> None:
 class ChangesItsInput(_Wrapped):
     """The input is used as scratch space."""
 
-    def forward(self, layer: Any, sound: Forward, x: Tensor) -> Tensor:
-        y = sound(x)
+    def forward(self, layer: Any, original: Forward, x: Tensor) -> Tensor:
+        y = original(x)
         if not torch.compiler.is_compiling():
             x.data.abs_()
         return y
@@ -242,7 +250,7 @@ class ChangesItsInput(_Wrapped):
 
 @planted("numerics", DELAYED, says="step 2: ")
 class WrongNormEpsilon(Runtime):
-    """The fused norm has its own epsilon, not the model's."""
+    """The fused norm uses an epsilon of 1e-6, whatever the model's is."""
 
     def layernorm_linear(
         self, norm: nn.LayerNorm | nn.RMSNorm, linear: nn.Linear, recipe: Recipe

@@ -16,25 +16,28 @@ from bitproof.quant.tiles import as_matrix
 from bitproof.recipes import DelayedScaling, FloatScaling, MXScaling, NVFP4Scaling, Spec
 
 TE = "NVIDIA/TransformerEngine"
-DELAYED, CURRENT, MX = "--recipe delayed", "--recipe current", "--recipe mxfp8"
+DELAYED = "--recipe delayed"
+CURRENT = "--recipe current"
+MX = "--recipe mxfp8"
 
 
-class _Spoiled(Runtime):
-    """Quantizes soundly, and then lets `spoil` change the result for specs of one kind."""
+class _Corrupted(Runtime):
+    """Quantizes correctly. If the spec is a `kind`, `corrupt` then changes the result in place."""
 
     kind: type
 
     def quantize(self, x: Tensor, spec: Spec, columnwise: bool) -> Quantized:
         q = super().quantize(x, spec, columnwise)
         if isinstance(spec, self.kind) and x.numel():
-            self.spoil(q, as_matrix(x).t() if columnwise else as_matrix(x))
+            self.corrupt(q, as_matrix(x).t() if columnwise else as_matrix(x))
         return q
 
-    def spoil(self, q: Quantized, x: Tensor) -> None:
+    def corrupt(self, q: Quantized, x: Tensor) -> None:
         raise NotImplementedError
 
 
 def _recode(q: Quantized, scaled: Tensor) -> None:
+    """Replace the codes with the cast of values that are already scaled."""
     q.codes.copy_(cast(scaled, q.spec.format).reshape(q.codes.shape))
 
 
@@ -44,7 +47,7 @@ def _amax(q: Quantized, x: Tensor) -> Tensor:
 
 @planted("numerics", CURRENT, id="F01", source=f"{TE}#534", says="scale_inv of block")
 class SignedAmax(Runtime):
-    """The amax is a plain maximum, so large negative values are clipped."""
+    """The amax is the signed maximum, so large negative values are clipped."""
 
     def quantize(self, x: Tensor, spec: Spec, columnwise: bool) -> Quantized:
         if x.numel():
@@ -53,12 +56,12 @@ class SignedAmax(Runtime):
 
 
 @planted("numerics", CURRENT, id="F02", source=f"{TE}#786", says=r"got 0 \(0x00000000")
-class InfiniteScale(_Spoiled):
-    """Under a tiny amax the scale overflows, and the infinity is used."""
+class InfiniteScale(_Corrupted):
+    """When the whole tensor is tiny the scale overflows, and the infinity is used."""
 
     kind = FloatScaling
 
-    def spoil(self, q: Quantized, x: Tensor) -> None:
+    def corrupt(self, q: Quantized, x: Tensor) -> None:
         if "scale_inv" in q.scales and (q.scales["scale_inv"] <= 2.0**-128).all():
             q.scales["scale_inv"].zero_()
             _recode(q, x.float() * torch.inf)
@@ -75,12 +78,12 @@ class ScaleByBareShift(Runtime):
 
 
 @planted("numerics", MX, id="F04", source=f"{TE}#2647", says=r"expected 0x00 \(5.8\S+, got 0x00")
-class ReciprocalOfEndCodes(_Spoiled):
+class ReciprocalOfEndCodes(_Corrupted):
     """The multiplier that encodes an MX block is wrong for the scale codes at either end."""
 
     kind = MXScaling
 
-    def spoil(self, q: Quantized, x: Tensor) -> None:
+    def corrupt(self, q: Quantized, x: Tensor) -> None:
         codes = q.scales["scale_e8m0"].int()
         multiplier = ((254 - codes) << 23).view(torch.float32).masked_fill(codes == 0, 1)
         _recode(q, x.float() * q.spread(multiplier))
@@ -99,23 +102,23 @@ class SkipsNaN(Runtime):
 
 
 @planted("numerics", CURRENT, id="F06", source="pytorch/ao#904", says="wrong code or scale")
-class ProductRoundedToBf16(_Spoiled):
+class ProductRoundedToBf16(_Corrupted):
     """A bf16 tensor times its scale is kept in bf16, and so is rounded twice."""
 
     kind = FloatScaling
 
-    def spoil(self, q: Quantized, x: Tensor) -> None:
+    def corrupt(self, q: Quantized, x: Tensor) -> None:
         if x.dtype == torch.bfloat16:
             _recode(q, (x.double() / q.spread(q.block_factors())).bfloat16())
 
 
 @planted("numerics", MX, id="F07", source="pytorch/ao#4725", says="scale_e8m0 of block")
-class ScaleFromLog2(_Spoiled):
+class ScaleFromLog2(_Corrupted):
     """The round-up MX scale comes from a float32 log2, which misses a few ulps of excess."""
 
     kind = MXScaling
 
-    def spoil(self, q: Quantized, x: Tensor) -> None:
+    def corrupt(self, q: Quantized, x: Tensor) -> None:
         if isinstance(q.spec, MXScaling) and q.spec.rule == "rceil":
             stored = q.scales["scale_e8m0"]
             rough = ((_amax(q, x) * (1 / q.spec.format.max)).log2().ceil() + 127).clamp(0, 254)
@@ -126,12 +129,12 @@ class ScaleFromLog2(_Spoiled):
 @planted(
     "numerics", "--recipe nvfp4", id="F08", source="NVIDIA/Model-Optimizer#1397", says="got 0x7F"
 )
-class NaNScaleOfZeroBlock(_Spoiled):
+class NaNScaleOfZeroBlock(_Corrupted):
     """An NVFP4 block of zeros gets NaN as its scale."""
 
     kind = NVFP4Scaling
 
-    def spoil(self, q: Quantized, x: Tensor) -> None:
+    def corrupt(self, q: Quantized, x: Tensor) -> None:
         empty = tile_amax(q.values(), (1, 16), skip_nan=True) == 0
         q.scales["scale_e4m3"].masked_fill_(empty & (q.scales["scale_e4m3"] == 0), 0x7F)
 
@@ -157,7 +160,7 @@ class ReshapedScales(Runtime):
 
 @planted("numerics", DELAYED, says="wrong code or scale")
 class IgnoresStrides(Runtime):
-    """Every tensor is read as if it were contiguous."""
+    """The quantizer reads every tensor as if it were contiguous."""
 
     def quantize(self, x: Tensor, spec: Spec, columnwise: bool) -> Quantized:
         as_stored = x.as_strided(x.shape, torch.empty(x.shape, device="meta").stride())
@@ -166,7 +169,7 @@ class IgnoresStrides(Runtime):
 
 @planted("numerics", DELAYED, says="wrong code or scale")
 class IgnoresOffset(Runtime):
-    """A view is read from the start of its storage."""
+    """The quantizer reads a view from the start of its storage, and ignores its offset."""
 
     def quantize(self, x: Tensor, spec: Spec, columnwise: bool) -> Quantized:
         return super().quantize(x.as_strided(x.shape, x.stride(), 0), spec, columnwise)
@@ -196,22 +199,27 @@ class IgnoresMargin(Runtime):
 
 @planted("numerics", DELAYED, says="wrong code or scale")
 class ThreadsLoseTheLastRows(Runtime):
-    """The rows of a large tensor are split evenly among threads, and the rest is lost."""
+    """Above a grain size of 2^17 elements, a tensor's rows are split evenly among threads, and the
+    rows that are left over get codes of zero.
+    """
 
     def quantize(self, x: Tensor, spec: Spec, columnwise: bool) -> Quantized:
         q = super().quantize(x, spec, columnwise)
         if x.numel() > 2**17:
-            q.codes[len(q.codes) // torch.get_num_threads() * torch.get_num_threads() :] = 0
+            threads = torch.get_num_threads()
+            q.codes[len(q.codes) // threads * threads :] = 0
         return q
 
 
 @planted("numerics", "--recipe block", says="wrong code or scale")
-class FastPathKeepsNaN(_Spoiled):
-    """The fast path for whole blocks lets a NaN into the amax, which the general one skips."""
+class FastPathKeepsNaN(_Corrupted):
+    """When both dimensions are multiples of 128, a fast path lets a NaN into the amax. The general
+    path skips it.
+    """
 
     kind = FloatScaling
 
-    def spoil(self, q: Quantized, x: Tensor) -> None:
+    def corrupt(self, q: Quantized, x: Tensor) -> None:
         if not any(size % 128 for size in x.shape):
             nan = tile_amax(x.float(), q.spec.tile, skip_nan=False).isnan()
             q.scales[q.spec.scale_names[0]].masked_fill_(nan, torch.nan)

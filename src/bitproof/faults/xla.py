@@ -8,23 +8,23 @@ import torch
 from torch import Tensor, nn
 
 from bitproof.faults import planted
-from bitproof.parallel.xla import checkpoint as xla_checkpoint
-from bitproof.parallel.xla import wrap as xla_wrap
+from bitproof.parallel.xla import checkpoint
+from bitproof.parallel.xla.wrap import wrap
 from bitproof.parallel.xla_fsdp import XLAFSDPStrategy
 from bitproof.quant import Linear
 
-TWO = "--ranks 2"
+TWO_RANKS = "--ranks 2"
 
 
 class _Faulty(XLAFSDPStrategy):
-    """The strategy, and also the backend that offers it."""
+    """Serves as both the strategy class and the backend that offers that class."""
 
     @property
     def xla_strategy(self) -> type[XLAFSDPStrategy]:
         return type(self)
 
 
-@planted("xla", TWO, id="F35", source="huggingface/accelerate#2941", says="error of the norm")
+@planted("xla", TWO_RANKS, id="F35", source="huggingface/accelerate#2941", says="error of the norm")
 class ClipsItsOwnShards(_Faulty):
     """The generic clipping routine is used, which takes a rank's shards for the whole."""
 
@@ -34,30 +34,32 @@ class ClipsItsOwnShards(_Faulty):
         return norm
 
 
-@planted("xla", TWO, id="F36", source="huggingface/transformers#32310", says="weights against")
+@planted(
+    "xla", TWO_RANKS, id="F36", source="huggingface/transformers#32310", says="weights against"
+)
 class SavesTheFirstShard(_Faulty):
-    """Every file of a checkpoint holds the first rank's shards."""
+    """Every file of a checkpoint holds the first rank's shards of the model."""
 
     def save_checkpoint(self, path: Path | str, *args: Any, **options: Any) -> None:
         super().save_checkpoint(path, *args, **options)
-        first, own = (
-            xla_checkpoint.shard_file(Path(path), rank, self.world_size)
-            for rank in (0, self.global_rank)
-        )
-        saved = xla_checkpoint.read(own) | {"net": xla_checkpoint.read(first)["net"]}
-        xla_checkpoint.write(saved, own)
+        first = checkpoint.shard_file(Path(path), 0, self.world_size)
+        own = checkpoint.shard_file(Path(path), self.global_rank, self.world_size)
+        saved = checkpoint.read(own)
+        key = saved[checkpoint.METADATA]["bitproof"]["key"]
+        saved[key] = checkpoint.read(first)[key]
+        checkpoint.write(saved, own)
         self.barrier()
 
 
-@planted("xla", TWO, says="forward passes of a block")
+@planted("xla", TWO_RANKS, says="forward passes of a block")
 class RecomputesOnlyWhatItWraps(_Faulty):
     """With no wrap policy, the checkpointing policy does nothing, as in Lightning 2.6."""
 
     def setup_module(self, module: nn.Module) -> nn.Module:
-        return xla_wrap.wrap(module, self._parse_fsdp_kwargs(), ())
+        return wrap(module, self._parse_fsdp_kwargs(), ())
 
 
-@planted("xla", TWO, says="does not load")
+@planted("xla", TWO_RANKS, says="does not load")
 class LoadsOnlyTheKeyModel(_Faulty):
     """A model that was saved under another key than "model" fails to load, as in Lightning 2.6."""
 
@@ -65,7 +67,7 @@ class LoadsOnlyTheKeyModel(_Faulty):
         return super().load_checkpoint(path, {"model": state["model"]}, *args)
 
 
-@planted("xla", TWO, says="clipped by a NaN")
+@planted("xla", TWO_RANKS, says="clipped by a NaN")
 class IgnoresNonfinite(_Faulty):
     """`error_if_nonfinite` is accepted and ignored, as in Lightning 2.6."""
 
@@ -75,9 +77,11 @@ class IgnoresNonfinite(_Faulty):
         return norm
 
 
-@planted("xla", TWO, says="ranks that took it|refusal")
+@planted("xla", TWO_RANKS, says="ranks that took it|refusal")
 class RefusesNothing(_Faulty):
-    """An optimizer of the unsharded parameters is taken, and so is an unwrapped module."""
+    """`setup_optimizer` accepts an optimizer of unsharded parameters, and `no_backward_sync`
+    accepts an unwrapped module.
+    """
 
     def setup_optimizer(self, optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
         return optimizer
@@ -86,7 +90,7 @@ class RefusesNothing(_Faulty):
         return getattr(module, "no_sync", nullcontext)() if enabled else nullcontext()
 
 
-@planted("xla", TWO, says="compute")
+@planted("xla", TWO_RANKS, says="compute")
 class IgnoresPrecision(_Faulty):
     """The compute dtype is always float32."""
 
@@ -94,7 +98,7 @@ class IgnoresPrecision(_Faulty):
         return super()._parse_fsdp_kwargs() | {"compute_dtype": torch.float32}
 
 
-@planted("xla", TWO, says="ranks and world size")
+@planted("xla", TWO_RANKS, says="ranks and world size")
 class CountsNodesFromOne(_Faulty):
     """The node rank is off by one."""
 
@@ -103,7 +107,7 @@ class CountsNodesFromOne(_Faulty):
         return super().node_rank + 1
 
 
-@planted("xla", TWO, says="y: .* out of bounds")
+@planted("xla", TWO_RANKS, says="y: .* out of bounds")
 class WrapsAPlainLayer(_Faulty):
     """Wrapping turns a quantized layer back into a plain one."""
 
