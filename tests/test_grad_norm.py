@@ -142,7 +142,7 @@ def test_clipping_by_a_given_norm():
 
 
 def _faults():
-    """The inputs of public bugs. The F numbers are those of the planted faults in docs/faults.md."""
+    """The inputs of public bugs. The F numbers are those of docs/faults.md."""
     rank = dist.get_rank()
     world = dist.group.WORLD
     tp = init_device_mesh("cpu", (2,), mesh_dim_names=("tp",))

@@ -106,7 +106,7 @@ class _Plan:
     def copies(
         self, x: Tensor, spec: Spec, scale: Tensor | None, wanted: list[bool], *, gather: bool
     ) -> dict[bool, Quantized]:
-        """Quantize x, or with `gather` the x of all ranks, once for each `columnwise` in `wanted`."""
+        """Quantize x, or with `gather` the x of all ranks, for each `columnwise` in `wanted`."""
         if not (gather and self.as_codes):
             whole = all_gather_rows(x, self.split) if gather and wanted else x
             return {c: quantize(whole, spec, columnwise=c, scale=scale) for c in wanted}

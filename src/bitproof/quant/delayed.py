@@ -18,7 +18,7 @@ from bitproof.recipes import DelayedScaling
 
 
 class DelayedState(nn.Module):
-    """One tensor's scale and amax history. Slot 0 is the current step; the rest are oldest first."""
+    """One tensor's scale and amax history. Slot 0 is this step; the rest are oldest first."""
 
     scale: Tensor
     amax_history: Tensor
