@@ -38,7 +38,7 @@ class FourteenBitTensorCores(Runtime):
         return total.to(dtype)
 
 
-# The rest break the run itself, in the first cast.
+# The next four break the run itself, in the first cast.
 
 
 class Segfaults(Runtime):
@@ -81,3 +81,49 @@ class Dequantises:
 class KnowsItsDevice(Runtime):
     def __init__(self, device):
         self.device = device
+
+
+class Broken:
+    def quantize(self, x, spec, columnwise):
+        raise RuntimeError("no kernel was built")
+
+
+class ExitsOnLoad(Runtime):
+    def __init__(self):
+        os._exit(0)
+
+
+class GivesUpOnLoad(Runtime):
+    def __init__(self):
+        raise SystemExit("my kernels are not built")
+
+
+class KeepsWeightCodes(Runtime):
+    """No fault: between micro-batches it keeps the weight's codes, and the scale that made them."""
+
+    def is_fresh(self, layer):
+        return torch.equal(layer.kept[0], layer.weight)
+
+    def linear(self, linear, recipe):
+        layer = super().linear(linear, recipe)
+        original = layer.forward
+        layer.kept = None
+
+        @torch.compiler.disable
+        def forward(x):
+            state = layer.weight_scaling
+            if not (layer.kept and self.is_fresh(layer)):
+                layer.kept = layer.weight.detach().clone(), state.scale.clone()
+            in_force, state.scale = state.scale, layer.kept[1].clone()
+            try:
+                return original(x)
+            finally:
+                state.scale = in_force
+
+        layer.forward = forward
+        return layer
+
+
+class KeepsWeightCodesUntilZeroGrad(KeepsWeightCodes):
+    def is_fresh(self, layer):
+        return layer.weight.grad is not None and super().is_fresh(layer)

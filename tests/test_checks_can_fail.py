@@ -71,3 +71,12 @@ def test_narrow_tensor_cores_are_measured_and_pass(tmp_path):
     assert run.code == 0, run.output
     assert {case.arithmetic for case in run.report.cases} == {"native"}
     assert "14-bit sums" in run.output
+
+
+def test_a_layer_may_keep_its_weight_codes_between_micro_batches(tmp_path):
+    backends = "planted:KeepsWeightCodes,planted:KeepsWeightCodesUntilZeroGrad"
+    others = "not (cast or quantize or gemm or shape or layernorm or traced)"
+    run = run_suite(tmp_path, "--backend", backends, "--recipe", "delayed", "-k", others)
+    assert run.code == 0, run.output
+    micro_batches = [case for case in run.report.cases if case.check == "micro_batches"]
+    assert [case.notes.keys() for case in micro_batches] == [{"weight"}] * 2

@@ -37,7 +37,7 @@ def test_backends_pass_numerics(tmp_path):
         env=ENV,
     )
     assert run.code == 0, run.output
-    assert not run.report.warnings
+    assert ["narrow this run" in warning for warning in run.report.warnings] == [True]
     assert {case.verdict for case in run.report.cases} == {"passed"}
     assert len({(case.backend, case.check) for case in run.report.cases}) == 2 * len(checks)
 

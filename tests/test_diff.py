@@ -1,9 +1,12 @@
 """`bitproof diff` names each kind of change, and exits 1 for those that are for the worse."""
 
+import math
+
 import pytest
 from samples import case, hostile, report, saved, training
 
 from bitproof.cli import main
+from bitproof.judge.results import Measure
 
 OTHER = case("cast/ours")
 
@@ -94,3 +97,55 @@ def test_hostile_text_stays_short_and_starts_no_line(diff):
     assert len(output) < 20_000
     assert "\x1b" not in output
     assert not any(line.strip().startswith("::") for line in output.splitlines())
+
+
+def known(error, bound=1e-6, **fields):
+    measures = [Measure.of("norm", error, bound, None)]
+    said = f"norm: {error} is over the bound"
+    usual = {"verdict": "known", "findings": ["f"], "symptom": said, "digest": str(error)}
+    return usual | {"measures": measures} | fields
+
+
+def unexcused(error, message=None):
+    fields = known(error, verdict="failed", findings=[], symptom="")
+    return fields | {"message": message or known(error)["symptom"]}
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "code", "says"),
+    [
+        (known(0.003), known(0.003), 0, "No difference"),
+        (known(0.003), known(0.0031), 0, "The same known fault, and no worse"),
+        (known(0.003), known(0.001), 0, "The same known fault, and no worse"),
+        (known(0.003), known(0.02), 1, "got worse: 1\n    quantize/ours-current  f: norm 0.003 ->"),
+        (known(0.003), known(math.inf), 1, "0.003 -> not finite"),
+        (known(100, bound=0), known(101, bound=0), 1, "100 -> 101"),
+        (known(0.003), known(0.002, findings=["f", "g"]), 1, "g shows now"),
+        (known(0.003), known(0, measures=[], digest=None), 1, "now gives none"),
+        (known(0.003), {}, 0, "known -> passed: f is gone"),
+        # The new run had no entry for the fault.
+        (known(0.003), unexcused(0.0031), 0, "f: known -> failed"),
+        (known(0.003, symptom=""), unexcused(0.003), 0, "f: known -> failed"),
+        (known(0.003), unexcused(0.5), 1, "got worse"),
+        (known(0.003), unexcused(0.003, "the gradient is NaN"), 1, "Worse verdict"),
+    ],
+)
+def test_a_known_fault_is_compared_by_its_size(diff, old, new, code, says):
+    got, output = diff([report(OTHER, case(**old))], [report(OTHER, case(**new))])
+    assert says in output
+    assert got == code
+
+
+@pytest.mark.parametrize(
+    "cut",
+    [
+        report(OTHER, case(verdict="error"), cause="the run was stopped by SIGTERM"),
+        report(OTHER, case(verdict="failed"), case("later/ours", verdict="not_run")),
+    ],
+)
+def test_runs_that_were_cut_short_are_not_green(diff, tmp_path, cut):
+    code, output = diff([cut], [cut])
+    assert code == 1
+    assert "The new run is not whole" in output
+    whole = saved(tmp_path / "whole", report(OTHER, case()))
+    assert main(["diff", str(tmp_path / "old"), str(whole)]) == 3

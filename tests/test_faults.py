@@ -26,6 +26,7 @@ GROUPS = {
         "F12": "scale_layout/{}-block-258x9",
         "F13": "linear/{}-current-fp32-no_bias",
         "F14": "recompute/{}-delayed-non_reentrant",
+        "F42": "micro_batches/{}-delayed",
     },
     "all-gather --ranks 4": {
         "F15": "gather/{}-current-input-whole_blocks-4ranks",

@@ -21,7 +21,7 @@ from bitproof.judge.verdicts import conclude
 from bitproof.recipes import MXScaling
 from bitproof.stored.findings import read_findings, stock_findings
 
-TORCHAO = findings_for(stock_findings(), "torchao", "0.18.0", "cpu")
+TORCHAO = findings_for(stock_findings(), "torchao", "cpu")
 OWN = (ROOT / "examples/my_findings.toml").read_text()
 DOCS = (ROOT / "docs/findings.md").read_text()
 
@@ -40,6 +40,7 @@ def failing_line(reproducer):
     [
         pytest.param(f, id=f.id, marks=[pytest.mark.xla] * (f.backend == "torch_xla"))
         for f in stock_findings()
+        if f.applies_on("cpu")
     ],
 )
 def test_the_reproducer_fails_on_its_last_line(finding):
@@ -48,17 +49,32 @@ def test_the_reproducer_fails_on_its_last_line(finding):
     assert set(lines) - {None} == {len(finding.reproducer.splitlines())}
 
 
-def test_findings_hold_for_their_versions_only():
-    assert TORCHAO
-    assert not findings_for(stock_findings(), "torchao", "0.19.0", "cpu")
-
-
-def test_a_fix_upstream_shows():
+def test_a_fix_upstream_is_good_news():
     check = Check()
     check.at_most("codes", 0, 0)
     case = conclude(Case(id="quantize/torchao-mxfp8.e4m3.rceil-tiny-fp32"), check, None, TORCHAO)
-    assert case.verdict == "failed"
-    assert "torchao-mx-smallest-scale no longer shows" in case.message
+    assert (case.verdict, case.gone) == ("passed", ["torchao-mx-smallest-scale"])
+
+
+@pytest.mark.parametrize(("error", "verdict"), [(0.003, "known"), (0.5, "failed")])
+def test_a_finding_excuses_no_error_past_its_limit(error, verdict):
+    check = Check(keep_going=True)
+    check.at_most("relative error of the norm", error, 1e-6)
+    case = Case(id="dtype_and_magnitude/torch-meshes-fsdp-2ranks-bf16", backend="torch")
+    case = conclude(case, check, None, findings_for(stock_findings(), "torch", "cpu"))
+    assert (case.verdict, case.error, case.covers) == (verdict, error, [])
+    assert f"{error} is over the bound" in (case.symptom or case.message)
+
+
+def test_transformer_engines_mx_fault_is_excused_in_blocks_with_a_nan():
+    """The planted fault imitates it, since the library itself needs a GPU."""
+    findings = findings_for(stock_findings(), "transformer_engine", "cuda")
+    backend = BackendUnderTest("te", SkipsNaN(), torch.device("cpu"), findings)
+    x = np.ones((2, 64), np.float32)
+    x[1, 0] = np.nan
+    check = Check()
+    check_quantizer(check, backend, x, MXScaling())
+    assert (check.findings, check.measures["rowwise"].error) == ({"te-mx-amax-skips-nan"}, 32)
 
 
 def test_another_error_in_an_expected_case_is_not_excused():
@@ -80,7 +96,7 @@ def test_a_case_that_compares_nothing_is_an_error():
 
 def listed_versions(finding):
     releases = (f"{major}.{minor}" for major in range(3) for minor in range(30))
-    held = [release for release in releases if finding.holds(release, (finding.devices or "x")[0])]
+    held = [release for release in releases if finding.lists(release)]
     return " to ".join(dict.fromkeys((held[0], held[-1])))
 
 
@@ -115,6 +131,8 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
         (OWN.replace("relative", "("), "not a regular expression"),
         (OWN.replace("my_clipping:clip", "torchoa"), "Did you mean 'torchao'"),
         (OWN.replace("version = 1", "version = 2"), "schema_version is 2"),
+        (OWN.replace("version = 1", 'version = "1"'), "schema_version is in quotes"),
+        (OWN.replace("id =", "id\u00a0="), "U+00A0 NO-BREAK SPACE"),
         (OWN + 'versions = "==1"', "versions needs a package"),
         (OWN + 'package = "torch"\nversions = "two"', "Invalid specifier"),
         (OWN + OWN.partition("\n")[2], "is used twice"),
@@ -141,7 +159,7 @@ def test_a_bad_file_is_refused_with_its_cause(tmp_path, text, message):
 )
 def test_an_own_finding_applies_where_it_says(tmp_path, more, backend, applies):
     found = own(tmp_path, OWN + more)
-    assert with_own(TORCHAO, found, backend, "cpu") == TORCHAO + found * applies
+    assert with_own(TORCHAO, found, backend, "cpu") == found * applies + TORCHAO
 
 
 def test_a_skip_is_never_taken_for_a_finding(tmp_path):

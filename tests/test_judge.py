@@ -104,3 +104,34 @@ def test_collected_mismatches_decide_the_verdict(error, verdict):
     case = conclude(Case(id="step/x"), check, error, [excuse])
     assert case.verdict == verdict
     assert case.message.startswith("second" if verdict == "failed" else "KeyError")
+
+
+@pytest.mark.parametrize(
+    ("measure", "verdict"),
+    [
+        ((1, 1), "passed"),
+        ((-2, -1), "passed"),
+        ((5, 0), "failed"),
+        ((1, -1), "failed"),
+        ((np.nan, 1), "failed"),
+        ((1, np.nan), "failed"),
+        ((0.1, 1, 0.5), "failed"),
+    ],
+)
+def test_a_verdict_follows_from_the_measures(measure, verdict):
+    check = Check()
+    check.measure("error", *measure)
+    check.measure("error", 0.9, 1)
+    assert conclude(Case(id="step/x"), check, None, []).verdict == verdict
+    skipped = conclude(Case(id="step/x"), check, Unsupported("no more"), [])
+    assert skipped.verdict == verdict.replace("passed", "skipped")
+
+
+@pytest.mark.parametrize(
+    ("x", "covers"), [(X, {"values"}), (0 * X, set()), (X[:0], set()), (X[:1, :1], set())]
+)
+def test_only_real_data_is_coverage(x, covers):
+    check = Check()
+    check_quantized(check, x, oracle.quantize(x, "current"))
+    check_cast(check, X, oracle.cast(X, E4M3), E4M3)
+    assert check.covers == {"casts", *covers}

@@ -11,6 +11,8 @@ from pathlib import Path
 import pytest
 from helpers import ENV, command, read_reports, run_suite
 
+from bitproof.faults import all_faults
+
 ONE_CASE = ("--case", "below_threshold/*")
 
 
@@ -131,3 +133,13 @@ def test_wrong_use_is_named(tmp_path, arguments, message):
     run = run_suite(tmp_path, *arguments.split(), suite="grad-norm")
     assert run.code == 2
     assert message in run.report.cause
+
+
+def test_a_fault_inherited_from_torch_is_named_as_its(tmp_path):
+    """The planted one has the same fault in its own code, and the doubled one a worse fault."""
+    own = "bitproof.faults.clipping:" + next(f.name for f in all_faults() if f.id == "F26")
+    backends = f"planted_ranks:wraps_torch,planted_ranks:doubles_torch,{own}"
+    options = "--backend", backends, "--ranks=2", "--case=dtype*ranks-bf16"
+    wraps, doubles, planted = run_suite(tmp_path, *options, suite="grad-norm").report.cases
+    assert [case.verdict for case in (wraps, doubles, planted)] == ["known", "failed", "failed"]
+    assert wraps.message.startswith("torch-norm-in-gradient-dtype (inherited from torch): ")

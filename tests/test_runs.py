@@ -10,6 +10,10 @@ import pytest
 from helpers import ENV, ROOT, command, read_reports, run_suite
 
 from bitproof.cli import main
+from bitproof.errors import CannotRun
+from bitproof.harness.options import Options
+from bitproof.harness.plan import Plan
+from bitproof.judge import backend
 
 CAST = ("--case", "cast_every_value/*")
 
@@ -36,6 +40,8 @@ def test_the_tutorial_backend_passes(tmp_path):
     assert run.code == 0, run.output
     assert run.report.counts()["passed"] > 30
     assert "has no linear method" in run.output
+    refused = run.case("available/my_backend:MyQuantizer-current.e5m2")
+    assert (refused.verdict, refused.message[:20]) == ("skipped", "only per-tensor E4M3")
 
 
 @pytest.mark.parametrize(
@@ -44,6 +50,8 @@ def test_the_tutorial_backend_passes(tmp_path):
         (["--backend", "torchoa"], 2, "Did you mean 'torchao'"),
         (["--backend", "planted:Nope"], 2, "has no attribute 'Nope'"),
         (["--backend", "pathlib:Path"], 2, "has no method quantize"),
+        (["--backend", "planted:GivesUpOnLoad"], 2, "my kernels are not built"),
+        (["--backend", "planted:ExitsOnLoad"], 3, "code 0 at start-up, while it loaded planted"),
         (["--recipe", "fp8"], 2, "unknown recipe 'fp8'"),
         (["--level", "slow"], 2, "invalid choice: 'slow'"),
         (["--seed", "-1"], 2, "--seed -1"),
@@ -70,13 +78,25 @@ def test_a_refusal_is_short_and_reported(tmp_path, arguments, code, message):
     assert len(run.output.splitlines()) <= 3
 
 
-def test_a_broken_backend_is_a_skip_unless_the_image_promises_it(tmp_path):
+def test_a_backend_that_is_installed_must_load(tmp_path):
     (tmp_path / "torchao.py").write_text("raise ImportError('libfoo.so not found')")
     env = ENV | {"PYTHONPATH": str(tmp_path)}
-    run = run_suite(tmp_path, "--case", "available/*", *CAST, env=env)
-    assert run.code == 0
-    assert "libfoo.so" in run.case("available/torchao-mxfp8").message
-    assert run_suite(tmp_path, env=env | {"BITPROOF_PROMISES": "torchao"}).code == 3
+    run = run_suite(tmp_path, env=env)
+    assert run.code == 3
+    assert "cannot load backend 'torchao': ImportError: libfoo.so" in run.report.cause
+    assert b"libfoo.so" in subprocess.check_output(command("doctor"), env=env)
+
+
+@pytest.mark.parametrize("promised", ["", "transformer_engine"])
+def test_an_absent_backend_is_a_skip_unless_the_image_promises_it(monkeypatch, promised):
+    monkeypatch.setenv("BITPROOF_PROMISES", promised)
+    monkeypatch.setattr(backend, "for_device", lambda *_: ["transformer_engine"])
+    options = Options(suite="numerics", recipe=["mxfp8"])
+    if promised:
+        with pytest.raises(CannotRun, match="transformer_engine is required here"):
+            Plan(options)
+    else:
+        assert "No module named" in Plan(options).unavailable["transformer_engine", "mxfp8"]
 
 
 def test_an_unwritable_results_folder_is_named_first(tmp_path, capsys):

@@ -28,7 +28,9 @@ def test_a_model_folder_of_odd_tensors(tmp_path):
     run = run_suite(tmp_path, "--tensors", model, "--case", "tensor/*")
     assert run.code == 0, run.output
     ours = [case.verdict for case in run.report.cases if case.backend == "bitproof"]
-    assert (ours.count("passed"), ours.count("skipped")) == (5 * 6, 6)
+    assert ours == ["passed"] * 5 * 6
+    assert run.case("tensor/file-a:ids").verdict == "skipped"
+    assert "1 of the 6 tensors" in run.output
     assert run.case("tensor/torchao-nvfp4-b:w").findings == ["torchao-nvfp4-zero-tensor"]
 
 
@@ -56,3 +58,22 @@ def test_a_broken_folder_is_named(tmp_path, damage, message):
     damage(tmp_path / "model.safetensors")
     with pytest.raises(BadInput, match=message):
         list_tensors(tmp_path)
+
+
+def test_a_quantized_checkpoint_is_not_taken_for_weights(tmp_path):
+    codes = torch.ones(32, 32).to(torch.float8_e4m3fn)
+    spoilt = torch.full((32, 32), torch.nan).to(torch.float8_e4m3fn)
+    first = {"a.weight": codes, "b.weight": spoilt, "norm.scale": torch.randn(64)}
+    save_file(first, tmp_path / "1.safetensors")
+    save_file({"a.weight_scale_inv": torch.ones(1, 1)}, tmp_path / "2.safetensors")
+    options = "--backend=bitproof", "--recipe=current", "--case=tensor/*"
+    run = run_suite(tmp_path / "out", "--tensors", tmp_path, *options)
+    assert {case.id.removeprefix("tensor/"): case.verdict for case in run.report.cases} == {
+        "file-1:a.weight": "skipped",
+        "file-1:b.weight": "failed",
+        "bitproof-current-1:norm.scale": "passed",
+        "file-2:a.weight_scale_inv": "skipped",
+    }
+    assert "codes that are not finite: 1024" in run.output
+    assert "2 of the 4 tensors" in run.report.warnings[0]
+    assert run.report.warnings[1].endswith("2:a.weight_scale_inv")

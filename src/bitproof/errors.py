@@ -1,5 +1,6 @@
 """Errors that reach the user as one message and an exit code, with no traceback."""
 
+import errno
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -31,6 +32,13 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> BadInput:
     close = get_close_matches(str(name).lower(), choices, n=1)
     hint = f" Did you mean {choices[close[0]]!r}?" if close else ""
     return BadInput(f"unknown {kind} {name!r}.{hint} Choose from: {', '.join(choices.values())}")
+
+
+def from_os(error: OSError) -> BitproofError:
+    """An error of the operating system, as a message. One about a path is the user's to mend."""
+    if error.filename and error.errno not in (errno.ENOSPC, errno.EDQUOT):
+        return BadInput(f"{error.filename}: {error.strerror}")
+    return CannotRun(brief(error))
 
 
 def brief(error: BaseException) -> str:

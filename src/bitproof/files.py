@@ -1,10 +1,16 @@
 """Reads the small files that users hand in: reports, manifests and findings."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
 from bitproof.errors import BadInput
+
+
+def user_path(text: str | Path) -> Path:
+    """A path as a shell would take it: `~name` stays as it is if there is no such user."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111 (Path.expanduser raises there)
 
 
 def read_bytes(path: Path, limit: int) -> bytes:
@@ -37,3 +43,12 @@ def read_text(path: Path, limit: int) -> str:
         return data.decode(json.detect_encoding(data))
     except UnicodeError as error:
         raise BadInput(f"{path} is not UTF-8 text") from error
+
+
+def wrong_version(found: object, readable: int) -> str | None:
+    """Why a file with this `schema_version` cannot be read, or None if it can."""
+    if found == readable:
+        return None
+    if found == str(readable):
+        return f"its schema_version is in quotes. Write it as the number {readable}"
+    return f"its schema_version is {found!r:.40}, and this bitproof reads {readable}"

@@ -1,13 +1,12 @@
 """Makes one case for each planted fault, and one for each suite that has planted faults."""
 
-import shutil
-
 import pytest
 from runs import Runs
 
 from bitproof.faults import all_faults
 from bitproof.harness.collection import PLAN
 from bitproof.harness.plan import param
+from bitproof.report.folder import clear
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -34,7 +33,8 @@ def pytest_collection_modifyitems(config):
 def runs(request, options):
     """The suite runs, limited to the faults that the selected cases ask about."""
     asked = [value for item in request.session.items for value in item.callspec.params.values()]
-    shutil.rmtree(options.folder / "runs", ignore_errors=True)
+    for earlier in options.folder.glob("runs/*/*/"):
+        clear(earlier)
     return Runs(
         [fault for fault in all_faults() if fault in asked or fault.suite in asked], options
     )

@@ -28,13 +28,14 @@ def pytest_generate_tests(metafunc):
     only = metafunc.definition.get_closest_marker("only")
     wanted = only.args[0] if only else lambda _: True
     full_only = metafunc.definition.get_closest_marker("full")
-    left_out = (full_only and not plan.options.full) or ("stored" in takes and not plan.tensors)
+    left_out = full_only and not plan.options.full
+    if "stored" in takes:
+        metafunc.parametrize(["backend", "recipe", "stored"], stored_tensors(plan))
+        return
     for name, cases in CASES.items():
         if name in takes:
             rows = [row for row in cases(plan) if wanted(row.values[1])]
             metafunc.parametrize(["backend", name], [] if left_out else rows)
-    if "stored" in takes:
-        metafunc.parametrize("stored", plan.tensors, ids=lambda stored: stored.label)
 
 
 def formats(plan):
@@ -52,7 +53,8 @@ def specs(plan):
     return [
         param(s, spec, backend=s.name, recipe=recipe.name, label=label(recipe.name, spec))
         for s, recipe in plan.offered
-        for spec in variants(s, recipe)
+        for spec, refusal in variants(s, recipe).items()
+        if not refusal
     ]
 
 
@@ -60,11 +62,36 @@ def recipes(plan):
     return [param(s, recipe, backend=s.name, recipe=recipe.name) for s, recipe in plan.offered]
 
 
+def stored_tensors(plan):
+    """All cases of one tensor come together, so that its file is read once."""
+    rows = []
+    for stored in plan.tensors:
+        name = stored.label
+        if stored.role != "values":
+            rows.append(param(None, None, stored, backend="file", recipe=None, label=name))
+            continue
+        rows += [
+            param(b, r, stored, backend=b.name, recipe=r.name, label=f"{r.name}-{name}")
+            for b, r in plan.offered
+        ]
+    return rows
+
+
 def reasons(plan):
-    return [
+    """Each recipe that a backend lacks, and each variant that it refuses of one that it has."""
+    rows = [
         param(None, reason, backend=backend, recipe=recipe)
         for (backend, recipe), reason in plan.unavailable.items()
     ]
+    for backend, recipe in plan.offered:
+        refused = {
+            label(recipe.name, s): why for s, why in variants(backend, recipe).items() if why
+        }
+        rows += [
+            param(None, why, backend=backend.name, recipe=recipe.name, label=name)
+            for name, why in refused.items()
+        ]
+    return rows
 
 
 def goldens(plan):

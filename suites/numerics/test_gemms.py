@@ -42,6 +42,7 @@ def test_gemm_exact(check, backend, recipe, gemm, sizes, rng):
         got = backend.gemm(left, right, DTYPES[dtype])
         zero = np.zeros((), want.dtype)  # the sign of a zero sum depends on the order
         check.same_bits(f"{dtype} product", got + zero, want + zero)
+    check.covers.add("gemm")
 
 
 @each_gemm
@@ -58,6 +59,7 @@ def test_gemm_bounded(check, backend, recipe, gemm, dtype, magnitudes, relative_
     )
     want = bounds.product(left, right, relative_error(k)).rounded(DTYPES[dtype])
     check.within("product", backend.gemm(left, right, DTYPES[dtype]), want)
+    check.covers.add("gemm")
 
 
 @pytest.mark.only(lambda recipe: recipe.input.format.nan_code is not None)

@@ -26,11 +26,24 @@ def state(layer):
     return {name: to_numpy(value) for name, value in tensors if torch.is_tensor(value)}
 
 
-def twins(backend, recipe, rng, warm_up=None):
+def warm_up(layer, batch):
+    """One step on the negated weight, and then an update to the weight itself.
+
+    A delayed scale has then settled, so the bits are the same whether or not the layer keeps its
+    weight's codes between micro-batches.
+    """
+    weight = layer.parameters["wgrad"]
+    weight.detach().neg_()
+    layer.step(*batch)
+    weight.detach().neg_()
+    layer.module.zero_grad()
+
+
+def twins(backend, recipe, rng, first=None):
     given = parameters(rng, BF16)
     layers = [Layer(backend, recipe, *given) for _ in range(2)]
-    for layer in layers if warm_up else ():
-        layer.step(*warm_up)
+    for layer in layers if first else ():
+        warm_up(layer, first)
     return layers
 
 
@@ -72,8 +85,9 @@ def test_recompute(check, backend, exact_recipe, reentrant, rng):
 
 @pytest.mark.parametrize("used", [False, True], ids=["new", "used"])
 def test_state_dict(check, backend, exact_recipe, used, rng):
-    *earlier, last = batches(rng, BF16)
+    first, *earlier, last = batches(rng, BF16)
     unbroken, resumed = (Layer(backend, exact_recipe, *parameters(rng, BF16)) for _ in range(2))
+    warm_up(unbroken, first)
     for batch in earlier:
         unbroken.step(*batch)
     if used:  # loading must drop whatever the layer has cached from its old weights

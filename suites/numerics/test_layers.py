@@ -1,5 +1,8 @@
 """Linear and LayerNormLinear, over several steps: against the oracle and the unquantized layer."""
 
+import copy
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -7,34 +10,66 @@ from steps import batches, parameters
 
 from bitproof import oracle
 from bitproof.judge.arrays import DTYPES
-from bitproof.judge.check import Mismatch
+from bitproof.judge.check import Check, Mismatch
 from bitproof.judge.layer import Layer
 from bitproof.judge.step import check_step
 from bitproof.oracle import BF16
 from bitproof.oracle.norm import Norm
 from bitproof.oracle.steps import Parameters, unquantized_step
+from bitproof.recipes import DelayedScaling
 from bitproof.stored.golden.dumps import draw_like_transformer_engine
 
 
-def train(check, layer, recipe, data, relative_error):
+def judge_steps(check, layer, recipe, data, relative_error, *, micro_batches=False):
+    """Run and judge each step. After each, yield so that the caller can update the weights.
+
+    Under delayed scaling, a layer may keep the codes of a weight that has not changed. The scale
+    that encoded them is then as valid as the one in force.
+    """
     reference = oracle.Linear(recipe)
-    optimizer = torch.optim.SGD(layer.parameters.values(), lr=2.0**-8)
+    last_weight = None
+    encoded_with = {}  # for y and dgrad, the scale of the weight in the step before
     for i, (x, dy) in enumerate(data):
         before = layer.current()
-        got = layer.step(x, dy)
+        judge = partial(
+            check_step,
+            x=x,
+            parameters=before,
+            dy=dy,
+            got=layer.step(x, dy, accumulate=micro_batches),
+            relative_error=relative_error,
+            rounds_before_bias=layer.backend.rounds_before_bias,
+            only=("y", "dgrad") if micro_batches else None,
+        )
+        unchanged = np.array_equal(before.weight, last_weight)
+        reference.kept_scales = {
+            gemm: scale
+            for gemm, scale in encoded_with.items()
+            if unchanged and scale != reference.weight_scale and fits(judge, reference, gemm, scale)
+        }
+        if reference.kept_scales:
+            check.notes["weight"] = "its codes are kept while it does not change"
+        last_weight = before.weight
+        encoded_with = dict.fromkeys(("y", "dgrad"), reference.weight_scale) | reference.kept_scales
         try:
-            check_step(
-                check,
-                reference,
-                x,
-                before,
-                dy,
-                got,
-                relative_error=relative_error,
-                rounds_before_bias=layer.backend.rounds_before_bias,
-            )
+            judge(check, reference)
         except Mismatch as mismatch:
             raise Mismatch(f"step {i}: {mismatch}") from None
+        yield i
+
+
+def fits(judge, reference, gemm, weight_scale):
+    """Whether this GEMM's result is right for a weight that was encoded with this scale."""
+    reference = copy.deepcopy(reference)
+    reference.kept_scales = {gemm: weight_scale}
+    trial = Check(keep_going=True)
+    judge(trial, reference, only=[gemm])
+    return not trial.mismatches
+
+
+def train(check, layer, recipe, data, relative_error):
+    optimizer = torch.optim.SGD(layer.parameters.values(), lr=2.0**-8)
+    for i in judge_steps(check, layer, recipe, data, relative_error):
         if i % 2:  # update as fused optimizers and FSDP do, which moves no version counter
             for parameter in layer.parameters.values():
                 parameter.data.sub_(parameter.grad, alpha=2.0**-8)
@@ -84,6 +119,14 @@ def test_linear_magnitudes(check, backend, exact_recipe, relative_error, rng):
         dy *= 2.0**-24
         x[-40:] = dy[-40:] = 0
     train(check, layer, exact_recipe, data, relative_error)
+
+
+@pytest.mark.only(lambda recipe: isinstance(recipe.weight, DelayedScaling))
+def test_micro_batches(check, backend, exact_recipe, relative_error, rng):
+    """The weight's scale moves between micro-batches, while the weight itself stays."""
+    layer = Layer(backend, exact_recipe, *parameters(rng, BF16))
+    data = batches(rng, BF16)
+    list(judge_steps(check, layer, exact_recipe, data, relative_error, micro_batches=True))
 
 
 @pytest.mark.usefixtures("poisoned_memory")

@@ -17,7 +17,6 @@ from bitproof.judge.quantizer import check_quantized, check_quantizer
 from bitproof.oracle import bounds
 from bitproof.recipes import DelayedScaling, FloatScaling, rotates
 from bitproof.stored.golden.reference import ORACLE
-from bitproof.stored.tensors import FLOAT_TYPES
 
 FAMILIES = [
     *((family, dtype) for family in inputs.FAMILIES for dtype in ("fp32", "bf16")),
@@ -42,7 +41,7 @@ def both_copies(check, backend, x, spec):
 
 
 def test_available(backend, reason):
-    """Puts the reason for each recipe that does not run into the report."""
+    """Puts the reason for each recipe or variant that does not run into the report."""
     raise Unsupported(reason)
 
 
@@ -81,7 +80,8 @@ def test_buffers(check, backend, recipe, rng):
         view.data.copy_(backend.tensor(x))
         results.append(backend.adapter.quantize(view, spec, False))
     for name, x, q in zip(("first call", "second call"), tensors, results, strict=True):
-        check_quantized(check, x, from_backend(q, spec), name=name)
+        if check_quantized(check, x, from_backend(q, spec), name=name):
+            check.covers.add("quantizer")
 
 
 def test_threads(check, backend, recipe, rng):
@@ -103,8 +103,12 @@ def test_large(check, backend, spec, rng):
 
 def test_tensor(check, backend, recipe, stored, options):
     """Each of --tensors is quantized as the recipe's weight, and at full level as each operand."""
-    if stored.dtype not in FLOAT_TYPES:
+    if stored.role == "other":
         raise Unsupported(f"a tensor of type {stored.dtype} is not quantized")
+    if stored.role != "values":
+        spoilt = int((~stored.read().float().isfinite()).sum())
+        check.at_most(f"{stored.role} that are not finite", spoilt, 0, "The file itself is broken.")
+        raise Unsupported(f"{stored.role} are not quantized again. They are all finite")
     x = stored.load()
     for spec in dict.fromkeys(map(nearest, recipe.specs if options.full else [recipe.weight])):
         both_copies(check, backend, x, spec)

@@ -3,8 +3,8 @@
 They are the recipe's own specs, plus one variant for each field that can change.
 """
 
-from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from typing import get_args
 
 from bitproof.backends import Unsupported
@@ -35,14 +35,19 @@ def _with_variants(spec):
             yield replace(spec, format=E5M2, rule="even")
 
 
+@cache
 def variants(backend, recipe):
-    """Those that the backend offers, in its own definition."""
+    """Each spec in the backend's own definition, with None, or else with why it is not offered."""
     found = {}
     for own in recipe.specs:
         for spec in _with_variants(nearest(own)):
-            with suppress(Unsupported):
-                found[backend.define(spec)] = None
-    return [spec for spec in found if not backend.why_no_spec(spec)]
+            try:
+                defined = backend.define(spec)
+            except Unsupported as reason:
+                found[spec] = str(reason) or "the backend gave no reason"
+            else:
+                found[defined] = backend.why_no_spec(defined)
+    return found
 
 
 def label(recipe_name, spec):

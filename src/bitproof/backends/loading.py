@@ -1,11 +1,13 @@
 """Turns a `--backend` argument into an instance. Importing this module loads no torch."""
 
+import importlib.metadata
 import inspect
 import logging
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
@@ -33,6 +35,11 @@ def for_device(names: Sequence[str], device: str) -> list[str]:
     return [name for name in names if name != "transformer_engine" or device == "cuda"]
 
 
+def is_installed(name: str) -> bool:
+    """Whether the package of a built-in backend is there, even if it is too broken to import."""
+    return any(importlib.metadata.distributions(name=name)) or find_spec(name) is not None
+
+
 def load(
     name: str, methods: Sequence[str] = ("quantize",), device: "torch.device | str" = "cpu"
 ) -> Any:
@@ -56,7 +63,7 @@ def load(
             backend = _clipper(found)
         else:
             backend = found(device=device) if _takes(found, "device") else found()
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         kind = CannotRun if name in BUILT_IN else BadInput
         raise kind(f"cannot load backend {name!r}: {brief(error)}") from error
     if not any(callable(getattr(backend, method, None)) for method in methods):

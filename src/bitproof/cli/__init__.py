@@ -9,7 +9,7 @@ from importlib import import_module
 from pathlib import Path
 
 import bitproof
-from bitproof.errors import BitproofError
+from bitproof.errors import BitproofError, from_os
 from bitproof.harness.options import add_stack_arguments
 from bitproof.harness.suites import SUITES
 from bitproof.printable import clean
@@ -68,5 +68,9 @@ def main(argv: list[str] | None = None) -> int:
     except BitproofError as error:
         print(f"bitproof: {clean(str(error))}", file=sys.stderr)
         return error.exit_code
+    except OSError as error:
+        refusal = from_os(error)
+        print(f"bitproof: {clean(str(refusal))}", file=sys.stderr)
+        return refusal.exit_code
     except KeyboardInterrupt:
         return 130

@@ -33,7 +33,7 @@ _HOW_TO_GET_KERNELS = (
 
 
 def run(args: Namespace) -> int:
-    backends, absent = open_stack(args)
+    backends, absent = open_stack(args, skip_broken=True)
     stack = describe_stack() | {"device": describe_device(args.device)}
     offers = {
         backend.name: {name: _offer(backend, recipe) for name, recipe in RECIPES.items()}

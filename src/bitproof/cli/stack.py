@@ -9,12 +9,19 @@ from bitproof.report import terminal
 from bitproof.stored.findings import stock_findings
 
 
-def open_stack(args: Namespace) -> tuple[list[BackendUnderTest], dict[str, str]]:
+def open_stack(
+    args: Namespace, *, skip_broken: bool = False
+) -> tuple[list[BackendUnderTest], dict[str, str]]:
     """The backends that load, and why the others do not. The defaults are those of `numerics`."""
     suite = SUITES["numerics"]
     device = open_device(args.device)
     backends, absent = open_backends(
-        args.backend, suite.backends, suite.methods, device, stock_findings()
+        args.backend,
+        suite.backends,
+        suite.methods,
+        device,
+        stock_findings(),
+        skip_broken=skip_broken,
     )
     for backend in backends:
         terminal.warn(backend.warnings())

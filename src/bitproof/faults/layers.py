@@ -76,6 +76,25 @@ class ReplayUpdatesScales(_Wrapped):
         return original(x)
 
 
+@planted("numerics", DELAYED, id="F42", source="NVIDIA/TransformerEngine#1047", says="step 1: y")
+class CachedCodesUnderNewScale(_Wrapped):
+    """A weight's codes are kept between micro-batches, and decoded with a scale that has moved."""
+
+    def forward(self, layer: Any, original: Forward, x: Tensor) -> Tensor:
+        if torch.compiler.is_compiling() or not (states := _scaling(layer)):
+            return original(x)
+        scale = states[1].scale.clone()
+        if "weight" not in layer.kept or not torch.equal(layer.kept["weight"], layer.weight):
+            layer.kept.update(weight=layer.weight.detach().clone(), scale=scale)
+        live = layer.weight.data
+        # Under today's scale, this weight gets the codes that the earlier scale gave.
+        layer.weight.data = live * (layer.kept["scale"] / scale)
+        try:
+            return original(x)
+        finally:
+            layer.weight.data = live
+
+
 @planted("numerics", DELAYED, says="too close")
 class Unquantized(Runtime):
     """The layer is left in high precision."""

@@ -7,4 +7,4 @@ if __name__ == "__main__":
     gc.disable()
     import pytest
 
-    sys.exit(pytest.console_main())
+    sys.exit(pytest.main())

@@ -1,14 +1,18 @@
 """Turns a suite's pytest items into cases. Every process gets the same cases and ids."""
 
 import hashlib
+from collections import Counter
+from collections.abc import Generator
 from fnmatch import fnmatchcase
 
 import pytest
 
-from bitproof.errors import BadInput, BitproofError, CannotRun
+from bitproof.errors import BadInput, BitproofError, CannotRun, from_os
 from bitproof.harness.options import Options
 from bitproof.harness.plan import Plan
+from bitproof.judge.calls import noting_calls
 from bitproof.judge.check import Check
+from bitproof.judge.findings import Finding
 from bitproof.judge.results import Case
 from bitproof.printable import clean
 from bitproof.recipes import RECIPES
@@ -25,11 +29,18 @@ def world_of(item: pytest.Item) -> int:
     return marker.args[0] if marker else 0
 
 
+def _is_placeholder(item: pytest.Item) -> bool:
+    """pytest makes one skipped item for a check that has no parameters on this stack."""
+    reasons = (marker.kwargs.get("reason", "") for marker in item.iter_markers("skip"))
+    return any(reason.startswith("got empty parameter set") for reason in reasons)
+
+
 class Collector:
     """The part of the pytest plugin that the reporting process and the ranks have in common."""
 
     def __init__(self, options: Options) -> None:
         self.options = options
+        self.all_cases: list[Case] = []  # before any selection
 
     def refuse(self, error: BitproofError) -> None:
         raise NotImplementedError
@@ -41,20 +52,25 @@ class Collector:
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         try:
             self.prepare(session)
-        except BitproofError as error:
-            self.refuse(error)
-            pytest.exit(str(error), error.exit_code)
+        except (BitproofError, OSError) as error:
+            refusal = from_os(error) if isinstance(error, OSError) else error
+            self.refuse(refusal)
+            pytest.exit(str(refusal), refusal.exit_code)
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed:
             self.refuse(CannotRun(f"cannot collect {report.nodeid}:\n{report.longreprtext}"))
 
+    @pytest.hookimpl(tryfirst=True)  # before pytest's -k and -m take items away
     def pytest_collection_modifyitems(self, items: list[pytest.Function]) -> None:
-        # For a check that has no parameters on this stack, pytest makes a placeholder item.
-        items[:] = [item for item in items if item.get_closest_marker("about")]
+        items[:] = [item for item in items if not _is_placeholder(item)]
         for item in items:
             item.stash[CASE] = self._case(item)
             item.stash[CHECK] = Check()
+        self.all_cases = [item.stash[CASE] for item in items]
+        for case_id, count in Counter(case.id for case in self.all_cases).most_common(1):
+            if count > 1:
+                self.refuse(CannotRun(f"{count} cases have the id {case_id}"))
         items.sort(key=self._order)
         if globs := self.options.case:
             ids = {item: item.stash[CASE].id for item in items}
@@ -63,20 +79,31 @@ class Collector:
                 self.refuse(BadInput(f"--case {missed[0]!r} matches no case"))
             items[:] = [item for item in items if any(item in hit for hit in hits.values())]
 
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
+        """Watch for the functions through which this case could inherit a known finding."""
+        case = item.stash[CASE]
+        inheritable = (f for f in self.findings(case) if f.is_inherited_by(case.backend))
+        functions = {f.function for f in inheritable if f.function and f.expects(case.id)}
+        with noting_calls(item.stash[CHECK], functions):
+            return (yield)
+
+    def findings(self, case: Case) -> list[Finding]:
+        backend = self.plan.backends.get(case.backend or "")
+        return backend.findings if backend else []
+
     def _order(self, item: pytest.Item) -> tuple[int, bool]:
         """By world size, so that ranks start once for each. Cases known to kill them come last."""
         case = item.stash[CASE]
-        backend = self.plan.backends.get(case.backend or "")
-        findings = backend.findings if backend else []
         marker = item.get_closest_marker("ranks")
         world = max(marker.args) if marker else 0
-        return world, any(f.fatal and f.expects(case.id) for f in findings)
+        return world, any(f.fatal and f.expects(case.id) for f in self.findings(case))
 
     def _case(self, item: pytest.Function) -> Case:
         marker = item.get_closest_marker("about")
-        assert marker
-        name, recipe = marker.args
-        case_id = f"{item.originalname.removeprefix('test_')}/{item.callspec.id}"
+        name, recipe = marker.args if marker else (None, None)
+        label = item.callspec.id if hasattr(item, "callspec") else "unplaced"
+        case_id = f"{item.originalname.removeprefix('test_')}/{label}"
         if len(case_id) > MAX_ID:
             digest = hashlib.sha256(case_id.encode()).hexdigest()[:12]
             case_id = f"{case_id[: MAX_ID - 13]}~{digest}"

@@ -13,8 +13,12 @@ from bitproof.backends import BUILT_IN
 from bitproof.cluster import MAX_RANKS, Cluster
 from bitproof.devices import default_device
 from bitproof.errors import BadInput, unknown
+from bitproof.files import user_path
 from bitproof.harness.suites import SUITES, Suite
+from bitproof.judge.results import Case
 from bitproof.recipes import RECIPES
+
+_PATHS = ("tensors", "golden", "config", "findings")
 
 
 class Options(BaseModel):
@@ -47,17 +51,30 @@ class Options(BaseModel):
     def full(self) -> bool:
         return self.level == "full"
 
-    def repeat(self, case: str, backend: str | None) -> str:
+    @property
+    def recipes(self) -> list[str]:
+        """The names of the selected recipes."""
+        selected = (self.recipe or RECIPES) if self.definition.has_recipes else ()
+        return [name for name in RECIPES if name in selected]
+
+    @property
+    def files(self) -> list[Path]:
+        """The user's files that the run reads."""
+        return [path for name in _PATHS if (path := getattr(self, name))]
+
+    def repeat(self, case: Case) -> str:
         """The command that runs one case again."""
         words = ["bitproof", "check", self.suite, "--seed", str(self.seed)]
-        if backend and backend != "oracle":
-            words += ["--backend", backend]
+        if case.backend and case.backend not in ("oracle", "file"):
+            words += ["--backend", case.backend]
+        if self.recipe and case.recipe:
+            words += ["--recipe", case.recipe]
         for name, value in self.model_dump(exclude_defaults=True).items():
-            if name in ("device", "level", "tensors", "golden", "config", "findings"):
+            if name in ("device", "level", *_PATHS):
                 words += [f"--{name}", str(value)]
         if self.ranks:
             words += ["--ranks", ",".join(map(str, self.ranks))]
-        return shlex.join([*words, "--case", case])
+        return shlex.join([*words, "--case", case.id])
 
 
 class _Parser(argparse.ArgumentParser):
@@ -97,7 +114,7 @@ def results_folder(arguments: list[str]) -> Path:
     """This option is read on its own, so that even wrong use replaces an earlier run's report."""
     parser = _Parser(add_help=False, allow_abbrev=False)
     parser.add_argument("--results", default=os.environ.get("BITPROOF_RESULTS") or "results")
-    return Path(parser.parse_known_args(arguments)[0].results).expanduser()
+    return user_path(parser.parse_known_args(arguments)[0].results)
 
 
 def parser() -> argparse.ArgumentParser:
@@ -137,10 +154,10 @@ def parse(suite: str, arguments: list[str]) -> tuple[Options, list[str]]:
     """The options, and the arguments that are left for pytest."""
     parsed, rest = parser().parse_known_args(arguments)
     given = {name: value for name, value in vars(parsed).items() if value is not None}
-    for name in {"tensors", "golden", "config", "findings"} & given.keys():
+    for name in given.keys() & _PATHS:
         if not given[name]:
             raise BadInput(f"--{name} is empty")
-        given[name] = Path(given[name]).expanduser()
+        given[name] = user_path(given[name])
     given.setdefault("timeout", SUITES[suite].timeouts[parsed.level == "full"])
     given |= {"suite": suite, "results": results_folder(arguments)}
     options = Options.model_validate(given | {"cluster": cluster.from_arguments(parsed)})
@@ -154,6 +171,27 @@ def parse(suite: str, arguments: list[str]) -> tuple[Options, list[str]]:
     if not options.timeout > 0:
         raise BadInput(f"--timeout {options.timeout} is not above 0")
     return options, rest
+
+
+def drop_unused(options: Options) -> list[str]:
+    """Take out the options that mean nothing to this suite, and return a warning for each.
+
+    They are no error, since nox gives the same options to each of several sessions.
+    """
+    suite = options.definition
+    unused = [name for name in ("tensors", "golden", "config", "ranks") if name not in suite.takes]
+    warnings = []
+    for name in unused if suite.has_recipes else [*unused, "recipe"]:
+        if getattr(options, name):
+            warnings.append(f"{options.suite} ignores --{name}")
+            setattr(options, name, Options.model_fields[name].get_default())
+    for name in () if suite.has_recipes else ("native", *RECIPES):
+        if name in options.require:
+            warnings.append(f"{options.suite} has no recipes, and ignores --require {name}")
+            options.require = [other for other in options.require if other != name]
+    if suite.one_world and len(options.ranks) > 1:
+        warnings.append(f"{options.suite} runs only the largest of --ranks, {max(options.ranks)}")
+    return warnings
 
 
 def _settle_ranks(options: Options) -> None:

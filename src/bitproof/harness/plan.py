@@ -16,10 +16,11 @@ from bitproof.errors import BadInput, CannotRun, unknown
 from bitproof.harness.options import Options
 from bitproof.judge.backend import BackendUnderTest, open_backends
 from bitproof.judge.findings import with_own
+from bitproof.judge.results import Coverage
 from bitproof.recipes import RECIPES, Recipe
 from bitproof.stored.findings import read_findings, stock_findings
 from bitproof.stored.golden.folder import read_golden
-from bitproof.stored.tensors import list_tensors
+from bitproof.stored.tensors import list_tensors, not_judged
 
 MAX_CPU_DEVICES = 16
 
@@ -47,9 +48,9 @@ class Plan:
         self.options = options
         suite = options.definition
         own_findings = read_findings(options.findings) if options.findings else []
-        names = (options.recipe or RECIPES) if suite.has_recipes else ()
-        self.recipes = [recipe for recipe in RECIPES.values() if recipe.name in names]
+        self.recipes = [RECIPES[name] for name in options.recipes]
         self.tensors = list_tensors(options.tensors) if options.tensors else []
+        self.warnings = not_judged(options.tensors, self.tensors) if options.tensors else []
         self.golden = read_golden(options.golden) if options.golden else []
         self.worlds: list[int] = []
         self.xla_worlds: list[int] = []  # counts of XLA devices, which torchrun does not start
@@ -70,7 +71,16 @@ class Plan:
             backend.findings = with_own(backend.findings, own_findings, backend.name, device.type)
             if backend.offers(SupportsQuantize):
                 self._probe_recipes(backend)
+            self.warnings += backend.warnings()
         self._enforce_requirements()
+
+    def needs(self) -> dict[str, Coverage]:
+        """For each backend, what shows that it was checked. torch-xla has casts and no recipes."""
+        suite = self.options.definition
+        return {
+            name: "casts" if suite.has_recipes and not b.offers(SupportsQuantize) else suite.needs
+            for name, b in self.backends.items()
+        }
 
     def _choose_device(self) -> torch.device:
         """Also settles the world sizes, which depend on the device."""
@@ -83,6 +93,10 @@ class Plan:
         device = open_device(options.device)
         if options.definition.ranks:
             self.worlds = _worlds(options, device)
+            usual = options.definition.ranks
+            if not options.ranks and options.cluster.nnodes == 1 and len(self.worlds) < len(usual):
+                most = max(self.worlds)
+                self.warnings.append(f"{most} GPUs are visible, so no case runs on more ranks")
         return device
 
     def _probe_recipes(self, backend: BackendUnderTest) -> None:
@@ -99,7 +113,7 @@ class Plan:
         required = set(self.options.require)
         known = ["all", "native", *BUILT_IN, *RECIPES, *self.options.backend]
         selected = {"all", "native", *self.backends, *self.absent, *(r.name for r in self.recipes)}
-        for name in sorted(required - selected - (set() if self.recipes else set(RECIPES))):
+        for name in sorted(required - selected):
             if name in known:
                 raise BadInput(f"--require {name}, but --backend or --recipe leaves it out")
             raise unknown("requirement", name, known)

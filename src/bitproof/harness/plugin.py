@@ -10,6 +10,7 @@ import time
 import zlib
 from collections.abc import Generator, Iterator
 from contextlib import suppress
+from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,7 @@ import pytest
 
 from bitproof.devices import manual_seed
 from bitproof.errors import BitproofError, brief
+from bitproof.harness import coverage
 from bitproof.harness.collection import CASE, CHECK, PLAN, Collector, world_of
 from bitproof.harness.options import Options
 from bitproof.harness.parent_watch import exit_with_parent
@@ -28,6 +30,7 @@ from bitproof.judge.check import Check, Mismatch, QuantizerInput
 from bitproof.judge.quantizer import shrink
 from bitproof.judge.results import Case
 from bitproof.judge.verdicts import conclude
+from bitproof.printable import clean
 from bitproof.report.stack import describe_device
 from bitproof.stored.golden.writing import save_vector
 from bitproof.train.command import require_packages
@@ -90,9 +93,9 @@ class Reporter(Collector):
         faulthandler.enable(self.tracebacks)
         faulthandler.register(signal.SIGUSR1, self.tracebacks)
         self.pool: Pool | None = None
-        self.saved_vectors = 0
         self.next_heartbeat = 0.0
-        self.checked = False  # whether any case has compared something
+        self.scope = coverage.Scope()
+        self.cases: dict[str, Case] = {}  # the selected ones, with their verdicts so far
         self.exit_code = 0  # of the worst case or refusal so far; other nodes exit with it
 
     def send(self, **event: object) -> None:
@@ -117,35 +120,45 @@ class Reporter(Collector):
             config = load_config(self.options.config)
             self.options.backend = self.options.backend or [config.backend]
             self.options.recipe = self.options.recipe or [config.recipe or "current"]
+        self.send(loading=self.options.backend or self.options.definition.backends)
         super().prepare(session)
+        self.send(loading=[], warnings=self.plan.warnings)
         self.send(stack={"device": describe_device(self.options.device)})
-        for backend in self.plan.backends.values():
-            self.send(warnings=backend.warnings())
         if self.pool:
             self.pool.meet()
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
-        cases = [item.stash[CASE].model_dump(exclude_defaults=True) for item in session.items]
-        self.send(collected=cases)
+        self.cases = {item.stash[CASE].id: item.stash[CASE] for item in session.items}
+        if ignored := session.config.option.ignore or session.config.option.ignore_glob:
+            self.send(warnings=[f"pytest was told to leave out the checks in {', '.join(ignored)}"])
+        if narrowed := len(self.cases) < len(self.all_cases):
+            share = f"{len(self.cases)} of its {len(self.all_cases)} cases"
+            self.send(warnings=[f"--case or pytest's options narrow this run to {share}"])
+        demands = coverage.demands(self.options, self.plan.needs(), self.all_cases)
+        self.scope = coverage.Scope(demands=demands, narrowed=narrowed or bool(ignored))
+        cases = [case.model_dump(exclude_defaults=True) for case in self.cases.values()]
+        self.send(collected=cases, scope=self.scope.model_dump())
         gc.freeze()
         gc.enable()
 
     def pytest_runtestloop(self, session: pytest.Session) -> bool | None:
-        """Share the cases among runners. A batch goes to the first runner that makes its folder."""
+        """Share the cases among runners. A batch goes to the first runner that asks for it."""
         if self.settings.runners == 1 or session.testsfailed:
             return None
         batch = 1 if self.options.full else _BATCH
         for start in range(0, len(session.items), batch):
-            try:
-                (self.settings.folder.parent / f"batch-{start}").mkdir()
-            except FileExistsError:
-                continue
-            for item in session.items[start : start + batch]:
-                item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
+            if self._claim(f"batch-{start}"):
+                for item in session.items[start : start + batch]:
+                    item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
         return True
 
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         self.send(started=item.stash[CASE].id)
+        if not item.get_closest_marker("about"):
+            raise LookupError(
+                f"{item.nodeid} belongs to no backend. It must take one of the arguments from "
+                "which its suite's conftest.py makes cases"
+            )
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> None:
@@ -172,24 +185,25 @@ class Reporter(Collector):
     def pytest_runtest_makereport(
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        # pytest keeps all that each case printed until the end, and has no public way to cut it.
+        sections = item._report_sections
+        sections[:] = [(when, stream, clean(text)) for when, stream, text in sections]
         if call.when == "teardown" or (call.when == "setup" and not call.excinfo):
             return (yield)
         error = call.excinfo.value if call.excinfo else None
         case = item.stash[CASE]
-        backend = self.plan.backends.get(case.backend or "")
-        case = conclude(case, item.stash[CHECK], error, backend.findings if backend else [])
+        case = conclude(case, item.stash[CHECK], error, self.findings(case))
         case.seconds = round(call.duration, 4)
-        failed = case.verdict in ("failed", "error")
-        self.checked |= case.verdict in ("passed", "known")
-        if failed:
+        self.cases[case.id] = case
+        if case.failed:
             self.exit_code = 1
-            case.repeat = self.options.repeat(case.id, case.backend)
+            case.repeat = self.options.repeat(case)
             self._save_vector(case, error)
         else:
             call.excinfo = None  # spares pytest the formatting of a traceback
         self.send(case=case.model_dump())
         report = yield
-        if failed:
+        if case.failed:
             report.outcome, report.longrepr = "failed", case.message
         elif case.verdict != "passed":
             report.outcome, report.longrepr = "skipped", (str(item.path), 0, case.message)
@@ -197,23 +211,37 @@ class Reporter(Collector):
 
     def _save_vector(self, case: Case, error: BaseException | None) -> None:
         failing = error.failing_input if isinstance(error, Mismatch) else None
-        if failing is None or self.saved_vectors >= MAX_SAVED_VECTORS // self.settings.runners:
+        if failing is None or not (number := self._claim_vector_number()):
             return
         if isinstance(failing, QuantizerInput) and case.backend:
             failing = shrink(self.plan.backends[case.backend], failing)
-        self.saved_vectors += 1
         name = re.sub(r"[^A-Za-z0-9.-]+", "_", case.id)
-        folder = Path("failures", f"{self.saved_vectors:02}-{name}")
+        # An earlier run's vector may still be there, if it is an input of this run.
+        folders = (Path("failures", f"{n:02}-{name}") for n in count(number, MAX_SAVED_VECTORS))
+        folder = next(f for f in folders if not os.path.lexists(self.options.folder / f))
         try:
             save_vector(self.options.folder / folder, failing)
             case.vector = str(folder)
         except OSError as problem:
             case.message += f"\nThe failing input could not be saved: {brief(problem)}"
 
+    def _claim_vector_number(self) -> int | None:
+        numbers = range(1, MAX_SAVED_VECTORS + 1)
+        return next((number for number in numbers if self._claim(f"vector-{number}")), None)
+
+    def _claim(self, name: str) -> bool:
+        """Whether this runner is the first of the run to ask for `name`."""
+        try:
+            (self.settings.folder.parent / name).mkdir()
+        except FileExistsError:
+            return False
+        return True
+
     def pytest_sessionfinish(self) -> None:
         self.send(finished=True)
 
     def pytest_unconfigure(self) -> None:
         if self.pool:
+            uncovered = self.scope.gaps(list(self.cases.values())) or not self.cases
             with suppress(BitproofError):  # a node that is lost now changes no verdict
-                self.pool.close(self.exit_code or (0 if self.checked else 3))
+                self.pool.close(self.exit_code or (3 if uncovered else 0))

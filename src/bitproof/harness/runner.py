@@ -45,6 +45,7 @@ class Runner:
         """Start one of `count` runners. `extra` are the user's arguments for pytest."""
         self.timeout = options.timeout
         self.running: str | None = None  # the id of the case in progress
+        self.loading: list[str] = []  # the backends that it is loading, at start-up
         self.collected = False
         self.finished = False
         self.last_heard = time.monotonic()
@@ -85,6 +86,7 @@ class Runner:
         events = [json.loads(line) for line in lines]
         for event in events:
             self.running = None if "case" in event else event.get("started", self.running)
+            self.loading = event.get("loading", self.loading)
             self.collected |= bool(event.get("collected"))
             self.finished |= "finished" in event
         return events

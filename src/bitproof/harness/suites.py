@@ -7,6 +7,10 @@ from typing import Literal
 
 import bitproof
 from bitproof.errors import CannotRun
+from bitproof.judge.results import Coverage
+
+# Each option that names files of the user's, and the check that judges them.
+FILE_CHECKS = {"tensors": "tensor", "golden": "golden"}
 
 
 @dataclass(frozen=True)
@@ -14,6 +18,10 @@ class Suite:
     folder: str  # under suites/
     backends: tuple[str, ...] = ("bitproof", "torchao", "transformer_engine")  # without --backend
     methods: tuple[str, ...] = ("quantize",)  # a backend needs one of these
+    takes: tuple[str, ...] = ("ranks",)  # of --tensors, --golden, --config and --ranks
+    needs: Coverage = "values"  # what shows that a backend, or one of its recipes, was checked
+    judges_backends: bool = True  # otherwise they are only its peers or its tools
+    one_world: bool = False  # it runs on the largest of --ranks alone
     ranks: tuple[int, ...] = ()  # the world sizes of its cases, unless --ranks names others
     timeouts: tuple[float, float] = (600, 600)  # seconds for a case, at quick and at full level
     # When its ranks are XLA devices, which the cases start themselves, and not torchrun's.
@@ -30,7 +38,9 @@ class Suite:
 
 
 SUITES = {
-    "numerics": Suite("numerics", spreads_over_cores=True),
+    "numerics": Suite(
+        "numerics", takes=("tensors", "golden"), needs="quantizer", spreads_over_cores=True
+    ),
     "grad-norm": Suite(
         "grad_norm",
         backends=("bitproof", "torch"),
@@ -46,7 +56,13 @@ SUITES = {
         preload={"torchao": ("torch._inductor.codegen.triton",)},
     ),
     "e2e-fp8": Suite(
-        "e2e", backends=("bitproof",), timeouts=(900, 3600), needs_trainer=True, needs_layers=True
+        "e2e",
+        backends=("bitproof",),
+        takes=("config", "ranks"),
+        one_world=True,
+        timeouts=(900, 3600),
+        needs_trainer=True,
+        needs_layers=True,
     ),
     "xla": Suite(
         "xla",
@@ -55,8 +71,12 @@ SUITES = {
         timeouts=(300, 300),
         xla_ranks="always",
     ),
-    "bench": Suite("bench", timeouts=(1800, 1800), needs_trainer=True),
-    "faults": Suite("faults", backends=("bitproof",), timeouts=(3600, 36_000)),
+    "bench": Suite(
+        "bench", takes=(), judges_backends=False, timeouts=(1800, 1800), needs_trainer=True
+    ),
+    "faults": Suite(
+        "faults", backends=("bitproof",), judges_backends=False, timeouts=(3600, 36_000)
+    ),
 }
 
 

@@ -9,7 +9,7 @@ import signal
 import socket
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime
 from itertools import chain
@@ -18,12 +18,14 @@ from typing import Any
 
 from bitproof.errors import BadInput, BitproofError, CannotRun
 from bitproof.harness import options as suite_options
+from bitproof.harness.coverage import Scope
 from bitproof.harness.options import Options
 from bitproof.harness.runner import Runner, runner_count
 from bitproof.harness.suites import SUITES
 from bitproof.judge.results import Case
 from bitproof.printable import clean
 from bitproof.report import files, terminal
+from bitproof.report.folder import claim
 from bitproof.report.model import Report
 from bitproof.report.stack import describe_stack
 
@@ -31,6 +33,10 @@ _STATUS = {0: "passed", 1: "failed", 2: "bad_input", 3: "cannot_run"}
 # With these, the user wants to see pytest's own output.
 _VERBOSE = ("-v", "-s", "--verbose", "--co", "--pdb", "--trace", "--durations", "--capture")
 _POLL = 0.2  # seconds
+# A shell or a CI job may have set these for other tests, and they would change a run unseen.
+_PYTEST_VARIABLES = ("PYTEST_ADDOPTS", "PYTEST_PLUGINS")
+_PYTEST_CRASHED = 3  # its exit code for an internal error, which its log then describes
+_GAPS_SHOWN = 6
 
 
 class Stopped(KeyboardInterrupt):
@@ -41,17 +47,21 @@ def run_suite(suite: str, arguments: list[str]) -> int:
     folder = suite_options.results_folder(arguments) / suite
     run = _Run(suite, arguments, folder)
     listener = None
+    inputs = []
     try:
         options, rest = suite_options.parse(suite, arguments)
+        inputs = options.files
+        run.warn(suite_options.drop_unused(options))
         if SUITES[suite].ranks and (listener := options.cluster.claim()):
             options.cluster.port = listener.getsockname()[1]
     except BitproofError as error:
         run.end(error.exit_code, str(error))
     valid = run.report.status == "incomplete"
     if valid and SUITES[suite].ranks and not listener:
-        return _follow(options)
-    files.prepare(folder)
-    with _noting_signals(run.signals):
+        with _without_pytest_variables():
+            return _follow(options)
+    with _noting_signals(run.signals), claim(folder, inputs), _without_pytest_variables() as unset:
+        run.warn(f"{name} is ignored. Give pytest's options on the command line" for name in unset)
         try:
             if valid:
                 run.execute(options, rest, listener)
@@ -68,6 +78,15 @@ def _follow(options: Options) -> int:
     from bitproof.harness.ranks.node import follow
 
     return follow(options)
+
+
+@contextmanager
+def _without_pytest_variables() -> Iterator[list[str]]:
+    taken = {name: os.environ.pop(name) for name in _PYTEST_VARIABLES if os.environ.get(name)}
+    try:
+        yield [f"{name}={value!r}" for name, value in taken.items()]
+    finally:
+        os.environ.update(taken)
 
 
 @contextmanager
@@ -92,6 +111,7 @@ class _Run:
         )
         self.signals: list[int] = []
         self.index: dict[str, int] = {}  # where each case id is in the report
+        self.scope = Scope()
         self.done = 0
         self.refusal: tuple[int, str] | None = None  # the exit code and message of a runner
         self.runners: list[Runner] = []
@@ -147,10 +167,10 @@ class _Run:
         match event:
             case {"stack": stack}:
                 self.report.stack |= stack
-            case {"warnings": warnings}:  # every runner sends the same ones
-                known = dict.fromkeys((*self.report.warnings, *map(clean, warnings)))
-                self.report.warnings = list(known)
-            case {"collected": cases} if not self.index:
+            case {"warnings": warnings}:
+                self.warn(warnings)
+            case {"collected": cases, "scope": scope} if not self.index:
+                self.scope = Scope(**scope)
                 self.report.cases = [Case(**case) for case in cases]
                 self.index = {case.id: i for i, case in enumerate(self.report.cases)}
             case {"case": case}:
@@ -162,11 +182,13 @@ class _Run:
     def _conclude(self, runner: Runner, cut_short: str | None) -> None:
         n = self.report.counts()
         returncode = runner.process.returncode
+        self.warn(_gone_findings(self.report.cases))
+        loading = f"at start-up, while it loaded {', '.join(runner.loading)}"
         if cut_short:
             running = self.report.running = runner.running
             tracebacks = runner.tracebacks.read_text(errors="replace")
             where = f"in {running}" if running else "between cases" if self.index else "at start-up"
-            cause = f"the run {cut_short} {where}"
+            cause = f"the run {cut_short} {loading if runner.loading else where}"
             if running:
                 case = self.report.cases[self.index[running]]
                 case.verdict = "error"
@@ -176,6 +198,8 @@ class _Run:
             self.end(1, self.refusal[1] if self.refusal else "")
         elif self.refusal:
             self.end(*self.refusal)
+        elif runner.loading and returncode != _PYTEST_CRASHED:
+            raise CannotRun(f"the run exited with code {returncode} {loading}. See pytest.log")
         elif returncode not in (0, 5) or not runner.finished:
             log = (self.folder / "pytest.log").read_text(errors="replace").strip()
             said = [line for line in log.splitlines() if ": error: " in line or "ERROR" in line]
@@ -183,12 +207,20 @@ class _Run:
             raise kind(
                 f"pytest stopped: {said[-1].split(': error: ')[-1] if said else log[-2000:]}"
             )
-        elif not (n["passed"] or n["known"]):
+        elif n["not_run"] == len(self.report.cases):
             raise CannotRun("nothing was checked: no case was selected, or none ran")
         elif n["not_run"]:
             raise CannotRun(f"{n['not_run']} of the selected cases did not run")
+        elif gaps := self.scope.gaps(self.report.cases):
+            more = f"\nand {len(gaps) - _GAPS_SHOWN} more" if gaps[_GAPS_SHOWN:] else ""
+            heading = "" if n["passed"] or n["known"] else "nothing was checked\n"
+            raise CannotRun(heading + "\n".join(gaps[:_GAPS_SHOWN]) + more)
         else:
             self.end(0, "")
+
+    def warn(self, warnings: Iterable[str]) -> None:
+        """Every runner sends the same warnings, and each is kept once."""
+        self.report.warnings = list(dict.fromkeys((*self.report.warnings, *map(clean, warnings))))
 
     def end(self, exit_code: int, cause: str) -> None:
         update = {"exit_code": exit_code, "status": _STATUS[exit_code], "cause": clean(cause)}
@@ -206,3 +238,12 @@ class _Run:
         now = time.monotonic()
         # Writing a large report takes a twentieth of the time at most.
         self.next_save = now + max(1.0, 20 * (now - start))
+
+
+def _gone_findings(cases: list[Case]) -> list[str]:
+    """A finding is gone if it was expected in some case, and showed in none."""
+    gone = {name for case in cases for name in case.gone}
+    gone -= {name for case in cases for name in case.findings}
+    return [
+        f"known finding {name} did not show, so this stack may not have it" for name in sorted(gone)
+    ]

@@ -1,22 +1,22 @@
 """A backend on a device, called with NumPy arrays."""
 
-import importlib.metadata
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from bitproof import oracle, quant
+from bitproof import quant
 from bitproof.backends import Unsupported, load, protocol
-from bitproof.backends.loading import for_device
+from bitproof.backends.loading import for_device, is_installed
 from bitproof.backends.protocol import Arithmetic, Capability, offers
 from bitproof.backends.spelling import did_you_mean, near_misses
 from bitproof.errors import BadInput, CannotRun
 from bitproof.formats import Format
-from bitproof.judge.arrays import to_numpy, to_torch, torch_dtype
+from bitproof.judge.arrays import DTYPES, to_numpy, to_torch, torch_dtype
 from bitproof.judge.check import Mismatch
 from bitproof.judge.findings import Finding, findings_for
 from bitproof.oracle import Array, QuantizedArray
@@ -24,6 +24,7 @@ from bitproof.oracle.bounds import FLOAT32_BITS, TENSOR_CORE_BITS
 from bitproof.recipes import DelayedScaling, Recipe, Spec
 
 _PROBE = 128  # the side of a matrix that holds whole tiles under every recipe
+_OTHER_PROBE = (160, 288)  # the shape of most inputs of the numerics suite
 
 
 class BackendUnderTest:
@@ -69,9 +70,19 @@ class BackendUnderTest:
         return replace(recipe, input=x, weight=w, grad_output=dy)
 
     def why_no_spec(self, spec: Spec) -> str | None:
-        """Why the backend cannot quantize under a spec, or None if it can."""
-        ones = self.tensor(np.ones((_PROBE, _PROBE), oracle.BF16))
-        return _refusal(lambda: self.adapter.quantize(ones, spec, False))
+        """Why the backend cannot quantize under a spec, or None if it can.
+
+        It may decline some shapes and dtypes, so one refusal does not settle that.
+        """
+        reasons = []
+        for shape in ((_PROBE, _PROBE), _OTHER_PROBE):
+            for dtype in ("bf16", "fp32", "fp16"):
+                ones = self.tensor(np.ones(shape, DTYPES[dtype]))
+                reason = _refusal(partial(self.adapter.quantize, ones, spec, False))
+                if reason is None:
+                    return None
+                reasons.append(reason)
+        return reasons[0]
 
     def why_no_recipe(self, recipe: Recipe) -> str | None:
         try:
@@ -141,8 +152,8 @@ def _refusal(probe: Callable[[], object]) -> str | None:
     try:
         probe()
     except Unsupported as reason:
-        return str(reason)
-    except Exception:
+        return str(reason) or "the backend gave no reason"
+    except (Exception, SystemExit):
         return None
     return None
 
@@ -165,10 +176,13 @@ def open_backends(
     methods: Sequence[str],
     device: torch.device,
     findings: Sequence[Finding],
+    *,
+    skip_broken: bool = False,
 ) -> tuple[list[BackendUnderTest], dict[str, str]]:
-    """The backends asked for, or else the defaults that load, and why the others do not.
+    """The backends asked for, or else the defaults that are installed, and why the others are not.
 
-    Each must have one of `methods`, and gets those of `findings` that hold for its version.
+    Each must have one of `methods`, and gets its share of `findings`. One that is installed and
+    does not load is an error, unless `skip_broken` is set.
     """
     opened = []
     absent = {}
@@ -179,13 +193,10 @@ def open_backends(
             # torch-xla has no quantizer, and takes part with its casts.
             adapter = load(name, ("cast",) if name == "torch_xla" else methods, device)
         except CannotRun as error:
-            if asked:
+            if asked or (is_installed(name) and not skip_broken):
                 raise
             absent[name] = str(error)
             continue
-        try:
-            known = findings_for(findings, name, importlib.metadata.version(name), device.type)
-        except importlib.metadata.PackageNotFoundError:
-            known = []
+        known = findings_for(findings, name, device.type)
         opened.append(BackendUnderTest(name, adapter, device, known))
     return opened, absent

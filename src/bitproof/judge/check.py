@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from bitproof.formats import Format
-from bitproof.judge.results import MAP_COLUMNS, MAP_ROWS, Map, Measure
+from bitproof.judge.results import MAP_COLUMNS, MAP_ROWS, Coverage, Map, Measure
 from bitproof.oracle import Array, decode
 from bitproof.oracle.bounds import Estimate
 from bitproof.recipes import Spec
@@ -49,6 +49,8 @@ class Check:
         self.notes: dict[str, str] = {}  # facts worth reporting, such as an accumulator's width
         self.curves: dict[str, list[float | None]] = {}
         self.findings: set[str] = set()  # ids of the known findings that this case ran into
+        self.covers: set[Coverage] = set()  # what the comparisons so far show to be right
+        self.calls: set[str] = set()  # library functions that the backend was seen to call
         self.map: Map | None = None  # where the last comparison that failed was wrong
         self._digest = hashlib.sha256()
         self._comparing = False
@@ -79,15 +81,24 @@ class Check:
 
     def export(self) -> dict[str, Any]:
         """What a rank sends to the process that writes the report."""
-        measures = [measure.model_dump() for measure in self.measures.values()]
-        where = self.map and self.map.model_dump()
-        return {"measures": measures, "notes": self.notes, "digest": self.digest, "map": where}
+        return {
+            "measures": [measure.model_dump() for measure in self.measures.values()],
+            "notes": self.notes,
+            "digest": self.digest,
+            "map": self.map and self.map.model_dump(),
+            "findings": sorted(self.findings),
+            "covers": sorted(self.covers),
+            "calls": sorted(self.calls),
+        }
 
     def absorb(self, exported: dict[str, Any]) -> None:
         """Take in what one rank compared."""
         for measure in exported["measures"]:
             self._keep(Measure(**measure))
         self.notes = exported["notes"] | self.notes
+        self.findings.update(exported["findings"])
+        self.covers.update(exported["covers"])
+        self.calls.update(exported["calls"])
         self.map = self.map or (exported["map"] and Map(**exported["map"]))
         self._digest.update(str(exported["digest"]).encode())
 
@@ -105,7 +116,7 @@ class Check:
         self._keep(Measure.of(name, error, bound, floor))
 
     def _keep(self, new: Measure) -> None:
-        self.measures[new.name] = max(self.measures.get(new.name, new), new, key=Measure.closeness)
+        self.measures[new.name] = max(self.measures.get(new.name, new), new, key=Measure.nearness)
 
     def locate(self, name: str, wrong: Array) -> None:
         """Keep where an output is wrong, for the report to draw."""
@@ -122,6 +133,7 @@ class Check:
             if not error <= bound:
                 message = f"{name}: {error:.6g} is over the bound {bound:.6g}. {meaning}"
                 raise Mismatch(message.strip())
+            self.covers.add("values")
 
     def same_bits(
         self,
@@ -131,6 +143,7 @@ class Check:
         fmt: Format | None = None,
         *,
         source: Array | None = None,
+        covers: Coverage = "values",
     ) -> None:
         """The error is the number of elements that differ. `source` holds each element's input."""
         with self.comparison():
@@ -146,6 +159,8 @@ class Check:
                     + ("" if source is None else f"input {show(source[at])}, ")
                     + f"expected {show(want[at], fmt)}, got {show(got[at], fmt)}"
                 )
+            if want.any():
+                self.covers.add(covers)
 
     @np.errstate(all="ignore")
     def within(self, name: str, got: Array, want: Estimate) -> None:
@@ -168,6 +183,8 @@ class Check:
                     f"First at {list(at)}: "
                     f"expected {value[at]:.9g} +- {slack[at]:.3g}, got {given[at]:.9g}"
                 )
+            if np.any(want.value):
+                self.covers.add("values")
 
 
 @np.errstate(all="ignore")

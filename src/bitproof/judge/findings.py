@@ -1,8 +1,9 @@
 """Known findings: real faults of a backend, which are reported and do not fail a run."""
 
+import glob
 import importlib.metadata
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from typing import Self
 
@@ -12,6 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator, model_valida
 from bitproof.backends import BUILT_IN
 from bitproof.errors import BadInput, unknown
 from bitproof.judge.masks import MASKS
+from bitproof.judge.results import Measure
 
 
 class Finding(BaseModel):
@@ -19,16 +21,20 @@ class Finding(BaseModel):
 
     id: str = Field(min_length=1, max_length=100)
     backend: str  # as `--backend` takes it
-    versions: str = ""  # the versions of `package` that have the fault; empty means all
+    # The versions of `package` that are known to have the fault. A user's own entry applies only
+    # to these, or to all if it names none. A stock entry applies to any version that shows it.
+    versions: str = ""
     package: str | None = None  # by default, the package with the backend's name
     devices: list[str] | None = None
     summary: str = Field(min_length=1, max_length=500)
     reproducer: str = ""  # needs no bitproof, and fails on its last line while the fault is there
     ranks: int = 1  # above 1, the reproducer runs under torchrun
-    cases: list[str] = Field(min_length=1)  # globs of the cases that must show the fault
+    cases: list[str] = Field(min_length=1)  # globs of the cases that show the fault
     # A finding has one of the next two, which says what it excuses.
     trigger: str | None = None  # in any case: the elements that this function of `masks` marks
     message: str | None = None  # in its own `cases`: a failure whose text matches this pattern
+    limits: dict[str, float] = {}  # for a measure's name, the largest error that `message` excuses
+    function: str | None = None  # where the fault lies. A user's backend that calls it has it too
     fatal: bool = False  # it kills a rank, or leaves one waiting
 
     @field_validator("id", "backend", "summary")
@@ -61,27 +67,48 @@ class Finding(BaseModel):
     def expects(self, case: str) -> bool:
         return any(case == pattern or fnmatchcase(case, pattern) for pattern in self.cases)
 
-    def holds(self, version: str, device: str) -> bool:
-        listed = not self.versions or SpecifierSet(self.versions).contains(
-            version, prereleases=True
-        )
-        return listed and device in (self.devices or [device])
+    def allows(self, measures: Iterable[Measure]) -> bool:
+        """Whether no error is over its limit. One that is not finite is left to `message`."""
+        return all((m.error or 0) <= self.limits[m.name] for m in measures if m.name in self.limits)
+
+    def is_inherited_by(self, backend: str | None) -> bool:
+        return self.function is not None and backend not in (None, self.backend)
+
+    def headline(self, backend: str | None) -> str:
+        origin = f" (inherited from {self.backend})" if self.is_inherited_by(backend) else ""
+        return f"{self.id}{origin}: {self.summary}"
+
+    def applies_on(self, device: str) -> bool:
+        return device in (self.devices or [device])
+
+    def lists(self, version: str) -> bool:
+        return not self.versions or SpecifierSet(self.versions).contains(version, prereleases=True)
 
     def holds_here(self, device: str) -> bool:
         package = self.package or self.backend
         try:
-            return self.holds(importlib.metadata.version(package) if self.versions else "", device)
+            version = importlib.metadata.version(package) if self.versions else ""
         except importlib.metadata.PackageNotFoundError:
             raise BadInput(f"finding {self.id}: package {package!r} is not installed") from None
+        return self.lists(version) and self.applies_on(device)
 
 
-def findings_for(
-    findings: Sequence[Finding], backend: str, version: str, device: str
-) -> list[Finding]:
-    return [f for f in findings if f.backend == backend and f.holds(version, device)]
+def findings_for(stock: Sequence[Finding], backend: str, device: str) -> list[Finding]:
+    """A built-in backend's own findings, or those that a user's backend can inherit."""
+    here = [finding for finding in stock if finding.applies_on(device)]
+    if backend in BUILT_IN:
+        return [finding for finding in here if finding.backend == backend]
+    return [_in_cases_of(backend, finding) for finding in here if finding.function]
+
+
+def _in_cases_of(backend: str, finding: Finding) -> Finding:
+    theirs, ours = (f"/{glob.escape(name)}-" for name in (finding.backend, backend))
+    cases = [pattern.replace(theirs, ours, 1) for pattern in finding.cases]
+    return finding.model_copy(update={"cases": cases})
 
 
 def with_own(stock: list[Finding], own: list[Finding], backend: str, device: str) -> list[Finding]:
     """Add the user's findings to a backend's. One with the id of a stock finding replaces it."""
     applying = [f for f in own if f.backend == backend and f.holds_here(device)]
-    return list({finding.id: finding for finding in (*stock, *applying)}.values())
+    replaced = {finding.id for finding in applying}
+    return [*applying, *(finding for finding in stock if finding.id not in replaced)]

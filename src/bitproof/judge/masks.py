@@ -32,6 +32,12 @@ def mx_rceil_boundary(x: Array, want: QuantizedArray) -> Array | bool:
     return _amax_just_over_boundary(x, want)
 
 
+def mx_block_with_nan(x: Array, want: QuantizedArray) -> Array | bool:
+    if not isinstance(want.spec, MXScaling):
+        return False
+    return spread(np.isnan(tile_amax(x, want.spec.tile, skip_nan=False)), want.spec.tile, x.shape)
+
+
 def pow2_boundary(x: Array, want: QuantizedArray) -> Array | bool:
     if not (isinstance(want.spec, FloatScaling) and want.spec.pow2):
         return False
@@ -54,6 +60,7 @@ MASKS = {
     for mask in (
         mx_smallest_scale,
         mx_rceil_boundary,
+        mx_block_with_nan,
         pow2_boundary,
         nvfp4_zero_tensor_scale,
         nvfp4_multiplier_overflow,

@@ -18,13 +18,17 @@ from bitproof.recipes import Spec, rotates
 if TYPE_CHECKING:
     from bitproof.judge.backend import BackendUnderTest
 
+# With fewer nonzero codes than this, a wrong quantizer can be right by luck. One element, for
+# instance, gets the largest code under any rounding. The number is a choice: one MX block.
+SUBSTANTIAL = 32
+
 
 def check_cast(check: Check, x: Array, got: Array, fmt: Format) -> None:
     """`got` holds the code of each element of x."""
     want = oracle.cast(x, fmt)
     with check.comparison():
         try:
-            check.same_bits("codes", got, want, fmt, source=x)
+            check.same_bits("codes", got, want, fmt, source=x, covers="casts")
         except Mismatch as mismatch:
             if got.shape == want.shape and got.dtype == want.dtype:
                 mismatch.failing_input = CastInput(x[differing(got, want, fmt)][:1], fmt)
@@ -38,7 +42,8 @@ def check_quantizer(
     with check.comparison():
         try:
             got = backend.quantize(x, spec, columnwise)
-            check_quantized(check, x, got, columnwise=columnwise, findings=backend.findings)
+            if check_quantized(check, x, got, columnwise=columnwise, findings=backend.findings):
+                check.covers.add("quantizer")
         except Mismatch as mismatch:
             mismatch.failing_input = QuantizerInput(x, spec, columnwise)
             raise
@@ -54,32 +59,45 @@ def check_quantized(
     scale: float = 1.0,
     name: str | None = None,
     findings: Sequence[Finding] = (),
-) -> None:
+) -> bool:
     """The codes and scales in `got` are, bit for bit, those that its spec gives for x.
 
     `scale` is the multiplier in force under delayed scaling. Elements that one of `findings`
-    explains are excused, and that finding is recorded.
+    explains are excused, and that finding is recorded. Returns whether the comparison passed
+    and had substance.
     """
     name = name or ("columnwise" if columnwise else "rowwise")
     want = oracle.quantize(x, got.spec, columnwise=columnwise, scale=scale)
     with check.comparison():
         wrong = _wrong_elements(check, name, got, want)
         check.measure(name, int(np.count_nonzero(wrong)), 0)
-        if not wrong.any():
-            return
-        matrix = as_matrix(x, columnwise)
-        if columnwise and rotates(got.spec):
-            matrix = oracle.hadamard(matrix)
-        unexplained = wrong.copy()
-        for finding in findings:
-            if finding.trigger:
-                excused = MASKS[finding.trigger](matrix.astype(np.float32), want)
-                if (wrong & excused).any():
-                    check.findings.add(finding.id)
-                    unexplained &= np.logical_not(excused)
-        check.locate(name, unexplained)
-        if unexplained.any():
-            raise Mismatch(_describe(name, matrix, got, want, unexplained))
+        if wrong.any():
+            matrix = as_matrix(x, columnwise)
+            if columnwise and rotates(got.spec):
+                matrix = oracle.hadamard(matrix)
+            unexplained = _unexplained(check, matrix, want, wrong, findings)
+            check.locate(name, unexplained)
+            if unexplained.any():
+                raise Mismatch(_describe(name, matrix, got, want, unexplained))
+        magnitudes = want.elements() & (2 ** (want.spec.format.bits - 1) - 1)
+        if np.count_nonzero(magnitudes[~wrong]) >= SUBSTANTIAL:
+            check.covers.add("values")
+            return True
+    return False
+
+
+def _unexplained(
+    check: Check, matrix: Array, want: QuantizedArray, wrong: Array, findings: Sequence[Finding]
+) -> Array:
+    """The wrong elements that no finding's mask covers. Each finding that shows is recorded."""
+    unexplained = wrong.copy()
+    for finding in findings:
+        if finding.trigger:
+            excused = MASKS[finding.trigger](matrix.astype(np.float32), want)
+            if (wrong & excused).any():
+                check.findings.add(finding.id)
+                unexplained &= np.logical_not(excused)
+    return unexplained
 
 
 def _wrong_elements(check: Check, name: str, got: QuantizedArray, want: QuantizedArray) -> Array:

@@ -8,6 +8,9 @@ from pydantic import BaseModel, Field, PositiveInt
 from bitproof.backends.protocol import Arithmetic
 
 Verdict = Literal["passed", "failed", "error", "skipped", "known", "not_run"]
+# What a case shows to be right. "values" is any comparison on real data. The others add to it,
+# except "casts": a cast says nothing about a recipe.
+Coverage = Literal["casts", "values", "quantizer", "gemm"]
 
 MAP_ROWS, MAP_COLUMNS = 32, 64
 
@@ -26,7 +29,22 @@ class Measure(BaseModel):
         return cls(name=name, error=finite[0], bound=finite[1], floor=floor)
 
     def broken(self) -> bool:
-        return not self.closeness() <= 1 or (self.error or 0) < (self.floor or -math.inf)
+        if self.error is None:
+            return True
+        too_low = self.floor is not None and self.error < self.floor
+        return too_low or self.error > (self.bound or 0)
+
+    def complaint(self) -> str:
+        """Says how a broken measure is broken."""
+        if self.error is None or self.bound is None:
+            return f"{self.name}: the error or its bound is not finite"
+        if self.floor is not None and self.error < self.floor:
+            return f"{self.name}: {self.error:.6g} is under the floor {self.floor:.6g}"
+        return f"{self.name}: {self.error:.6g} is over the bound {self.bound:.6g}"
+
+    def nearness(self) -> tuple[bool, float]:
+        """Orders measures from the safest to the most broken."""
+        return self.broken(), self.closeness()
 
     def closeness(self) -> float:
         """The error as a share of its bound."""
@@ -63,7 +81,10 @@ class Case(BaseModel):
     digest: str | None = None  # of the output bits
     notes: dict[str, str] = {}
     curves: dict[str, list[float | None]] = {}  # such as a loss at each step; null if not finite
-    findings: list[str] = []
+    covers: list[Coverage] = []  # empty if it failed, or compared only trivial inputs
+    findings: list[str] = []  # ids of the known findings that showed
+    symptom: str = ""  # the failure that one of them excused by its message
+    gone: list[str] = []  # ids of the findings that were expected here, and did not show
     repeat: str | None = None  # the command that repeats a failure
     vector: str | None = None  # folder of the smallest failing input, relative to the report
     map: Map | None = None

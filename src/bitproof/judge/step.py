@@ -55,6 +55,7 @@ def check_step(
             pending.append(name)
     for name in pending:
         check.within(label(name), got[name], want[name])
+    check.covers.add("gemm")
 
 
 def _check_distance(

@@ -10,6 +10,8 @@ from bitproof.judge.findings import Finding
 from bitproof.judge.results import Case, Measure, Verdict
 from bitproof.printable import clean
 
+_MAX_SYMPTOM = 1000  # characters
+
 
 class RankError(Exception):
     """Stands for exceptions that ranks raised. Its text already holds their tracebacks."""
@@ -19,18 +21,22 @@ def conclude(
     case: Case, check: Check, error: BaseException | None, findings: list[Finding]
 ) -> Case:
     """The case with its verdict. `error` is what the case raised, if anything."""
+    expected = [f for f in findings if f.expects(case.id) and _is_present(f, case, check)]
     seen = set(check.findings)
-    expected = [finding for finding in findings if finding.expects(case.id)]
+    excused = []
     unexcused = []
-    for problem in filter(None, (*check.mismatches, error)):
-        if excuse := _excuse(problem, expected):
+    for problem in _problems(check, error):
+        if excuse := _excuse(problem, expected, check):
             seen.add(excuse.id)
+            excused.append(str(problem))
         else:
             unexcused.append(problem)
-    error = _combined(unexcused)
-    verdict, message = _verdict(check, error, findings, seen, [f.id for f in expected])
+    shown = [finding for finding in findings if finding.id in seen]
+    verdict, message = _verdict(case, check, _combined(unexcused), shown)
+    sound = verdict in ("passed", "known")
+    gone = [f.id for f in expected if f.id not in seen and not f.is_inherited_by(case.backend)]
     measures = list(check.measures.values())
-    tightest = max(measures, key=Measure.closeness, default=None)
+    tightest = max(measures, key=Measure.nearness, default=None)
     return case.model_copy(
         update={
             "verdict": verdict,
@@ -42,15 +48,33 @@ def conclude(
             "notes": {clean(name, 200): clean(note) for name, note in check.notes.items()},
             "curves": check.curves,
             "findings": sorted(seen),
+            "symptom": clean("\n".join(excused), _MAX_SYMPTOM),
+            "gone": gone if sound else [],
+            "covers": sorted(check.covers) if sound and not excused else [],
             "map": check.map if verdict == "failed" else None,
         }
     )
 
 
-def _excuse(problem: BaseException, expected: list[Finding]) -> Finding | None:
+def _is_present(finding: Finding, case: Case, check: Check) -> bool:
+    """Another backend's finding applies only if this case ran the function that has the fault."""
+    return not finding.is_inherited_by(case.backend) or finding.function in check.calls
+
+
+def _problems(check: Check, error: BaseException | None) -> list[BaseException]:
+    """What went wrong, in order. A measure past its limit counts even if nothing was raised."""
+    problems: list[BaseException] = list(check.mismatches)
+    explained = problems or check.findings or not isinstance(error, Unsupported | None)
+    if not explained:
+        problems += [Mismatch(m.complaint()) for m in check.measures.values() if m.broken()]
+    return problems if error is None else [*problems, error]
+
+
+def _excuse(problem: BaseException, expected: list[Finding], check: Check) -> Finding | None:
     if isinstance(problem, Unsupported):
         return None
-    return next((f for f in expected if f.message and re.search(f.message, str(problem))), None)
+    matching = (f for f in expected if f.message and re.search(f.message, str(problem)))
+    return next((f for f in matching if f.allows(check.measures.values())), None)
 
 
 def _combined(problems: list[BaseException]) -> BaseException | None:
@@ -63,11 +87,7 @@ def _combined(problems: list[BaseException]) -> BaseException | None:
 
 
 def _verdict(
-    check: Check,
-    error: BaseException | None,
-    findings: list[Finding],
-    seen: set[str],
-    expected: list[str],
+    case: Case, check: Check, error: BaseException | None, shown: list[Finding]
 ) -> tuple[Verdict, str]:
     if isinstance(error, Unsupported):
         return "skipped", str(error)
@@ -75,13 +95,8 @@ def _verdict(
         return "failed", str(error)
     if error is not None:
         return "error", str(error) if isinstance(error, RankError) else with_traceback(error)
-    if gone := [name for name in expected if name not in seen]:
-        return (
-            "failed",
-            f"known finding {gone[0]} no longer shows. If it is fixed, remove its entry",
-        )
-    if seen:
-        return "known", "\n".join(f"{f.id}: {f.summary}" for f in findings if f.id in seen)
+    if shown:
+        return "known", "\n".join(finding.headline(case.backend) for finding in shown)
     return ("passed", "") if check.measures else ("error", "the case compared nothing")
 
 

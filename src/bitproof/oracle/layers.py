@@ -20,15 +20,27 @@ class Linear:
             DelayedState(spec) if isinstance(spec, DelayedScaling) else None
             for spec in self.recipe.specs
         ]
+        # Under delayed scaling, a layer may keep a copy of its weight from an earlier micro-batch.
+        # This has the scale of such a copy, under the GEMM that reads it: "y" or "dgrad".
+        self.kept_scales: dict[str, float] = {}
+
+    @property
+    def weight_scale(self) -> float:
+        """The scale that delayed scaling has in force for the weight."""
+        return float(state.scale) if (state := self.states[1]) else 1.0
 
     def operands(
         self, x: Array, w: Array, dy: Array
     ) -> dict[str, tuple[QuantizedArray, QuantizedArray]]:
         """The two operands of each GEMM. Each call counts as one step of delayed scaling."""
         copies: list[QuantizedArray] = []
-        for tensor, spec, state in zip((x, w, dy), self.recipe.specs, self.states, strict=True):
-            scale = float(state.scale) if state else 1.0
-            copies += [quantize(tensor, spec, columnwise=c, scale=scale) for c in (False, True)]
+        tensors = zip((x, w, dy), self.recipe.specs, self.states, strict=True)
+        for (tensor, spec, state), kept in zip(tensors, ({}, self.kept_scales, {}), strict=True):
+            in_force = float(state.scale) if state else 1.0
+            copies += [
+                quantize(tensor, spec, columnwise=columnwise, scale=kept.get(reader, in_force))
+                for reader, columnwise in (("y", False), ("dgrad", True))
+            ]
             if state:
                 state.record(tensor)
                 state.update()

@@ -1,9 +1,7 @@
 """What changed between two runs, and whether any of it is for the worse."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections import Counter
 from pathlib import Path
-from typing import Literal
 
 from rich.console import Console
 
@@ -11,20 +9,20 @@ from bitproof.errors import BadInput
 from bitproof.judge.results import Case
 from bitproof.printable import clean
 from bitproof.report import files, overview, terminal
+from bitproof.report.changes import REGRESSIONS, Kind, changes
 from bitproof.report.model import Report
 
-Kind = Literal["worse", "stopped", "fallback", "bits", "failing", "better", "new"]
 _TITLES: dict[Kind, str] = {
     "worse": "Worse verdict",
+    "grew": "A known fault got worse",
     "stopped": "Stopped running",
     "fallback": "No longer native",
     "bits": "Same verdict, other bits",
+    "persists": "The same known fault, and no worse",
     "failing": "Still failing, in another way",
     "better": "Better verdict",
     "new": "Started running",
 }
-_REGRESSIONS: set[Kind] = {"worse", "stopped", "fallback", "bits"}
-_BADNESS = {"passed": 0, "known": 1, "failed": 2, "error": 2}
 _SHOWN = 10  # cases listed for each kind of change. As many lines again count the rest by check
 
 
@@ -35,7 +33,7 @@ def diff(old_path: Path, new_path: Path, ignore_bits: bool) -> int:
             f"the runs share no session: {old_path} has {', '.join(old)}, "
             f"and {new_path} has {', '.join(new)}"
         )
-    one_named = files.single(old_path) or files.single(new_path)
+    one_named = files.is_single(old_path) or files.is_single(new_path)
     out = terminal.console()
     regressions = 0
     compared = 0  # cases that ran in both
@@ -51,6 +49,8 @@ def diff(old_path: Path, new_path: Path, ignore_bits: bool) -> int:
             out.print(f"  A new session: {overview.status(after)}")
             regressions += not overview.passed(after)
             continue
+        if why := _why_partial(before):
+            doubts.append(f"the old run of {_line(name)} is not whole: {_line(why)}")
         same_inputs = before.seed == after.seed
         if not (same_inputs or ignore_bits):
             doubts.append(f"{_line(name)} ran on other seeds, so its bits cannot be compared")
@@ -75,48 +75,26 @@ def _session(out: Console, old: Report, new: Report, *, bits: bool) -> int:
     facts = [key for key in was | now if was.get(key) != now.get(key)]
     for key in facts:
         out.print("  " + _line(f"{key}: {was.get(key, 'absent')} -> {now.get(key, 'absent')}"))
-    # A run that fails as a whole, such as one that was killed, may have no case to show for it.
-    broken = not overview.passed(new) and not any(case.failed for case in new.cases)
-    if broken or new.status == "incomplete":
-        out.print(f"  The new run is not whole: {_line(new.cause or new.status)}", style="red")
+    for warning in [text for text in new.warnings if text not in old.warnings][:_SHOWN]:
+        out.print(f"  New warning: {_line(warning)}", style="yellow")
+    if partial := _why_partial(new):
+        out.print(f"  The new run is not whole: {_line(partial)}", style="red")
     found = changes(old, new, bits=bits)
     for kind in (kind for kind in _TITLES if kind in found):
         _print_kind(out, kind, found[kind])
-    if not (facts or found or broken):
+    if not (facts or found or partial):
         out.print("  No difference" + ("" if bits else " in verdicts"))
-    whole = not broken and new.status != "incomplete"
-    return (not whole) + sum(len(found[kind]) for kind in _REGRESSIONS & found.keys())
+    return bool(partial) + sum(len(found[kind]) for kind in REGRESSIONS & found.keys())
 
 
-def changes(old: Report, new: Report, *, bits: bool) -> dict[Kind, list[tuple[Case, str]]]:
-    before, after = ({case.id: case for case in report.cases} for report in (old, new))
-    found = defaultdict(list)
-    for case_id, case in (before | after).items():
-        for kind, detail in _compare(before.get(case_id), after.get(case_id), bits):
-            found[kind].append((case, detail))
-    return dict(found)
-
-
-def _compare(old: Case | None, new: Case | None, bits: bool) -> Iterator[tuple[Kind, str]]:
-    move = f"{old.verdict if old else 'absent'} -> {new.verdict if new else 'absent'}"
-    if new and new.message:
-        move += ": " + new.message.partition("\n")[0]
-    if not (new and new.ran):
-        if old and old.ran:
-            yield "stopped", move
-        return
-    if not (old and old.ran):
-        yield "worse" if new.failed else "new", move
-        return
-    if old.arithmetic == "native" != new.arithmetic:
-        yield "fallback", f"native -> {new.arithmetic}"
-    if step := _BADNESS[new.verdict] - _BADNESS[old.verdict]:
-        yield "worse" if step > 0 else "better", move
-    elif new.failed and (old.verdict != new.verdict or (bits and old.digest != new.digest)):
-        yield "failing", move
-    elif bits and old.digest != new.digest:
-        errors = " -> ".join(overview.number(case.error) for case in (old, new))
-        yield "bits", f"{old.digest} -> {new.digest}, error {errors}"
+def _why_partial(report: Report) -> str | None:
+    """Why a run did not judge all that it set out to, or None if it did."""
+    if report.cause:
+        return report.cause
+    if not_run := report.counts()["not_run"]:
+        return f"{not_run} of its cases did not run"
+    judged = overview.passed(report) or any(case.failed for case in report.cases)
+    return None if judged and report.status != "incomplete" else overview.status(report)
 
 
 def _facts(report: Report) -> dict[str, str]:
@@ -133,15 +111,19 @@ def _ran(report: Report) -> set[str]:
 
 
 def _print_kind(out: Console, kind: Kind, cases: list[tuple[Case, str]]) -> None:
-    out.print(f"  {_TITLES[kind]}: {len(cases)}", style="red" if kind in _REGRESSIONS else "")
+    out.print(f"  {_TITLES[kind]}: {len(cases)}", style="red" if kind in REGRESSIONS else "")
     for case, detail in cases[:_SHOWN]:
         out.print(f"    {_line(case.id)}  {_line(detail)}")
-    rest = Counter(f"{c.check} of {c.recipe or 'all'} on {c.backend}" for c, _ in cases[_SHOWN:])
+    rest = Counter(_place(case) for case, _ in cases[_SHOWN:])
     shown = rest.most_common(_SHOWN)
     for where, count in shown:
-        out.print(f"    and {count} in {_line(where)}", style="dim")
+        out.print(f"    and {count} more in {_line(where)}", style="dim")
     if others := rest.total() - sum(count for _, count in shown):
         out.print(f"    and {others} elsewhere", style="dim")
+
+
+def _place(case: Case) -> str:
+    return f"{case.check} ({', '.join(filter(None, (case.backend, case.recipe)))})"
 
 
 def _line(text: str) -> str:

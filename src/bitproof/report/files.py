@@ -1,69 +1,108 @@
 """Writes and reads reports. A reader sees the old file or the new one, and never half of one."""
 
-import io
+import errno
 import os
-import shutil
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
-from junitparser import Error, Failure, JUnitXml, Skipped, TestCase, TestSuite
 from pydantic import ValidationError
 
-from bitproof.errors import BadInput
-from bitproof.files import read_json
-from bitproof.judge.results import Case
-from bitproof.printable import MAX_MESSAGE, clean
+from bitproof.errors import BadInput, BitproofError, CannotRun
+from bitproof.files import read_json, wrong_version
+from bitproof.report.junit import junit
 from bitproof.report.model import Report
 
-# Together these keep junit.xml under 30 MB, even if escaping makes each character six bytes.
-MAX_JUNIT_CASES = 20_000
-_MESSAGE_BUDGET = 1_000_000  # characters, for all cases together
-_NOTES_BUDGET = 200_000
 MAX_REPORT_BYTES = 2**28
-_SEVERITY = ("error", "failed", "not_run", "known", "skipped", "passed")
-
-
-def prepare(folder: Path) -> None:
-    """Make the session's folder, prove that it is writable, and drop an earlier run's vectors."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        replace(folder / "pytest.log", b"")
-        if (folder / "failures").exists():
-            shutil.rmtree(folder / "failures")
-    except OSError as error:
-        raise BadInput(
-            f"cannot write to the results folder {folder}: {error.strerror}. Make it writable "
-            f"for uid {os.getuid()} (with Docker: create it first, and add --user $(id -u)), "
-            "or choose another with --results DIR"
-        ) from error
+# For each file whose name others use too, what ours has near its start.
+_MARKS = {
+    "junit.xml": b'<testsuites name="bitproof"',
+    "report.html": b"<title>bitproof: ",
+    "summary.md": b"# bitproof: ",
+}
 
 
 def write(report: Report, folder: Path) -> None:
-    replace(folder / "report.json", report.model_dump_json(indent=1).encode() + b"\n")
-    replace(folder / "junit.xml", junit(report))
+    as_json = report.model_dump_json(indent=1).encode() + b"\n"
+    replace(folder, {"report.json": as_json, "junit.xml": junit(report)})
+
+
+def replace(folder: Path, contents: Mapping[str, bytes]) -> None:
+    """Write all of the files before any takes its place, so a full disk cannot make them differ."""
+    partials = {name: folder / f".{name}.{os.urandom(4).hex()}" for name in contents}
+    try:
+        for name, partial in partials.items():
+            partial.write_bytes(contents[name])
+        for name, partial in partials.items():
+            partial.replace(folder / name)
+    except OSError as error:
+        for partial in partials.values():
+            with suppress(OSError):
+                partial.unlink()
+        raise cannot_write(folder, error) from error
+
+
+def cannot_write(folder: Path, error: OSError) -> BitproofError:
+    said = f"cannot write to the results folder {folder}: {error.strerror}"
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return CannotRun(f"{said}. Free some space, or choose another with --results DIR")
+    return BadInput(
+        f"{said}. Make it writable for uid {os.getuid()} (with Docker: create it first, and add "
+        "--user $(id -u)), or choose another with --results DIR"
+    )
+
+
+def is_ours(file: Path) -> bool:
+    """Whether bitproof wrote this junit.xml, report.html or summary.md."""
+    try:
+        with file.open("rb") as opened:
+            return _MARKS[file.name] in opened.read(1024)
+    except OSError:
+        return False
 
 
 def read(path: Path) -> dict[str, Report]:
     """The reports by session. `path` is a results folder, one session's folder, or one file."""
     if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises on a name that is too long)
         raise BadInput(f"{path} does not exist")
-    if (file := single(path)) is not None:
-        report = _read(file)
+    if not path.is_dir():
+        report = _read(path)
         return {report.session: report}
-    if not (found := sorted(path.glob("*/report.json"))):
+    found = {folder.name: _session(folder) for folder in _sessions_under(path)}
+    if _is_session(path):
+        report = _session(path)
+        found["." if report.session in found else report.session] = report
+    if not found:
         raise BadInput(f"no report.json in {path}, or in a folder directly under it")
-    return {file.parent.name: _read(file) for file in found}
+    return found
 
 
-def single(path: Path) -> Path | None:
-    """The report's file if the path names a single session, and otherwise None."""
-    file = path / "report.json" if path.is_dir() else path
-    return file if os.path.lexists(file) else None
+def is_single(path: Path) -> bool:
+    """Whether the path names one session, and not a folder of them."""
+    return not (path.is_dir() and _sessions_under(path))
+
+
+def _sessions_under(folder: Path) -> list[Path]:
+    return [child for child in sorted(folder.glob("*/")) if _is_session(child)]
+
+
+def _is_session(folder: Path) -> bool:
+    """A run makes pytest.log before anything else, so that may be all that a killed one leaves."""
+    if os.path.lexists(folder / "report.json") or is_ours(folder / "junit.xml"):
+        return True
+    return os.path.lexists(folder / "pytest.log") and not os.path.lexists(folder / "junit.xml")
+
+
+def _session(folder: Path) -> Report:
+    if os.path.lexists(folder / "report.json"):
+        return _read(folder / "report.json")
+    cause = f"a run was started in {folder}, but its report.json is missing"
+    return Report(session=folder.absolute().name, started="unknown", cause=cause)
 
 
 def _read(file: Path) -> Report:
     data = read_json(file, MAX_REPORT_BYTES)
-    if isinstance(data, dict) and (version := data.get("schema_version", 1)) != 1:
-        why = f"its schema_version is {version!r:.40}, and this bitproof reads 1"
+    if isinstance(data, dict) and (why := wrong_version(data.get("schema_version", 1), 1)):
         raise BadInput(f"cannot read {file} as a report: {why}")
     try:
         return Report.model_validate(data)
@@ -71,62 +110,3 @@ def _read(file: Path) -> Report:
         problem = error.errors()[0]
         where = ".".join(map(str, problem["loc"])) or "the top level"
         raise BadInput(f"cannot read {file} as a report: {where}: {problem['msg']}") from None
-
-
-def replace(path: Path, data: bytes) -> None:
-    partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
-    partial.write_bytes(data)
-    partial.replace(path)
-
-
-def junit(report: Report) -> bytes:
-    cases = report.cases
-    if len(cases) > MAX_JUNIT_CASES:
-        cases = sorted(cases, key=lambda case: _SEVERITY.index(case.verdict))[:MAX_JUNIT_CASES]
-    suite = TestSuite(report.session)
-    suite.timestamp = report.started[:19]  # the JUnit schema has no time zone
-    properties = {
-        **report.stack,
-        "seed": report.seed,
-        "level": report.level,
-        "status": report.status,
-        "cases_only_in_json": len(report.cases) - len(cases),
-    }
-    properties |= {f"warning.{i}": text for i, text in enumerate(report.warnings, 1)}
-    for case in cases:
-        if "accumulator_bits" in case.notes:
-            properties[f"accumulator_bits.{case.backend}.{case.recipe}"] = case.notes[
-                "accumulator_bits"
-            ]
-    for name, value in properties.items():
-        suite.add_property(clean(name, 200), clean(str(value), 500))
-    if report.cause:
-        cases = [Case(id="session/run", verdict="error", message=report.cause), *cases]
-    with_text = sum(case.verdict != "passed" for case in cases)
-    limit = min(MAX_MESSAGE, _MESSAGE_BUDGET // max(with_text, 1))
-    with_notes = sum(len(_notes(case)) for case in cases) <= _NOTES_BUDGET
-    suite.add_testcases([_test_case(report.session, case, limit, with_notes) for case in cases])
-    document = JUnitXml("bitproof")
-    document.add_testsuite(suite)
-    document.update_statistics()
-    buffer = io.BytesIO()
-    document.write(buffer)
-    return buffer.getvalue()
-
-
-def _notes(case: Case) -> str:
-    return clean("".join(f"\n{name}: {value}" for name, value in case.notes.items()))
-
-
-def _test_case(session: str, case: Case, limit: int, with_notes: bool) -> TestCase:
-    entry = TestCase(case.id, f"{session}.{case.check}", round(case.seconds, 3))
-    if case.verdict != "passed":
-        kind = {"failed": Failure, "error": Error}.get(case.verdict, Skipped)
-        message = case.message or "not run"
-        result = kind(clean(message.partition("\n")[0], min(limit, 300)), case.verdict)
-        result.text = clean(message + (f"\nRepeat: {case.repeat}" if case.repeat else ""), limit)
-        entry.result = [result]
-    said = f"arithmetic: {case.arithmetic}" if case.arithmetic else ""
-    if said := (said + (_notes(case) if with_notes else "")).strip():
-        entry.system_out = said
-    return entry

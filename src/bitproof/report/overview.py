@@ -23,7 +23,8 @@ class Grid:
 
 
 def passed(report: Report) -> bool:
-    return report.status == "passed" and not any(case.failed for case in report.cases)
+    unsound = any(case.failed or case.verdict == "not_run" for case in report.cases)
+    return report.status == "passed" and not unsound
 
 
 def status(report: Report) -> str:
@@ -39,6 +40,18 @@ def verdict(reports: dict[str, Report]) -> str:
 
 def settings(report: Report) -> dict[str, str]:
     return report.stack | {"level": report.level, "seed": str(report.seed)}
+
+
+def from_other_stacks(reports: dict[str, Report]) -> dict[str, str]:
+    """A warning for each session that ran on other versions than the newest session did."""
+    newest, latest = max(reports.items(), key=lambda item: (bool(item[1].stack), item[1].started))
+    warnings = {}
+    for name, report in reports.items():
+        shared = (report.stack.keys() & latest.stack.keys()) - {"device"}
+        if differing := sorted(key for key in shared if report.stack[key] != latest.stack[key]):
+            facts = ", ".join(f"{k} {report.stack[k]} and not {latest.stack[k]}" for k in differing)
+            warnings[name] = f"{name} is from an earlier run than {newest}, with {facts}"
+    return warnings
 
 
 def tally(cases: list[Case]) -> str:
@@ -109,17 +122,13 @@ def tightest(cases: list[Case]) -> list[tuple[Case, Measure, int]]:
     rows = []
     for _, some in sorted(kinds.items()):
         pairs = ((case, measure) for case in some for measure in case.measures)
-        case, measure = max(pairs, key=lambda pair: _nearness(pair[1]))
+        case, measure = max(pairs, key=lambda pair: pair[1].nearness())
         rows.append((case, measure, len(some)))
     return rows
 
 
 def worst_measures(case: Case) -> list[Measure]:
-    return sorted(case.measures, key=_nearness, reverse=True)
-
-
-def _nearness(measure: Measure) -> tuple[bool, float]:
-    return measure.broken(), measure.closeness()
+    return sorted(case.measures, key=Measure.nearness, reverse=True)
 
 
 def planted(cases: list[Case]) -> dict[str, list[Case]]:

@@ -1,6 +1,7 @@
 """The Markdown summary, for a CI job's page. Text from a report is always formatted as code."""
 
 import re
+import shlex
 from collections.abc import Iterator, Sequence
 
 from bitproof.judge.results import Case
@@ -32,10 +33,12 @@ def _blocks(name: str, report: Report) -> Iterator[str]:
     yield f"## {_code(name)}: {overview.status(report)}"
     settings = list(overview.settings(report).items())[:_ROWS]
     yield ", ".join(_code(f"{key} {value}") for key, value in settings)
+    if report.arguments:
+        yield f"Options: {_code(shlex.join(report.arguments))}"
     if report.cause:
         yield _fenced(clean(report.cause, 1500))
     if report.warnings:
-        yield "Warnings:\n\n" + _fenced(clean("\n".join(report.warnings), 3000))
+        yield "Warnings:\n\n" + _fenced(clean("\n".join(report.warnings)))
     if report.cases:
         yield _grid(report.cases)
     failures = overview.failures(report.cases)

@@ -76,7 +76,8 @@ class Progress:
 def summarize(report: Report, folder: Path) -> None:
     out = console()
     if any(case.verdict != "not_run" for case in report.cases):
-        shown = ("device", "torch", *sorted({case.backend or "" for case in report.cases}))
+        backends = sorted({case.backend or "" for case in report.cases})
+        shown = dict.fromkeys(("device", "torch", *backends))
         stack = [f"{name} {report.stack[name]}" for name in shown if name in report.stack]
         out.print(f"\n{report.session}, {report.level}, seed {report.seed}: {', '.join(stack)}")
         out.print(_grid(report.cases))

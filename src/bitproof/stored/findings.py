@@ -1,6 +1,8 @@
 """Reads known findings from TOML: the stock ones in findings.toml, or a user's file."""
 
+import re
 import tomllib
+import unicodedata
 from collections import Counter
 from functools import cache
 from pathlib import Path
@@ -9,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError, field_validator
 from pydantic_core import ErrorDetails
 
 from bitproof.errors import BadInput, unknown
-from bitproof.files import read_text
+from bitproof.files import read_text, wrong_version
 from bitproof.judge.findings import Finding
 
 MAX_BYTES = 2**20
@@ -24,8 +26,8 @@ class _File(BaseModel):
     @field_validator("schema_version")
     @classmethod
     def _readable(cls, version: object) -> object:
-        if version != 1:
-            raise ValueError(f"its schema_version is {version!r}, and this bitproof reads 1")
+        if why := wrong_version(version, 1):
+            raise ValueError(why)
         return version
 
     @field_validator("finding")
@@ -47,8 +49,18 @@ def read_findings(path: Path) -> list[Finding]:
     except RecursionError:
         why = "it is nested too deeply"
     except ValueError as error:
-        why = str(error)
+        why = str(error) + _unseen_character(text, str(error))
     raise BadInput(f"cannot read the findings in {path}: {why}")
+
+
+def _unseen_character(text: str, message: str) -> str:
+    """Name the character at which the TOML parser stopped, if it looks like a space or a quote."""
+    if not (at := re.search(r"line (\d+), column (\d+)", message)):
+        return ""
+    character = text.split("\n")[int(at[1]) - 1][int(at[2]) - 1 :][:1]
+    if character.isascii():
+        return ""
+    return f". The character there is U+{ord(character):04X} {unicodedata.name(character, '')}"
 
 
 def _explain(problem: ErrorDetails) -> str:

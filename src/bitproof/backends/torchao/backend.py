@@ -1,7 +1,8 @@
 """The methods of the backend. Each hands over to the module of the recipe at hand.
 
 torchao moves its prototypes from release to release. Each of those modules is imported on its own,
-so one that does not fit the installed torchao makes only its own cases skip.
+so one that does not fit the installed torchao makes only its own cases skip. float8 is no
+prototype: if it does not load, neither does the backend.
 """
 
 from collections.abc import Sequence
@@ -16,7 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from bitproof import parallel
 from bitproof.backends.protocol import Unsupported
-from bitproof.backends.torchao import support
+from bitproof.backends.torchao import float8, support
 from bitproof.errors import brief
 from bitproof.formats import E2M1, Format
 from bitproof.quant import Quantized
@@ -25,9 +26,9 @@ from bitproof.quant.tiles import as_matrix
 from bitproof.recipes import FloatScaling, MXScaling, NVFP4Scaling, Recipe, Spec
 
 _NO_NVFP4_GEMM = "torchao's NVFP4 GEMM needs Blackwell, and this adapter does not drive it"
-# Each module of this package that imports a part of torchao, and what users know that part as.
-_PARTS = {"float8": "float8", "mx": "MXFP8", "mx_layer": "MXFP8 training", "nvfp4": "NVFP4"}
-_PART_OF_SPEC = {FloatScaling: "float8", MXScaling: "mx", NVFP4Scaling: "nvfp4"}
+# Each module of this package that imports a prototype, and what users know that prototype as.
+_PARTS = {"mx": "MXFP8", "mx_layer": "MXFP8 training", "nvfp4": "NVFP4"}
+_PART_OF_SPEC = {MXScaling: "mx", NVFP4Scaling: "nvfp4"}
 
 
 def _import(part: str) -> ModuleType | str:
@@ -48,7 +49,7 @@ def _part(name: str) -> ModuleType:
 
 
 def _part_for(spec: Spec) -> ModuleType:
-    return _part(_PART_OF_SPEC[type(spec)])
+    return float8 if isinstance(spec, FloatScaling) else _part(_PART_OF_SPEC[type(spec)])
 
 
 class TorchAO:
@@ -76,7 +77,7 @@ class TorchAO:
             return _part("nvfp4").cast(x).view(torch.uint8)
         if fmt not in FP8_DTYPES:
             raise Unsupported(f"this adapter drives no cast of torchao's to {fmt}")
-        return _part("float8").cast(x, fmt).view(torch.uint8)
+        return float8.cast(x, fmt).view(torch.uint8)
 
     def swizzle(self, scales: Tensor) -> Tensor:
         return _part("mx").swizzle(scales)
@@ -91,7 +92,7 @@ class TorchAO:
             return _part("mx_layer").MXLinear(linear, recipe)
         if not isinstance(recipe.input, FloatScaling):
             raise Unsupported(_NO_NVFP4_GEMM)
-        return _part("float8").linear(linear, recipe)
+        return float8.linear(linear, recipe)
 
     def layernorm_linear(
         self, norm: nn.LayerNorm | nn.RMSNorm, linear: nn.Linear, recipe: Recipe
@@ -100,7 +101,7 @@ class TorchAO:
 
     def all_gather(self, x: Tensor, spec: Spec, mesh: DeviceMesh, columnwise: bool) -> Quantized:
         support.check_gathers(spec)
-        return _part("float8").all_gather(x, spec, mesh, columnwise)
+        return float8.all_gather(x, spec, mesh, columnwise)
 
     def parallel_linear(
         self,
@@ -111,7 +112,7 @@ class TorchAO:
         quantized_gather: bool,
     ) -> nn.Module:
         support.check_gathers(recipe.input)
-        return _part("float8").parallel_linear(linear, recipe, mesh, style, quantized_gather)
+        return float8.parallel_linear(linear, recipe, mesh, style, quantized_gather)
 
     def convert(
         self, model: nn.Module, recipe: Recipe, skip: Sequence[str], quantized_gather: bool
@@ -119,7 +120,7 @@ class TorchAO:
         if quantized_gather:
             support.check_gathers(recipe.weight)
         if isinstance(recipe.input, FloatScaling):
-            _part("float8").convert(model, recipe, skip, quantized_gather)
+            float8.convert(model, recipe, skip, quantized_gather)
             return
         for name, module in list(model.named_modules()):
             if isinstance(module, nn.Linear) and name not in skip:

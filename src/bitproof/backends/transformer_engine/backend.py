@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import transformer_engine.pytorch as te
 import transformer_engine_torch as tex  # loaded by the import above
 from torch import Tensor, nn
@@ -18,7 +17,7 @@ from bitproof.backends.transformer_engine import gather, layers, recipes, suppor
 from bitproof.backends.transformer_engine.tensors import from_te, to_te
 from bitproof.quant import Quantized
 from bitproof.quant.tiles import as_matrix
-from bitproof.recipes import DelayedScaling, MXScaling, Recipe, Spec
+from bitproof.recipes import DelayedScaling, Recipe, Spec
 
 
 class TransformerEngine:
@@ -81,7 +80,7 @@ class TransformerEngine:
         return layers.LayerNormLinear(norm, linear, recipe)
 
     def all_gather(self, x: Tensor, spec: Spec, mesh: DeviceMesh, columnwise: bool) -> Quantized:
-        _check_input(x, spec, mesh.get_group())
+        _check_input(x, spec)
         return gather.all_gather(x, spec, mesh.get_group(), columnwise)
 
     def parallel_linear(
@@ -122,14 +121,7 @@ class TransformerEngine:
         parallel.shard(model, layers, **options)
 
 
-def _check_input(x: Tensor, spec: Spec, group: dist.ProcessGroup | None = None) -> None:
-    """Decline an input that cannot be judged. All ranks of `group` decline, or none does."""
+def _check_input(x: Tensor, spec: Spec) -> None:
     support.use_device_of(x)
     support.check_gpu(spec)
     support.check_dtype(spec, x.dtype)
-    if isinstance(spec, MXScaling):
-        nans = x.isnan().sum()
-        if group is not None:
-            dist.all_reduce(nans, group=group)
-        if nans:
-            raise Unsupported("Transformer Engine's MXFP8 amax skips NaN, which no spec describes")

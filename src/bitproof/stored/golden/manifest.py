@@ -11,7 +11,7 @@ import numpy as np
 from pydantic import BaseModel, Field, ValidationError
 
 from bitproof.errors import BadInput, brief, unknown
-from bitproof.files import read_json
+from bitproof.files import read_json, wrong_version
 from bitproof.judge.arrays import DTYPES, to_numpy
 from bitproof.judge.check import Check, Mismatch
 from bitproof.oracle import BF16, Array
@@ -95,8 +95,8 @@ def read_vectors(path: Path) -> list[Vector | WrongChecksum]:
 def _read_manifest(path: Path) -> _Manifest:
     data = read_json(path, MAX_JSON_BYTES)
     version = data.get("schema_version") if isinstance(data, dict) else None
-    if version != SCHEMA_VERSION:
-        raise BadInput(f"{path}: schema_version is {version!r}; bitproof reads {SCHEMA_VERSION}")
+    if why := wrong_version(version, SCHEMA_VERSION):
+        raise BadInput(f"{path}: {why}")
     try:
         manifest = _Manifest(**data)
     except ValidationError as error:

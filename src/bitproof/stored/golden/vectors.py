@@ -155,9 +155,27 @@ class Vector:
                 source = x if name == "codes" and x is not None and x.shape == want.shape else None
                 check.same_bits(name, got, want, self._format_of(name), source=source)
             else:
-                slack = bounds.product(*self._operands(name, ORACLE, ORACLE.define), GEMM_BOUND)
                 check.output(name, got, want)
-                check.within(name, got, bounds.Estimate(want.astype(np.float64), slack.slack))
+                check.within(name, got, self._near_stored(name))
+
+    def _near_stored(self, gemm: str) -> bounds.Estimate:
+        """The values that "gemm_bound" admits for an output.
+
+        The bound is on the sums. Two sums within it can lie on either side of a midpoint of the
+        output dtype, and then differ by a whole step of it.
+        """
+        want = self.expected[gemm]
+        stored = want.astype(np.float64)
+        exact = bounds.product(*self._operands(gemm, ORACLE, ORACLE.define), GEMM_BOUND)
+        if stored.shape != exact.value.shape:
+            raise Mismatch(f"{gemm} has shape {exact.value.shape}, expected {stored.shape}")
+        low, high = (
+            (exact.value + sign * exact.slack).astype(want.dtype).astype(np.float64)
+            for sign in (-1, 1)
+        )
+        both_sound = np.where((low <= stored) & (stored <= high), high - low, 0)
+        slack = exact.slack if want.dtype == np.float32 else np.maximum(exact.slack, both_sound)
+        return bounds.Estimate(stored, slack)
 
     def _format_of(self, output: str) -> Format | None:
         name = output.removesuffix("_t")

@@ -1,0 +1,132 @@
+"""Decides whether a run covered what was asked of it, from the cases that really ran.
+
+A backend may accept a probe and then decline every real input, so nothing here trusts what a
+backend says that it offers. Importing this module loads no torch.
+"""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from pydantic import BaseModel
+
+from bitproof.harness.options import Options
+from bitproof.harness.suites import FILE_CHECKS
+from bitproof.judge.results import Case, Coverage
+
+_MISSING: dict[Coverage | None, str] = {
+    "casts": "no cast was compared",
+    "quantizer": "no quantizer was compared on real data",
+    "gemm": "no GEMM was compared",
+    "values": "nothing of substance was compared",
+    None: "nothing was compared",
+}
+
+
+class Demand(BaseModel, frozen=True):
+    """Something that the user asked for. A field that is None fits any case."""
+
+    backend: str | None = None
+    recipe: str | None = None
+    option: str | None = None  # one of FILE_CHECKS, for the cases of the user's own files
+    needs: Coverage | None  # what one of the cases must cover
+    under_recipe: bool = False  # a case with no recipe, such as a run in float32, does not count
+    required: bool = False  # by --require
+
+    def is_about(self, case: Case) -> bool:
+        return (
+            self.backend in (None, case.backend)
+            and (self.recipe is None or case.recipe in (None, self.recipe))
+            and (self.option is None or FILE_CHECKS[self.option] == case.check)
+        )
+
+    def is_met_by(self, case: Case, *, narrowed: bool) -> bool:
+        """If the user chose the cases, any substance will do, since that is what they asked for."""
+        if self.under_recipe and case.recipe is None and not narrowed:
+            return False
+        if self.needs is None:
+            return case.verdict in ("passed", "known") and not case.symptom
+        return self.needs in case.covers or (narrowed and "values" in case.covers)
+
+    def __str__(self) -> str:
+        parts = self.option and f"--{self.option}", self.recipe, self.backend
+        return " on ".join(filter(None, parts)) or "this run"
+
+
+def demands(options: Options, needs: Mapping[str, Coverage], cases: Sequence[Case]) -> list[Demand]:
+    """What a run must cover.
+
+    `needs` has, for each backend that loaded, what shows that it was really checked. `cases` are
+    all those of the suite, before any selection.
+    """
+    suite = options.definition
+    require = set(options.require)
+
+    def demand(backend: str | None, recipe: str | None, *, required: bool) -> Demand:
+        kind = needs[backend] if backend else suite.needs
+        under_recipe = suite.has_recipes and kind != "casts"
+        return Demand(
+            backend=backend, recipe=recipe, needs=kind, under_recipe=under_recipe, required=required
+        )
+
+    if not suite.judges_backends:
+        return [Demand(needs=suite.needs)]
+    named = [name for name in needs if name in options.backend or require & {"all", name}]
+    found = [demand(name, None, required=bool(require & {"all", name})) for name in named]
+    found += [demand(None, recipe, required=False) for recipe in options.recipe]
+    with_recipes = [name for name, kind in needs.items() if kind != "casts"]
+    planned = {(case.backend, case.recipe) for case in cases}
+    for recipe in options.recipes:
+        for name in with_recipes:
+            if recipe in require or ("all" in require and (name, recipe) in planned):
+                found.append(demand(name, recipe, required=True))
+    if "native" in require and suite.needs == "quantizer":
+        found += [Demand(backend=name, needs="gemm", required=True) for name in with_recipes]
+    for option in (option for option in FILE_CHECKS if getattr(options, option)):
+        of_each = [Demand(backend=name, option=option, needs=None) for name in named]
+        found += of_each or [Demand(option=option, needs=None)]
+    return found or [demand(None, None, required=False)]
+
+
+class Scope(BaseModel):
+    """What a run was asked to cover."""
+
+    demands: list[Demand] = []
+    narrowed: bool = False  # the user chose the cases, with --case or an option of pytest's
+
+    def gaps(self, cases: Sequence[Case]) -> list[str]:
+        """For each demand that the cases do not meet, a sentence that says why."""
+        found = []
+        for demand in self.demands:
+            own = [case for case in cases if demand.is_about(case)]
+            met = any(demand.is_met_by(case, narrowed=self.narrowed) for case in own)
+            if not (met or (self.narrowed and _ran_as_chosen(demand, own))):
+                found.append(f"{_MISSING[demand.needs]} for {demand}: {_instead(own)}")
+        return list(dict.fromkeys(found))
+
+
+def _ran_as_chosen(demand: Demand, own: Sequence[Case]) -> bool:
+    """Someone who repeats one failure, such as that of a cast or an empty tensor, gets its verdict.
+
+    So it is enough that every chosen case compared something. A command that repeats a failure
+    also carries the options of the user's files, which its case may not read.
+    """
+    if not own:
+        return demand.option is not None
+    return not demand.required and all(case.ran and case.measures for case in own)
+
+
+def _instead(own: Sequence[Case]) -> str:
+    """What became of the cases that did not meet a demand."""
+    if not own:
+        return "it has no case here. See --recipe, --level, --ranks and --case"
+    skips = Counter(case.message for case in own if case.verdict == "skipped")
+    counts = {
+        "were skipped": skips.total(),
+        "failed": sum(case.failed for case in own),
+        "were excused by a known finding": sum(bool(case.symptom) for case in own),
+    }
+    said = [f"{count} {what}" for what, count in counts.items() if count]
+    if rest := len(own) - sum(counts.values()):
+        said.append(f"{rest} compared something else, such as casts or empty tensors")
+    reason = f". The usual reason for a skip: {skips.most_common(1)[0][0]}" if skips else ""
+    return f"of {len(own)} cases, {', '.join(said)}{reason}"
