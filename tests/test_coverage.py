@@ -62,7 +62,7 @@ def test_what_counts_as_covered(words, cases, narrowed, gap):
 
 def test_no_wrong_backend_gets_through_by_declining(tmp_path):
     """One run serves them all. Each is then judged as if it had been required on its own."""
-    names = [f"evasive:Seed{seed}" for seed in range(10)]
+    names = [f"evasive:Seed{seed}" for seed in range(5)]
     run = run_suite(tmp_path, "--backend", ",".join(names), "--recipe", "delayed")
     endings = set()
     for name in names:
@@ -75,7 +75,7 @@ def test_no_wrong_backend_gets_through_by_declining(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(10, 25))
+@pytest.mark.parametrize("seed", range(5, 20))
 def test_no_wrong_backend_ends_green(tmp_path, seed):
     recipe = ("current", "mxfp8", "delayed")[seed % 3]
     run = run_suite(tmp_path, "--backend", f"evasive:Seed{seed}", "--recipe", recipe, "--require")

@@ -4,10 +4,16 @@ import json
 import re
 import shutil
 
+import numpy as np
 import pytest
 from helpers import ROOT, run_suite
 
+from bitproof import oracle
 from bitproof.cli import main
+from bitproof.judge.check import Check, Mismatch
+from bitproof.stored.golden.params import CurrentLinear
+from bitproof.stored.golden.reference import ORACLE
+from bitproof.stored.golden.vectors import Vector
 
 STORED = ROOT / "tests/data/vectors-v1"
 
@@ -143,3 +149,23 @@ def test_a_broken_folder_is_named(verify, folder, damage, message):
     assert code == 2
     assert message in output
     assert output.count("\n") == 1
+
+
+def test_gemm_bound_lets_a_sum_round_either_way_only_beside_a_midpoint():
+    rng = np.random.default_rng(0)
+    inputs = {name: rng.standard_normal((128, 128)).astype(np.float32) for name in ("x", "w")}
+    formats = dict.fromkeys(("x_format", "w_format", "dy_format"), "e4m3")
+    params = CurrentLinear(recipe="current", out_dtype="bf16", pow2=False, epsilon=0, **formats)
+    left, right = (oracle.quantize(x, "current") for x in inputs.values())
+    exact = left.exact() @ right.exact().T
+
+    def judge(y):
+        Vector("v", "current", params, inputs, {"y": y}, "gemm_bound").judge(Check(), ORACLE)
+
+    # The sums of a sound stack, which are off by half of the bound.
+    y = (exact + 2.0**-20 * (abs(left.exact()) @ abs(right.exact()).T)).astype(oracle.BF16)
+    assert (y != exact.astype(oracle.BF16)).any()
+    judge(y)
+    y.view(np.uint16)[0, 0] += 1
+    with pytest.raises(Mismatch, match=r"1 of 16384 are out of bounds. First at \[0, 0\]"):
+        judge(y)
