@@ -131,7 +131,7 @@ class Reporter(Collector):
         self.cases = {item.stash[CASE].id: item.stash[CASE] for item in session.items}
         if ignored := session.config.option.ignore or session.config.option.ignore_glob:
             self.send(warnings=[f"pytest was told to leave out the checks in {', '.join(ignored)}"])
-        if narrowed := len(self.cases) < len(self.all_cases):
+        if narrowed := 0 < len(self.cases) < len(self.all_cases):
             share = f"{len(self.cases)} of its {len(self.all_cases)} cases"
             self.send(warnings=[f"--case or pytest's options narrow this run to {share}"])
         demands = coverage.demands(self.options, self.plan.needs(), self.all_cases)
