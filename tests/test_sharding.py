@@ -67,6 +67,20 @@ def test_delayed_scales_are_shared():
     assert len(set(first)) > 6
 
 
+def _alone():
+    for recipe in ("current", "rowwise", "block", "mxfp8", "nvfp4"):
+        states = []
+        for quantized_gather in (True, False):
+            model = model_of(recipe)
+            shard(model, Block, quantized_gather=quantized_gather)
+            states.append(train(model))
+        assert_same(*states)
+
+
+def test_one_rank_gathers_every_copy_of_a_weight():
+    on_ranks(1, _alone)
+
+
 def _two_dimensions():
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
     states = []

@@ -4,6 +4,7 @@ The result has the bits of the whole matrix quantized in one process. Where a ti
 they first agree on its amax.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Self
@@ -91,7 +92,11 @@ class QuantizedShard:
         for tensor, unit, spans in zip(self.tensors, units, self.spans, strict=False):
             own = tensor[lead // unit :]
             self.parts.append(F.pad(own, (0, 0, 0, max(map(len, spans)) - len(own))))
-        self.payload = torch.cat([part.flatten().view(torch.uint8) for part in self.parts])
+        self.nbytes = sum(part.nbytes for part in self.parts)
+
+    @property
+    def payload(self) -> Tensor:
+        return joint_payload([self])
 
     def _stored_split(self) -> Split:
         if self.columnwise and rotates(self.spec):  # the transform pads to a multiple of 16
@@ -116,7 +121,7 @@ class QuantizedShard:
 
     def assemble(self, payloads: Tensor) -> Quantized:
         """The whole matrix, from every rank's payload in rank order."""
-        by_rank = payloads.reshape(len(self.split.rows), len(self.payload))
+        by_rank = payloads.reshape(len(self.split.rows), self.nbytes)
         sections = by_rank.split([part.nbytes for part in self.parts], dim=1)
         tensors = list(self.tensors)
         for i, (part, section) in enumerate(zip(self.parts, sections, strict=True)):
@@ -132,6 +137,11 @@ class QuantizedShard:
 
     def gather(self) -> Quantized:
         return self.assemble(_all_gather(self.payload, self.split.group))
+
+
+def joint_payload(shards: Iterable[QuantizedShard]) -> Tensor:
+    """The payloads of these shards, one after the other."""
+    return torch.cat([part.flatten().view(torch.uint8) for shard in shards for part in shard.parts])
 
 
 def all_gather_quantized(

@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map_only
 
-from bitproof.parallel.gather import QuantizedShard, Split
+from bitproof.parallel.gather import QuantizedShard, Split, joint_payload
 from bitproof.quant.ops import flatten
 from bitproof.quant.weight import QuantizedWeight
 from bitproof.recipes import Spec, transposes
@@ -85,7 +85,8 @@ class ShardedWeight(Tensor):
         split = Split.chunks(rows, mesh.get_group(mesh.ndim - 1))
         x = self.plain.detach().to(self.how.dtype or self.dtype).reshape(-1, columns)
         shards = [QuantizedShard(x, spec, columnwise, split) for columnwise in copies_sent(spec)]
-        return [shard.payload for shard in shards], shards
+        # The copies travel as one tensor: on a single rank, FSDP2 passes on only the first.
+        return [joint_payload(shards)], shards
 
     def fsdp_post_all_gather(
         self,
@@ -95,7 +96,10 @@ class ShardedWeight(Tensor):
         *,
         out: Any = None,
     ) -> tuple[Tensor, list[Tensor]] | None:
-        row, *sent = (shard.assemble(data) for shard, data in zip(shards, payloads, strict=True))
+        (gathered,) = payloads
+        sizes = [shard.nbytes for shard in shards]
+        copies = gathered.view(len(shards[0].split.rows), sum(sizes)).split(sizes, dim=1)
+        row, *sent = (shard.assemble(data) for shard, data in zip(shards, copies, strict=True))
         parts = [*flatten(row), *flatten(sent[0] if sent else row.transposed())]
         if out is None:
             parts = [part.clone() for part in parts]  # FSDP2 frees each one's whole storage
