@@ -19,8 +19,9 @@ from bitproof.parallel.gather import QuantizedShard, Split, all_gather_rows, red
 from bitproof.parallel.grad_norm import to_local_if_dtensor
 from bitproof.quant import Linear, Quantized, gemm, quantize
 from bitproof.quant.delayed import DelayedState
-from bitproof.quant.elements import check_input
-from bitproof.quant.function import States, end_step
+from bitproof.quant.derivatives import first_order
+from bitproof.quant.elements import check_devices, check_input
+from bitproof.quant.function import States, end_step, tied_to_operands
 from bitproof.quant.ops import flatten, unflatten
 from bitproof.quant.quantizers import amax_of
 from bitproof.quant.tiles import as_matrix
@@ -74,6 +75,8 @@ class ParallelLinear(Linear):
     def _forward(self, input: Tensor) -> Tensor:
         check_input(input)
         weight = to_local_if_dtensor(self.weight)
+        bias = None if self.bias is None else to_local_if_dtensor(self.bias)
+        check_devices(input=input, weight=weight, bias=bias)
         group = self.mesh.get_group()
         if input.ndim < 2 or input.shape[-1] != weight.shape[1]:
             raise BadInput(f"expected rows of {weight.shape[1]} features, not {tuple(input.shape)}")
@@ -84,8 +87,7 @@ class ParallelLinear(Linear):
         else:
             split = Split.chunks(len(input), group, unit=math.prod(between))
         plan = _Plan(self.recipe, self._states(), split, self.column, self.as_codes)
-        bias = None if self.bias is None else to_local_if_dtensor(self.bias)
-        y: Tensor = _Function.apply(x, weight, bias, plan)
+        y, _ = _Function.apply(x, weight, bias, plan)
         return y.reshape(len(y) // math.prod(between), *between, y.shape[1])
 
     def extra_repr(self) -> str:
@@ -120,28 +122,33 @@ class _Function(torch.autograd.Function):
     """Saves only this rank's input. A column-parallel layer gathers it again for wgrad."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, plan: _Plan) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, plan: _Plan
+    ) -> tuple[Tensor, Tensor]:
         recipe = plan.recipe
         x_scale, w_scale, _ = plan.scales()
         w_col = quantize_weight(weight, recipe.weight, columnwise=True, scale=w_scale)
-        ctx.save_for_backward(x, *flatten(w_col))
+        link = x.new_empty(0)  # see `tied_to_operands`
+        ctx.save_for_backward(link, x, *flatten(w_col))
         ctx.plan = plan
         ctx.w_amax = amax_of(weight) if plan.states else None
         x_row = plan.copies(x, recipe.input, x_scale, [False], gather=plan.column)[False]
         w_row = quantize_weight(weight, recipe.weight, scale=w_scale)
         if plan.column:
-            return gemm(x_row, w_row, bias, x.dtype)
+            return gemm(x_row, w_row, bias, x.dtype), link
         y = reduce_scatter_rows(gemm(x_row, w_row, dtype=x.dtype), plan.split)
-        return y.clone() if bias is None else (y.float() + bias.float()).to(x.dtype)
+        y = y.clone() if bias is None else (y.float() + bias.float()).to(x.dtype)
+        return y, link
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, given: Tensor, _link: Tensor) -> tuple[Tensor | None, ...]:
         plan = ctx.plan
         recipe = plan.recipe
-        x, *w_col = ctx.saved_tensors
+        link, x, *w_col = ctx.saved_tensors
+        x = x.detach()
+        dy = given.detach()
         x_scale, _, dy_scale = plan.scales()
-        needs_dgrad, needs_wgrad, needs_bgrad, _ = ctx.needs_input_grad
+        needs_dgrad, needs_wgrad, needs_bgrad = ctx.needs_input_grad[:3]
         wanted = [False] * needs_dgrad + [True] * needs_wgrad
         dys = plan.copies(dy, recipe.grad_output, dy_scale, wanted, gather=not plan.column)
         dgrad = wgrad = bgrad = None
@@ -158,4 +165,4 @@ class _Function(torch.autograd.Function):
             bgrad = bgrad.to(dy.dtype)
         if plan.states:
             end_step(plan.states, [amax_of(x), ctx.w_amax, amax_of(dy)])
-        return dgrad, wgrad, bgrad, None
+        return *tied_to_operands(dgrad, wgrad, given, link), first_order(bgrad, given), None

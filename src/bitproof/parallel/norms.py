@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup, ReduceOp
 
 from bitproof.quant.kernels import cpu_kernels_can_read
+from bitproof.quant.subnormals import warn_if_flushing
 
 _KERNEL_DTYPES = torch.float32, torch.bfloat16
 # How many elements are widened to float64 at a time.
@@ -38,6 +39,7 @@ def local_norm(tensors: Iterable[Tensor], p: float) -> float:
     """The p-norm of all these tensors together. It synchronizes with each device only once."""
     parts: dict[torch.device, list[Tensor]] = defaultdict(list)
     for tensor in tensors:
+        warn_if_flushing(tensor)
         dense = (tensor.coalesce().values() if tensor.is_sparse else tensor).detach()
         # Flatten in memory order, so that a transposed gradient is not copied.
         flat = dense.permute(sorted(range(dense.ndim), key=dense.stride, reverse=True)).reshape(-1)

@@ -11,6 +11,9 @@ Each module calls the ones to its right:
 
 `tensor` holds the result, `Quantized`. `delayed` holds a layer's scaling state, and `weight` a
 weight that was gathered as codes. `tiles` has the geometry, and `xla` keeps float32 exact on XLA.
+
+Four modules are guards. `memory` says which tensors a kernel may read, `derivatives` refuses a
+second derivative, `subnormals` warns of a CPU that flushes them, and `forking` makes a fork safe.
 """
 
 from bitproof.quant.conversion import Conversion, convert

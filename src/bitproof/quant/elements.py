@@ -26,6 +26,14 @@ def check_input(x: Tensor) -> None:
         raise BadInput(f"cannot quantize {x.dtype}: convert it to float32, bfloat16 or float16")
 
 
+def check_devices(**tensors: Tensor | None) -> None:
+    """Refuse operands on different devices, with the type of error that torch raises for them."""
+    devices = [tensor.device for tensor in tensors.values() if tensor is not None]
+    if any(device != devices[0] for device in devices[1:]):
+        places = (f"{name} is on {x.device}" for name, x in tensors.items() if x is not None)
+        raise RuntimeError(f"expected all tensors on the same device, but {', '.join(places)}")
+
+
 def random_bytes(like: Tensor) -> Tensor:
     """One random byte per element for stochastic rounding, from the device's default generator."""
     if not like.is_cpu:

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from bitproof.quant.delayed import DelayedState
-from bitproof.quant.kernels import has_memory
+from bitproof.quant.derivatives import first_order
+from bitproof.quant.memory import has_memory
 from bitproof.quant.ops import flatten, gemm, quantize, unflatten
 from bitproof.quant.quantizers import amax_of
 from bitproof.quant.tensor import Quantized
@@ -17,7 +18,10 @@ States = tuple[DelayedState, ...]  # of input, weight and grad_output; empty unl
 
 
 class QuantizedLinear(torch.autograd.Function):
-    """x is [M, K]. Only the quantized columnwise copies are saved for the backward pass."""
+    """Takes x as [M, K], and returns y and the link that `tied_to_operands` needs.
+
+    Only the quantized columnwise copies are saved for the backward pass.
+    """
 
     @staticmethod
     def forward(
@@ -30,7 +34,7 @@ class QuantizedLinear(torch.autograd.Function):
         dtype: torch.dtype,
         needs_dgrad: bool,
         needs_wgrad: bool,
-    ) -> Tensor:
+    ) -> tuple[Tensor, Tensor]:
         recipe: Recipe = layer.recipe
         x_scale, w_scale = (state.scale for state in states[:2]) if states else (None, None)
         x_row = quantize(x, recipe.input, scale=x_scale)
@@ -42,19 +46,19 @@ class QuantizedLinear(torch.autograd.Function):
         if needs_wgrad:
             x_col = flatten(_columnwise(x, recipe.input, x_scale, x_row))
         amaxes = [amax_of(x), amax_of(weight)] if states else []
-        ctx.save_for_backward(*w_col, *x_col, *amaxes)
+        link = x.new_empty(0)
+        ctx.save_for_backward(link, *w_col, *x_col, *amaxes)
         ctx.counts = len(w_col), len(x_col)
         ctx.recipe = recipe
         ctx.states = states
         ctx.has_bias = bias is not None
-        return gemm(x_row, w_row, bias, dtype)
+        return gemm(x_row, w_row, bias, dtype), link
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, dy: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         recipe = ctx.recipe
         states = ctx.states
-        saved = list(ctx.saved_tensors)
+        link, *saved = ctx.saved_tensors
         n_w, n_x = ctx.counts
         scale = states[2].scale if states else None
         dgrad = wgrad = bgrad = dy_row = None
@@ -70,7 +74,19 @@ class QuantizedLinear(torch.autograd.Function):
             bgrad = dy.sum(dim=0, dtype=torch.float32).to(dy.dtype)
         if states:
             end_step(states, [*saved[-2:], amax_of(dy)])
-        return dgrad, wgrad, bgrad, None, None, None, None, None
+        return *tied_to_operands(dgrad, wgrad, dy, link), bgrad, None, None, None, None, None
+
+
+def tied_to_operands(
+    dgrad: Tensor | None, wgrad: Tensor | None, dy: Tensor, link: Tensor
+) -> tuple[Tensor | None, Tensor | None]:
+    """dgrad and wgrad, which raise if they are differentiated.
+
+    Each depends on dy, and on the operand that the other is the gradient of. `link` is an empty
+    output of the forward pass: its graph leads to both operands, and keeps neither in memory.
+    """
+    operands = link if dgrad is not None and wgrad is not None else None
+    return first_order(dgrad, dy, operands), first_order(wgrad, dy, operands)
 
 
 def _columnwise(x: Tensor, spec: Spec, scale: Tensor | None, row: Quantized | None) -> Quantized:

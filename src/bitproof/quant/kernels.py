@@ -8,21 +8,25 @@ from importlib.util import find_spec
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from bitproof.formats import E2M1, E4M3, E5M2, Format
 from bitproof.quant import plain
 from bitproof.quant.cpu import LANES
 from bitproof.quant.cpu.loading import why_no_cpu_kernels
+from bitproof.quant.memory import has_memory
 from bitproof.recipes import NVFP4Scaling, Spec
 
 _FP8 = E4M3, E5M2
-_TRACERS = torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY
+_LARGEST_TILE = 2**31  # elements on a side; the kernels' indices could overflow on a larger tile
 _HAS_TRITON = bool(torch.version.cuda and find_spec("triton"))
 
 
 def kernels_know(spec: Spec) -> bool:
     """Whether the spec is NVFP4, or has E4M3 or E5M2 elements. MX with E2M1, for one, is not."""
+    height, width = spec.tile
+    if max(height or 0, width or 0) > _LARGEST_TILE:
+        return False
     return isinstance(spec, NVFP4Scaling) or spec.format in _FP8
 
 
@@ -54,14 +58,3 @@ def kernels_for_spec(x: Tensor, spec: Spec) -> Any:
 def cpu_kernels_can_read(x: Tensor) -> bool:
     """Whether x is in host memory and the CPU kernels work here. The first call loads them."""
     return x.is_cpu and has_memory(x) and why_no_cpu_kernels() is None
-
-
-def has_memory(x: Tensor) -> bool:
-    """Whether a kernel may read x by its address: it has elements, and nobody is tracing it."""
-    return (
-        not torch.compiler.is_compiling()
-        and type(x) in (Tensor, nn.Parameter)
-        and x.numel() > 0
-        and not (x.is_neg() or torch._C._functorch.is_functorch_wrapped_tensor(x))
-        and not (torch.jit.is_tracing() or any(map(torch._C._get_dispatch_mode, _TRACERS)))
-    )

@@ -1,5 +1,6 @@
 """Linear layers whose three GEMMs are quantized."""
 
+from contextlib import nullcontext
 from typing import Literal, get_args
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 
 from bitproof.errors import BadInput, unknown
 from bitproof.quant.delayed import DelayedState
-from bitproof.quant.elements import check_input
+from bitproof.quant.elements import check_devices, check_input
 from bitproof.quant.function import QuantizedLinear, States
 from bitproof.quant.quantizers import amax_of
 from bitproof.quant.tiles import as_matrix
@@ -49,12 +50,15 @@ class Linear(nn.Linear):
 
     def _check(self, x: Tensor) -> None:
         check_input(x)
+        check_devices(input=x, weight=self.weight, bias=self.bias)
         if x.shape[-1:] != self.weight.shape[1:]:
             raise BadInput(f"expected {self.in_features} features, not shape {tuple(x.shape)}")
 
     def _activation_dtype(self, x: Tensor) -> torch.dtype:
         device = x.device.type
-        return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
+        if x.is_meta or not torch.is_autocast_enabled(device):  # `meta` has no autocast
+            return x.dtype
+        return torch.get_autocast_dtype(device)
 
     def _states(self) -> States:
         delayed = isinstance(self.recipe.input, DelayedScaling)
@@ -69,7 +73,7 @@ class Linear(nn.Linear):
         frozen = not (needs_dgrad or needs_wgrad or needs_bgrad)
         if states and frozen and self.training and torch.is_grad_enabled():
             _step_without_backward(states, x, self.weight)
-        y: Tensor = QuantizedLinear.apply(
+        y, _ = QuantizedLinear.apply(
             as_matrix(x),
             self.weight,
             self.bias,
@@ -138,12 +142,17 @@ class LayerNormLinear(Linear):
 
     def forward(self, input: Tensor) -> Tensor | tuple[Tensor, Tensor]:  # type: ignore[override]
         self._check(input)
+        check_devices(
+            input=input,
+            layer_norm_weight=self.layer_norm_weight,
+            layer_norm_bias=self.layer_norm_bias,
+        )
         dtype = self._activation_dtype(input)
         x = input.float()
         gamma = self.layer_norm_weight.float()
         if self.zero_centered_gamma:
             gamma = gamma + 1
-        with torch.autocast(x.device.type, enabled=False):
+        with nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False):
             if self.layer_norm_bias is None:
                 ln = F.rms_norm(x, gamma.shape, gamma, self.eps)
             else:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from bitproof.quant.kernels import cpu_kernels_can_read, kernels_know
 from bitproof.quant.scales import divide
+from bitproof.quant.subnormals import warn_if_flushing
 from bitproof.quant.tensor import Quantized
 from bitproof.quant.tiles import as_matrix, spread
 from bitproof.quant.xla import ieee, no_subnormals
@@ -17,6 +18,7 @@ from bitproof.recipes import FloatScaling, MXScaling, NVFP4Scaling
 @ieee
 def emulate(left: Quantized, right: Quantized, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     """left @ right^T + bias, without tensor cores."""
+    warn_if_flushing(left.codes)
     if _fits_kernel(left) and _fits_kernel(right):
         return _on_cpu(left, right, bias, dtype)
     with torch.autocast(left.codes.device.type, enabled=False):

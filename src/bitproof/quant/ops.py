@@ -4,12 +4,16 @@ To torch.compile each is one opaque operator. The compiler can then neither fuse
 nor reorder a sum, so compiled and eager code give the same bits.
 """
 
+from functools import cache
+from importlib import import_module
+
 import torch
 from torch import Tensor
 
 from bitproof.errors import BadInput
 from bitproof.quant import native
-from bitproof.quant.elements import check_input
+from bitproof.quant.elements import check_devices, check_input
+from bitproof.quant.forking import NO_FORK
 from bitproof.quant.matmul import emulate
 from bitproof.quant.quantizers import quantize_matrix
 from bitproof.quant.tensor import Quantized, layout
@@ -36,8 +40,11 @@ def quantize(
     if scale is not None:
         if not isinstance(spec, DelayedScaling):
             raise BadInput("only delayed scaling takes a scale: other specs compute their own")
-        scale = torch.as_tensor(scale, dtype=torch.float32, device=x.device)
+        scale = torch.as_tensor(scale, dtype=torch.float32, device=x.device).detach()
+        if scale.numel() != 1:
+            raise BadInput(f"delayed scaling takes one scale, not shape {tuple(scale.shape)}")
     matrix = as_matrix(x.detach())
+    _before_operator()
     if on_xla(x):  # inside an operator, torch-xla can run no in-place operation
         codes, *scales = quantize_matrix(matrix, spec, columnwise, scale)
     else:
@@ -54,11 +61,14 @@ def gemm(
     dtype: torch.dtype = torch.float32,
 ) -> Tensor:
     """left @ right^T + bias as [M, N], accumulated in float32 and rounded once to `dtype`."""
+    left.check_names()
+    right.check_names()
     depth = left.matrix_shape[1]
     if depth != right.matrix_shape[1]:
         raise BadInput(f"cannot multiply {left.shape} by the transpose of {right.shape}")
     if type(left.spec) is not type(right.spec) or left.spec.tile[1] != right.spec.tile[1]:
         raise BadInput(f"the operands' blocks do not line up: {left.spec} and {right.spec}")
+    _before_operator()
     if on_xla(left):
         return emulate(left, right, bias, dtype)
     return _gemm(flatten(left), left.spec.key, flatten(right), right.spec.key, depth, bias, dtype)
@@ -82,6 +92,18 @@ def _stored_shape(matrix: Tensor, spec: Spec, columnwise: bool) -> tuple[int, in
     if not columnwise:
         return rows, columns
     return columns, (rows + 15) // 16 * 16 if rotates(spec) else rows
+
+
+def _before_operator() -> None:
+    if not torch.compiler.is_compiling():
+        _import_dynamo()
+
+
+@cache
+def _import_dynamo() -> None:
+    """torch imports this in the first call of any custom operator, and takes seconds to do so."""
+    with NO_FORK:
+        import_module("torch._dynamo")
 
 
 @torch.library.custom_op("bitproof::quantize", mutates_args=())
@@ -110,6 +132,7 @@ def _gemm(
     b = unflatten(right, spec_from_key(right_key), depth)
     a.check()
     b.check()
+    check_devices(left=a.codes, right=b.codes, bias=bias)
     if native.supports(a.spec, b.spec, a.codes.device):
         return native.gemm(a, b, bias, dtype)
     return emulate(a, b, bias, dtype)
@@ -125,4 +148,9 @@ def _(
     bias: Tensor | None,
     dtype: torch.dtype,
 ) -> Tensor:
+    # One tensor on `meta` is enough to get here, and the result's memory is never written.
+    check_devices(left=left[0], right=right[0], bias=bias)
+    for codes, *scales in (left, right):
+        for scale in scales:
+            check_devices(codes=codes, scale=scale)
     return left[0].new_empty(left[0].shape[0], right[0].shape[0], dtype=dtype)

@@ -10,6 +10,7 @@ from bitproof.quant import plain
 from bitproof.quant.elements import FLOAT32_MAX, check_input, random_bytes
 from bitproof.quant.kernels import kernels_for, kernels_for_format, kernels_for_spec
 from bitproof.quant.scales import divide, float_scales, mx_scales, nvfp4_scales
+from bitproof.quant.subnormals import warn_if_flushing
 from bitproof.quant.tiles import WHOLE, as_matrix
 from bitproof.quant.xla import ieee
 from bitproof.recipes import (
@@ -38,6 +39,7 @@ def quantize_matrix(
     x: Tensor, spec: Spec, columnwise: bool, scale: Tensor | None, share: ShareAmax = _unshared
 ) -> list[Tensor]:
     """The codes, then the scales in the order of `spec.scale_names`."""
+    warn_if_flushing(x)
     kernels = kernels_for_spec(x, spec)
     matrix = kernels.operand(x, columnwise, columnwise and rotates(spec))
     noise = random_bytes(matrix) if is_stochastic(spec) else None
@@ -76,8 +78,9 @@ def cast(x: Tensor, fmt: Format | str, *, stochastic: bool = False) -> Tensor:
     """
     check_input(x)
     fmt = element_format(fmt)
-    kernels = kernels_for_format(x, fmt)
-    matrix = kernels.operand(as_matrix(x.detach()), False, False)
+    matrix = as_matrix(x.detach())
+    kernels = kernels_for_format(matrix, fmt)
+    matrix = kernels.operand(matrix, False, False)
     noise = random_bytes(matrix) if stochastic else None
     return kernels.encode(matrix, _one(x), WHOLE, fmt, noise, packed=False).reshape(x.shape)
 
@@ -85,14 +88,18 @@ def cast(x: Tensor, fmt: Format | str, *, stochastic: bool = False) -> Tensor:
 @ieee
 def hadamard(x: Tensor) -> Tensor:
     """NVFP4's Hadamard transform of each group of 16 elements along a row, as bf16."""
+    check_input(x)
+    warn_if_flushing(x)
     return kernels_for(x).operand(x.t(), True, True).bfloat16()
 
 
 @ieee
 def amax_of(x: Tensor) -> Tensor:
     """The float32 amax that delayed scaling records. It skips NaN."""
+    check_input(x)
+    x = as_matrix(x.detach())
     kernels = kernels_for(x)
-    matrix = kernels.operand(as_matrix(x.detach()), False, False)
+    matrix = kernels.operand(x, False, False)
     return kernels.tile_amax(matrix, WHOLE, skip_nan=True).reshape(())
 
 

@@ -7,21 +7,30 @@ import torch
 from torch import Tensor
 
 from bitproof.errors import BadInput
+from bitproof.quant import plain
 from bitproof.quant.elements import decode, every_byte, pack, unpack
 from bitproof.quant.kernels import kernels_for, kernels_for_spec
+from bitproof.quant.memory import has_memory
+from bitproof.quant.subnormals import warn_if_flushing
 from bitproof.quant.tiles import as_matrix, grid, spread
 from bitproof.quant.xla import ieee
-from bitproof.recipes import Spec
+from bitproof.recipes import Scale, Spec
+
+Layout = tuple[tuple[int, int], torch.dtype]  # the shape and dtype of a stored matrix
 
 
-def layout(spec: Spec, shape: tuple[int, int]) -> list[tuple[tuple[int, int], torch.dtype]]:
-    """The shape and dtype of a matrix's codes, and then of each of its scales."""
+def layout(spec: Spec, shape: tuple[int, int]) -> list[Layout]:
+    """The layout of a matrix's codes, and then of each of its scales."""
+    return [_codes_layout(spec, shape), *(_scale_layout(scale, shape) for scale in spec.scales)]
+
+
+def _codes_layout(spec: Spec, shape: tuple[int, int]) -> Layout:
     rows, columns = shape
-    parts = [((rows, spec.format.packed_bytes(columns)), torch.uint8)]
-    for scale in spec.scales:
-        dtype = torch.float32 if scale.format is None else torch.uint8
-        parts.append((grid(shape, scale.tile), dtype))
-    return parts
+    return (rows, spec.format.packed_bytes(columns)), torch.uint8
+
+
+def _scale_layout(scale: Scale, shape: tuple[int, int]) -> Layout:
+    return grid(shape, scale.tile), torch.float32 if scale.format is None else torch.uint8
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,25 +58,18 @@ class Quantized:
     def values(self) -> Tensor:
         """The float32 value of each code, unscaled, as [M, K]."""
         fmt = self.spec.format
-        return decode(unpack(as_matrix(self.codes), fmt, self.matrix_shape[1]), fmt)
+        return decode(unpack(self._checked_codes(), fmt, self.matrix_shape[1]), fmt)
 
     def block_factors(self) -> Tensor:
         """The float32 factor that decodes each stored tile."""
-        values = self._block_scales()
-        return values if self.spec.scales[0].direction == "decode" else values.reciprocal()
-
-    def _block_scales(self) -> Tensor:
-        """The float32 value of each tile's scale, whichever way it points."""
         block = self.spec.scales[0]
-        stored = self.scales[block.name]
-        if block.format is None:
-            return stored
-        return kernels_for(stored).look_up(decode(every_byte(stored), block.format), stored)
+        values = _scale_values(block, self._checked_scale(block))
+        return values if block.direction == "decode" else values.reciprocal()
 
     def tensor_factor(self) -> Tensor:
         """NVFP4's factor for the whole tensor. It is float64, where a tiny one cannot underflow."""
         scale = self.spec.scales[1]
-        stored = self.scales[scale.name].double()
+        stored = self._checked_scale(scale).double()
         return stored if scale.unit == 1 else stored / scale.unit
 
     def spread(self, per_tile: Tensor) -> Tensor:
@@ -76,14 +78,16 @@ class Quantized:
 
     def transposed(self) -> "Quantized":
         """The columnwise copy, for a spec whose tiles are square."""
+        side, width = self.spec.tile
+        if side != width:
+            raise BadInput(f"tiles of {self.spec.tile} are not square: quantize with columnwise")
         rows, columns = self.matrix_shape
         fmt = self.spec.format
-        elements = unpack(as_matrix(self.codes), fmt, columns)
+        elements = unpack(self._checked_codes(), fmt, columns)
         codes = pack(kernels_for(elements).contiguous(elements.t()), fmt)
         block = self.spec.scales[0]
-        tiles = self.scales[block.name].t()
+        tiles = self._checked_scale(block).t()
         if block.tile != self.spec.tile:  # a tile's scale is stored once for each of its rows
-            side = self.spec.tile[0]
             tiles = spread(tiles[:, ::side], (side, 1), (columns, rows))
         scales = self.scales | {block.name: tiles.contiguous()}
         return Quantized(codes, scales, self.spec, (columns, rows))
@@ -91,27 +95,63 @@ class Quantized:
     @ieee
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The values that the codes stand for. A Hadamard transform is not undone."""
-        self.check()
+        self.check_names()
+        codes = self._checked_codes()
+        warn_if_flushing(codes)
         block, *per_tensor = self.spec.scales
-        values = kernels_for_spec(self.codes, self.spec).decode(
-            as_matrix(self.codes),
+        factors = _scale_values(block, self._checked_scale(block))
+        tensor_factor = self.tensor_factor() if per_tensor else None
+        readable = has_memory(factors) and (tensor_factor is None or has_memory(tensor_factor))
+        kernels = kernels_for_spec(codes, self.spec) if readable else plain
+        values = kernels.decode(
+            codes,
             self.matrix_shape[1],
             self.spec.format,
-            self._block_scales(),
+            factors,
             block.tile,
             divide=block.direction == "encode",
-            tensor_factor=self.tensor_factor() if per_tensor else None,
+            tensor_factor=tensor_factor,
             dtype=dtype,
         )
         return values.reshape(self.shape)
 
     def check(self) -> None:
         """Refuse parts that do not fit the shape and the spec: a kernel reads them by address."""
-        parts = [("codes", as_matrix(self.codes))]
-        parts += [(name, self.scales[name]) for name in self.spec.scale_names]
-        for (name, part), want in zip(parts, layout(self.spec, self.matrix_shape), strict=True):
-            if (part.shape, part.dtype) != want or part.device != self.device:
-                raise BadInput(
-                    f"{name} is {part.dtype} {list(part.shape)} on {part.device}, but the shape "
-                    f"{list(self.shape)} needs {want[1]} {list(want[0])} on {self.device}"
-                )
+        self.check_names()
+        self._checked_codes()
+        for scale in self.spec.scales:
+            self._checked_scale(scale)
+
+    def check_names(self) -> None:
+        """Refuse a scale that is missing, and one that the spec would silently leave unused."""
+        names = self.spec.scale_names
+        if len(self.scales) != len(names) or not all(name in self.scales for name in names):
+            raise BadInput(
+                f"the scales are named {list(self.scales)}, but the spec has {list(names)}"
+            )
+
+    def _checked_codes(self) -> Tensor:
+        """The codes as a matrix."""
+        want = _codes_layout(self.spec, self.matrix_shape)
+        return self._checked("codes", as_matrix(self.codes), want)
+
+    def _checked_scale(self, scale: Scale) -> Tensor:
+        want = _scale_layout(scale, self.matrix_shape)
+        return self._checked(scale.name, self.scales.get(scale.name), want)
+
+    def _checked(self, name: str, part: object, want: Layout) -> Tensor:
+        if not isinstance(part, Tensor):
+            raise BadInput(f"{name} must be a torch.Tensor, not {type(part).__name__}")
+        if (part.shape, part.dtype) != want or part.device != self.device:
+            raise BadInput(
+                f"{name} is {part.dtype} {list(part.shape)} on {part.device}, but the shape "
+                f"{list(self.shape)} needs {want[1]} {list(want[0])} on {self.device}"
+            )
+        return part
+
+
+def _scale_values(scale: Scale, stored: Tensor) -> Tensor:
+    """The float32 value of each entry of a scale, whichever way it points."""
+    if scale.format is None:
+        return stored
+    return kernels_for(stored).look_up(decode(every_byte(stored), scale.format), stored)

@@ -12,12 +12,17 @@ WHOLE: Tile = (None, None)  # one tile for the whole matrix
 
 def as_matrix(x: Tensor) -> Tensor:
     """x as [M, K], with its leading dimensions flattened."""
+    if x.ndim == 2:
+        return x
     return x.reshape(math.prod(x.shape[:-1]), x.shape[-1] if x.ndim else 1)
 
 
 def grid(shape: Sequence[int], tile: Tile) -> tuple[int, int]:
     """How many tiles cover a matrix, down and across."""
-    down, across = (1 if t is None else (n + t - 1) // t for n, t in zip(shape, tile, strict=True))
+    rows, columns = shape
+    height, width = tile
+    down = 1 if height is None else (rows + height - 1) // height
+    across = 1 if width is None else (columns + width - 1) // width
     return down, across
 
 

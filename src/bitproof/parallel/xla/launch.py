@@ -12,6 +12,7 @@ import torch
 
 from bitproof.devices import find_xla, xla_platform
 from bitproof.errors import brief
+from bitproof.quant.derivatives import first_order
 
 T = TypeVar("T")
 
@@ -154,11 +155,11 @@ class Gather(torch.autograd.Function):
         return xm.all_gather(x, pin_layout=not on_cpu())
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> torch.Tensor:
+    def backward(ctx: Any, grad: torch.Tensor) -> torch.Tensor | None:
         import torch_xla.core.xla_model as xm
 
-        total = xm.all_reduce(xm.REDUCE_SUM, grad.float(), pin_layout=not on_cpu())
-        return total[ctx.rows].to(grad.dtype)
+        total = xm.all_reduce(xm.REDUCE_SUM, grad.detach().float(), pin_layout=not on_cpu())
+        return first_order(total[ctx.rows].to(grad.dtype), grad)
 
 
 def _gather(x: torch.Tensor) -> torch.Tensor:

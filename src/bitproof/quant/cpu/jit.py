@@ -1,7 +1,6 @@
 """Traces a kernel, and runs it on torch's threads."""
 
 import ctypes
-import threading
 from collections.abc import Callable
 from functools import cache
 from typing import Any, get_args
@@ -12,13 +11,16 @@ from llvmlite import ir
 from torch import Tensor
 
 from bitproof.quant.cpu import LANES, machine
-from bitproof.quant.cpu.lanes import BUILDER, I64, Value, loop, minimum
+from bitproof.quant.cpu.lanes import BUILDER, F32, I32, I64, Value, loop, minimum, when
 from bitproof.quant.cpu.matrix import Matrix, Scalars
+from bitproof.quant.cpu.threads import Entry, run_on_all
+from bitproof.quant.forking import NO_FORK
+from bitproof.quant.memory import is_dense
+from bitproof.quant.subnormals import is_flushing, warn_of_flushing
 
 GRAIN = 2**16  # elements that a thread takes at a time; less work than this runs on one thread
-_Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _Layout = torch.dtype | type[int] | None  # an argument's type: a matrix's dtype, int, or absent
-_compiling = threading.Lock()
+_PROBE = 3  # the index of the word in which a thread reports that it flushes subnormals
 
 
 @cache
@@ -46,16 +48,14 @@ class Kernel:
         """Run the body for each item below `items`. One item has about `cost` elements."""
         grain = -(-GRAIN // max(cost, 1))
         # The compiled code takes one array of 64-bit words: the next item to do, the number of
-        # items, the items to take at a time, and then the arguments.
-        words = [0, items, grain]
+        # items, the items to take at a time, the probe, and then the arguments.
+        words = [0, items, grain, 1]
         layouts: list[_Layout] = []
         ragged = False
         for argument, scalar in zip(arguments, self.scalar, strict=False):
             if isinstance(argument, Tensor):
                 rows, columns = argument.shape
-                assert argument.is_cpu
-                assert argument.is_contiguous()
-                words += argument.data_ptr(), rows, columns
+                words += _address(argument), rows, columns
                 layouts.append(argument.dtype)
                 ragged |= not scalar and columns % LANES != 0
             else:
@@ -63,15 +63,18 @@ class Kernel:
                 layouts.append(None if argument is None else int)
         key = target(), ragged, *layouts, *constants.items()
         if key not in self.variants:
-            with _compiling:
+            with NO_FORK:
                 source = str(self._trace(layouts, ragged, constants))
-                self.variants[key] = _Entry(machine.load(source, *target())[0])
+                self.variants[key] = Entry(machine.load(source, *target())[0])
         entry = self.variants[key]
         packed = (ctypes.c_int64 * len(words))(*words)
-        if items > grain and torch.get_num_threads() > 1 and (team := _openmp()):
-            team(entry, packed, torch.get_num_threads(), 0)
-        else:
+        if items <= grain:
             entry(packed)
+            return
+        run_on_all(entry, packed)
+        # A thread keeps the mode in which it was started, even after the caller has left that mode.
+        if not packed[_PROBE] and not is_flushing():
+            warn_of_flushing("torch's worker threads flush")
 
     def _trace(self, layouts: list[_Layout], ragged: bool, constants: dict[str, Any]) -> Any:
         """Build the IR. Each thread takes `grain` items from the counter until none is left."""
@@ -87,6 +90,9 @@ class Kernel:
             given = (Value(builder.load(builder.gep(words, [I64(i)]))) for i in range(1, 2**10))
             items = next(given)
             grain = next(given)
+            smallest = next(given).to(I32).view(F32)  # as a float32, the probe is a subnormal
+            with when((smallest + smallest).view(I32).equals(0)):
+                builder.store(I64(0), builder.gep(words, [I64(_PROBE)]))
             arguments: list[Matrix | Value | None] = []
             for layout in layouts:
                 if isinstance(layout, torch.dtype):
@@ -108,21 +114,24 @@ class Kernel:
         return module
 
 
+def _address(matrix: Tensor) -> int:
+    """The address of the elements. A kernel checks nothing, and reads whatever it finds there."""
+    if not (matrix.is_cpu and is_dense(matrix) and matrix.is_contiguous()):
+        raise RuntimeError(
+            f"a CPU kernel cannot read this {type(matrix).__name__} on {matrix.device}: "
+            "it needs plain, contiguous values in host memory"
+        )
+    held = matrix.untyped_storage().nbytes()
+    if held < matrix.storage_offset() * matrix.itemsize + matrix.nbytes:
+        raise RuntimeError(
+            f"a tensor of shape {list(matrix.shape)} has a storage of only {held} bytes. Its "
+            "memory has been freed, as FSDP frees that of a gathered weight"
+        )
+    return matrix.data_ptr()
+
+
 def run_empty_kernel() -> None:
     """Compile and call a function that does nothing. This raises if LLVM does not work here."""
-    with _compiling:
+    with NO_FORK:
         address, _ = machine.load("define void @entry(ptr %words) { ret void }", *target())
-    _Entry(address)(None)
-
-
-@cache
-def _openmp() -> Any:
-    """The function behind `#pragma omp parallel` in torch's OpenMP runtime, if it has one.
-
-    Threads of our own would compete for the cores with torch's, which spin while they are idle.
-    """
-    team = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
-    if team is not None:
-        team.argtypes = _Entry, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint
-        team.restype = None
-    return team
+    Entry(address)(None)
