@@ -1,6 +1,7 @@
 """Gives each check its cases: every backend and recipe, on each of the check's own rows.
 
-`@pytest.mark.rows.with_args(f)` takes f(recipe, world, full), which yields (label, row).
+`@pytest.mark.rows.with_args(f)` takes f(recipe, world, full), which yields (label, row). The
+functions that derive shapes from the world size are in rows.py.
 """
 
 from dataclasses import replace

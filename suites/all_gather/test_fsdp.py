@@ -1,20 +1,20 @@
 """Under FSDP2, a weight gathered as codes gives the same bits as one gathered in high precision."""
 
-from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from shards import rows_of, spans, summed, unequal
+from rows import fsdp_layers
+from shards import skip_without_peers, spans, summed_over_ranks, unequal
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from wire import check_bytes, copies
 
 from bitproof import oracle
 from bitproof.backends.protocol import SupportsConvert, SupportsShard
-from bitproof.harness.ranks.meshes import is_grid, line, two_rows
+from bitproof.harness.ranks.meshes import line, two_rows
 from bitproof.judge.arrays import DTYPES, to_numpy, torch_dtype
 from bitproof.judge.check import Mismatch
 from bitproof.oracle import bounds
@@ -22,34 +22,6 @@ from bitproof.oracle.bounds import Estimate
 from bitproof.parallel.traffic import Traffic
 
 BATCH, HIDDEN = 32, 160
-
-
-@dataclass(frozen=True)
-class Setup:
-    out: int
-    dtype: str = "fp32"  # of the gather and the activations; shards are float32
-    bias: bool = True
-    hsdp: bool = False
-    recompute: bool = False
-    reshard_after_forward: bool = True
-    offload: bool = False
-
-
-def setups(recipe, world, full):
-    even = 128 * world
-    yield "whole_blocks", Setup(even)
-    yield "cut_blocks", Setup(48 * world)
-    yield "bf16", Setup(even, dtype="bf16")
-    if world % 2 or full or world > 4:
-        yield "uneven", Setup(22 * world - min(world - 1, 2))
-        yield "empty_shard", Setup(world - 1)
-    if world == 2 or full or world > 4:
-        yield "no_bias", Setup(even, bias=False)
-        yield "no_reshard", Setup(even, reshard_after_forward=False)
-        yield "recompute", Setup(even, recompute=True)
-        yield "offload", Setup(even, offload=True)
-    if is_grid(world):
-        yield "hsdp", Setup(even, hsdp=True)
 
 
 def prepare(backend, recipe, model, quantized_gather, layers=(), **options):
@@ -99,21 +71,20 @@ def train(backend, recipe, setup, mesh, w, steps, quantized_gather):
     return results, traffic.transfers
 
 
-def first_step(backend, recipe, mesh, w, batches):
+def first_step(backend, recipe, mesh, w, x, dy):
     """The oracle's y and dgrad of this rank's batch, and its shard of the mean wgrad."""
     error = partial(bounds.summation_error, accumulator_bits=backend.least_bits(recipe))
-    steps = [
-        bounds.layer_step(oracle.Linear(recipe).operands(x, w.astype(x.dtype), dy), None, dy, error)
-        for x, dy in batches
-    ]
-    total = summed([step["wgrad"] for step in steps], np.float32)
-    mean = Estimate(total.value / len(steps), total.slack / len(steps)).rounded(np.float32)
-    own = spans(len(w), mesh.size(-1))[mesh.get_coordinate()[-1]]
-    return steps[dist.get_rank()] | {"wgrad": rows_of(mean, own)}
+    operands = oracle.Linear(recipe).operands(x, w.astype(x.dtype), dy)
+    step = bounds.layer_step(operands, None, dy, error)
+    world = mesh.size()
+    replicas = world // mesh.size(-1)
+    total = summed_over_ranks(step["wgrad"], spans(len(w), mesh.size(-1)) * replicas, np.float32)
+    return step | {"wgrad": Estimate(total.value / world, total.slack / world).rounded(np.float32)}
 
 
-@pytest.mark.rows.with_args(setups)
+@pytest.mark.rows.with_args(fsdp_layers)
 def test_fsdp(check, backend, recipe, row, rng):
+    skip_without_peers(row)
     device = backend.device.type
     dtype = DTYPES[row.dtype]
     world = dist.get_world_size()
@@ -129,11 +100,12 @@ def test_fsdp(check, backend, recipe, row, rng):
     own = [step[dist.get_rank()] for step in batches]
     low, transfers = train(backend, recipe, row, mesh, w, own, quantized_gather=True)
     high, _ = train(backend, recipe, row, mesh, w, own, quantized_gather=False)
+    expected = first_step(backend, recipe, mesh, w, *own[0])
 
     for i, step in enumerate(high):
         for name, want in step.items():
             check.same_bits(f"step {i}: {name} against a {row.dtype} gather", low[i][name], want)
-    for name, want in first_step(backend, recipe, mesh, w, batches[0]).items():
+    for name, want in expected.items():
         check.within(f"{name} against the oracle", low[0][name], want)
     bias = row.bias * (row.out + world) * dtype.itemsize
     check_bytes(

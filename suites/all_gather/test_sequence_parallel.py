@@ -1,10 +1,10 @@
 """Column- and row-parallel layers give the same bits with a low-precision gather as with BF16."""
 
 from functools import partial
-from itertools import product
 
 import pytest
-from shards import level, rows_of, spans, summed, unequal
+from rows import parallel_layers
+from shards import level, skip_without_peers, spans, summed_over_ranks, unequal
 from torch import nn
 from wire import Float8AsBytes, check_bytes, copies
 
@@ -13,18 +13,6 @@ from bitproof.backends.protocol import SupportsParallelLinear
 from bitproof.harness.ranks.meshes import line
 from bitproof.judge.arrays import to_numpy
 from bitproof.oracle import BF16, bounds
-
-# batch, hidden, out
-NVFP4_SIZES = [(64, 128, 128), (128, 128, 128), (128, 256, 256)]
-LARGE_SIZES = [(512, 1024, 768), (512, 256, 1024), (2048, 2048, 2048)]
-
-
-def shapes(recipe, world, full):
-    sizes = [(128 * world, 32 * world, 48 * world), (32 * world - 1, 32 * world + 1, 130)]
-    if world & (world - 1) == 0:
-        sizes += NVFP4_SIZES * (recipe.name == "nvfp4") + LARGE_SIZES * full
-    for style, size in product(("column", "row"), dict.fromkeys(sizes)):
-        yield f"{style}-{'x'.join(map(str, size))}", (style, size)
 
 
 def pieces(style, x, w, dy, world):
@@ -57,37 +45,31 @@ def run(backend, recipe, mesh, style, w, steps, quantized_gather):
 
 
 def expected(backend, recipe, mesh, style, w, steps):
-    """The oracle's products of each rank's pieces, summed where the ranks sum them."""
+    """The oracle's products of this rank's pieces, summed where the ranks sum them."""
     error = partial(bounds.summation_error, accumulator_bits=backend.least_bits(recipe))
     rank, world = mesh.get_local_rank(), mesh.size()
-    references = [oracle.Linear(recipe) for _ in range(world)]
+    name = "dgrad" if style == "column" else "y"  # the one result that ranks sum
+    reference = oracle.Linear(recipe)
+    results = []
     for x, dy in steps:
-        name = "dgrad" if style == "column" else "y"  # the one result that ranks sum
-        terms = []
-        for r, (reference, piece) in enumerate(
-            zip(references, pieces(style, x, w, dy, world), strict=True)
-        ):
-            operands = reference.operands(*piece)
-            step = bounds.layer_step(
-                operands if r == rank else {name: operands[name]}, None, dy, error
-            )
-            terms.append(step[name])
-            if r == rank:
-                own = step
-        yield own | {name: rows_of(summed(terms, BF16), spans(len(x), world)[rank])}
+        operands = reference.operands(*pieces(style, x, w, dy, world)[rank])
+        step = bounds.layer_step(operands, None, dy, error)
+        results.append(step | {name: summed_over_ranks(step[name], spans(len(x), world), BF16)})
+    return results
 
 
-@pytest.mark.rows.with_args(shapes)
+@pytest.mark.rows.with_args(parallel_layers)
 def test_sequence_parallel(check, backend, recipe, row, rng):
-    style, (batch, hidden, out) = row
+    skip_without_peers(row)
+    style = row.style
     mesh = line(backend.device.type, "tp")
     world = mesh.size()
-    w = level(rng, (out, hidden), 0.25)
+    w = level(rng, (row.out, row.hidden), 0.25)
     steps = []
-    for rising in (True, False)[: 1 if row[1] in LARGE_SIZES else 2]:
+    for rising in (True, False)[: row.steps]:
         gathered = partial(unequal, rng, world=world, rising=rising)
         draw_x, draw_dy = (gathered, partial(level, rng))[:: 1 if style == "column" else -1]
-        steps.append((draw_x((batch, hidden)), draw_dy((batch, out))))
+        steps.append((draw_x((row.batch, row.hidden)), draw_dy((row.batch, row.out))))
     low, transfers = run(backend, recipe, mesh, style, w, steps, quantized_gather=True)
     high, _ = run(backend, recipe, mesh, style, w, steps, quantized_gather=False)
 
@@ -96,7 +78,7 @@ def test_sequence_parallel(check, backend, recipe, row, rng):
             check.same_bits(f"step {i}: {name} against a BF16 gather", low[i][name], high[i][name])
             check.within(f"step {i}: {name} against the oracle", low[i][name], want[name])
     if style == "column":  # for fprop, and again for wgrad
-        check_bytes(check, transfers, recipe.input, (batch, hidden), world, 2)
+        check_bytes(check, transfers, recipe.input, (row.batch, row.hidden), world, 2)
     else:
         dy_spec = recipe.grad_output
-        check_bytes(check, transfers, dy_spec, (batch, out), world, copies(dy_spec))
+        check_bytes(check, transfers, dy_spec, (row.batch, row.out), world, copies(dy_spec))

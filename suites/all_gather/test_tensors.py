@@ -5,12 +5,13 @@ from itertools import product
 import numpy as np
 import pytest
 import torch.distributed as dist
-from shards import spans, unequal
+from rows import gathers, mesh_dims
+from shards import skip_without_peers, spans, unequal
 
 from bitproof import oracle
 from bitproof.backends import Unsupported
 from bitproof.backends.protocol import SupportsAllGather
-from bitproof.harness.ranks.meshes import is_grid, line, two_rows
+from bitproof.harness.ranks.meshes import line, two_rows
 from bitproof.judge.backend import from_backend
 from bitproof.judge.quantizer import check_quantized
 
@@ -40,25 +41,12 @@ def draw(rng, rows, world, rising=True):
     return (np.round(x * 8) / 8).astype(oracle.BF16)
 
 
-def splits(recipe, world, full):
-    rows = {
-        "whole_blocks": 128 * world,
-        "cut_blocks": 48 * world,
-        "short_last": 32 * world - 1,
-        "ragged": 22 * world - 1,
-        "empty_last": world - 1,
-    }
-    for (name, count), role in product(rows.items(), ("input", "weight")):
-        if role == "input" or recipe.weight != recipe.input:
-            yield f"{role}-{name}", (role, count)
-
-
-@pytest.mark.rows.with_args(splits)
+@pytest.mark.rows.with_args(gathers)
 def test_gather(check, backend, recipe, row, rng):
-    role, rows = row
+    skip_without_peers(row)
     mesh = line(backend.device.type)
-    specs = [recipe.weight] if role == "weight" else [recipe.input, recipe.grad_output]
-    tensors = [draw(rng, rows, mesh.size(), rising) for rising in (True, False)]
+    specs = [recipe.weight] if row.role == "weight" else [recipe.input, recipe.grad_output]
+    tensors = [draw(rng, row.rows, mesh.size(), rising) for rising in (True, False)]
     check_gathers(check, backend, specs, mesh, tensors)
 
 
@@ -73,14 +61,11 @@ def test_gather_special(check, backend, recipe, row, rng):
     check_gathers(check, backend, [recipe.weight], mesh, tensors)
 
 
-def mesh_dims(recipe, world, full):
-    return [(name, name) for name in ("dp", "tp") if is_grid(world)]
-
-
 @pytest.mark.rows.with_args(mesh_dims)
 def test_gather_in_subgroup(check, backend, recipe, row, rng):
     """Each group has its own magnitude, so an amax shared too widely shows too."""
     mesh = two_rows(backend.device.type, "dp", "tp")[row]
     first = min(dist.get_process_group_ranks(mesh.get_group()))
-    x = (draw(rng, 128 * mesh.size(), mesh.size()) * 2.0**first).astype(oracle.BF16)
+    magnitude = 2.0 ** min(first, 64)  # any larger, and a value could overflow
+    x = (draw(rng, 128 * mesh.size(), mesh.size()) * magnitude).astype(oracle.BF16)
     check_gathers(check, backend, recipe.specs, mesh, [x])

@@ -49,5 +49,7 @@ def check_bytes(check, transfers, spec, shape, world, count, besides=0):
     why = f"The gather was not low precision: {check.notes['collectives']}"
     check.at_most("bytes gathered", total, count * (codes + scales) + besides, why)
     check.at_most("bytes gathered in wide dtypes", wide, count * scales + besides, why)
-    if total < math.prod(shape) * spec.format.bits // 8:
+    if world == 1:
+        check.notes["gather"] = "one rank need send nothing, so this shows no low-precision traffic"
+    elif total < math.prod(shape) * spec.format.bits // 8:
         raise Mismatch(f"only {total} bytes were gathered, fewer than the codes of {list(shape)}")

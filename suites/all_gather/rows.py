@@ -1,0 +1,105 @@
+"""The rows of each check: its shapes, derived from the world size.
+
+Each function takes (recipe, world, full) and yields (label, row). The label is a part of the case's
+id, and the id seeds the case's inputs.
+"""
+
+from dataclasses import dataclass
+from itertools import count, product
+
+from shards import spans
+
+from bitproof.harness.ranks.meshes import is_grid
+
+# batch, hidden, out
+NVFP4_SIZES = [(64, 128, 128), (128, 128, 128), (128, 256, 256)]
+LARGE_SIZES = [(512, 1024, 768), (512, 256, 1024), (2048, 2048, 2048)]
+NVFP4_BLOCK = 16  # a shard of the columnwise copy must hold whole blocks
+
+
+@dataclass(frozen=True)
+class Gather:
+    role: str  # "weight", or "input", which stands for grad_output too
+    rows: int  # of the whole tensor
+    needs_peers: bool = False  # one rank alone has nothing of this row to show
+
+
+def gathers(recipe, world, full):
+    totals = {
+        "whole_blocks": 128 * world,
+        "cut_blocks": 48 * world,
+        "short_last": 32 * world - 1,
+        "ragged": 22 * world - 1,
+        "empty_last": world - 1,
+    }
+    for (name, rows), role in product(totals.items(), ("input", "weight")):
+        if role == "input" or recipe.weight != recipe.input:
+            yield f"{role}-{name}", Gather(role, rows, needs_peers=name == "empty_last")
+
+
+def mesh_dims(recipe, world, full):
+    return [(name, name) for name in ("dp", "tp") if is_grid(world)]
+
+
+@dataclass(frozen=True)
+class ParallelLayer:
+    style: str  # "column" or "row"
+    batch: int
+    hidden: int
+    out: int
+    steps: int = 2
+    needs_peers: bool = False
+
+
+def parallel_layers(recipe, world, full):
+    even = 128 * world, 32 * world, 48 * world
+    uneven = 32 * world - 1, *(_with_no_empty_shard(n, world) for n in (32 * world + 1, 130))
+    options = {even: {}, uneven: {"needs_peers": True}}
+    if world & (world - 1) == 0:
+        for size in NVFP4_SIZES * (recipe.name == "nvfp4"):
+            options.setdefault(_in_whole_blocks(size, world), {})
+        for size in LARGE_SIZES * full:
+            options.setdefault(_in_whole_blocks(size, world), {"steps": 1})
+    for style, size in product(("column", "row"), options):
+        yield f"{style}-{'x'.join(map(str, size))}", ParallelLayer(style, *size, **options[size])
+
+
+def _with_no_empty_shard(least, world):
+    """The smallest size from `least` up of which the last rank gets a part."""
+    return next(size for size in count(least) if spans(size, world)[-1].start < size)
+
+
+def _in_whole_blocks(size, world):
+    """Each dimension, rounded up until every rank's part of it is whole NVFP4 blocks."""
+    return tuple(length + -length % (NVFP4_BLOCK * world) for length in size)
+
+
+@dataclass(frozen=True)
+class FsdpLayer:
+    out: int
+    dtype: str = "fp32"  # of the gather and the activations; shards are float32
+    bias: bool = True
+    hsdp: bool = False
+    recompute: bool = False
+    reshard_after_forward: bool = True
+    offload: bool = False
+    needs_peers: bool = False
+
+
+def fsdp_layers(recipe, world, full):
+    """A default run has 2, 3 and 4 ranks, and so at quick level those three share some rows."""
+    even = 128 * world
+    every_row = full or world not in (2, 3, 4)
+    yield "whole_blocks", FsdpLayer(even)
+    yield "cut_blocks", FsdpLayer(48 * world)
+    yield "bf16", FsdpLayer(even, dtype="bf16")
+    if every_row or world == 3:
+        yield "uneven", FsdpLayer(22 * world - min(world - 1, 2), needs_peers=True)
+        yield "empty_shard", FsdpLayer(world - 1, needs_peers=True)
+    if every_row or world == 2:
+        yield "no_bias", FsdpLayer(even, bias=False)
+        yield "no_reshard", FsdpLayer(even, reshard_after_forward=False)
+        yield "recompute", FsdpLayer(even, recompute=True)
+        yield "offload", FsdpLayer(even, offload=True)
+    if is_grid(world):
+        yield "hsdp", FsdpLayer(even, hsdp=True)
