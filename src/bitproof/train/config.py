@@ -5,6 +5,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
+from bitproof.train.paths import expand_user
+
 
 def _whole(value: Any) -> Any:
     """Lets an integer be written with an exponent, as in `1e3`."""
@@ -27,7 +29,7 @@ Ratio = Annotated[Amount, Field(le=1)]
 Beta = Annotated[Amount, Field(lt=1)]
 Auto = Annotated[bool, _spellings(auto=True)]
 Names = Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
-Location = Annotated[Path, AfterValidator(lambda path: path.expanduser())]
+Location = Annotated[Path, AfterValidator(expand_user)]
 Upper = BeforeValidator(lambda v: v.upper() if isinstance(v, str) else v)
 Strategy = Annotated[Literal["no", "epoch", "steps"], _spellings(false="no", off="no")]
 

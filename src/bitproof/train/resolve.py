@@ -13,6 +13,7 @@ from bitproof.recipes import RECIPES
 from bitproof.train import keys, sources, templates
 from bitproof.train.config import Config, Dataset, Fsdp, Recompute, Section, SpecialTokens
 from bitproof.train.document import read_document
+from bitproof.train.paths import expand_user
 
 MAX_SHOWN = 100
 _SECTIONS: dict[str, type[Section]] = {
@@ -222,7 +223,7 @@ def _conflicts(config: Config) -> Iterator[str]:
 def _missing(config: Config) -> Iterator[str]:
     """Problems with the files and folders that the config names."""
     if config.base_model.startswith((".", "/", "~")):
-        config.base_model = str(Path(config.base_model).expanduser())
+        config.base_model = str(expand_user(config.base_model))
         if not Path(config.base_model, "config.json").is_file():
             yield f"base_model: {config.base_model} is not a folder with a config.json"
     if (folder := config.resume_from_checkpoint) and not folder.is_dir():

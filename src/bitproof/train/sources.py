@@ -14,6 +14,7 @@ from typing import Any
 
 from bitproof.errors import BadInput, brief
 from bitproof.train.config import Dataset
+from bitproof.train.paths import expand_user
 from bitproof.train.text import MAX_LINE, read_lines
 
 Row = tuple[str, Any]  # where the row is, and its content
@@ -32,7 +33,7 @@ _JSON = json.JSONDecoder(parse_int=str, parse_float=str)  # keeps numbers as the
 
 def local_files(data: Dataset) -> list[Path] | None:
     """The data set's files, or None if `datasets` has to find them."""
-    path = Path(data.path).expanduser()
+    path = expand_user(data.path)
     if path.is_file():
         return [path]
     if data.data_files and (path.is_dir() or data.path in _KINDS.values()):
@@ -81,7 +82,7 @@ def _load_with_datasets(name: str, data: Dataset) -> Iterator[Row]:
 
     datasets.disable_progress_bars()
     datasets.logging.set_verbosity(datasets.logging.CRITICAL)
-    folder = Path(data.path).expanduser()
+    folder = expand_user(data.path)
     try:
         if (folder / "state.json").is_file() or (folder / "dataset_dict.json").is_file():
             saved = datasets.load_from_disk(str(folder))
