@@ -118,6 +118,8 @@ def test_a_checkpoint_of_version_1_resumes(tmp_path, monkeypatch):
         before.steps[2].loss, rel=2**-11
     )  # CPUs differ a little
     assert after.steps[2].tokens == before.steps[2].tokens
+    saved = read_state(tmp_path / "out/checkpoint-3")
+    assert (saved.format_version, saved.first_format_version) == (2, 1)
 
 
 @pytest.mark.xla

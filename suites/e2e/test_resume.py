@@ -12,7 +12,8 @@ from runs import check_gap
 
 from bitproof.judge.check import Mismatch
 from bitproof.recipes import DelayedScaling
-from bitproof.train.state import STATE
+from bitproof.train.output import STAGING
+from bitproof.train.state import STATE, checkpoints
 
 
 def send(process, number):
@@ -31,10 +32,9 @@ def killed_while_saving(process, folder, after):
 
     def half_way():
         with suppress(OSError):  # the trainer may rename a folder while it is being listed
-            folders = [f for f in folder.iterdir() if f.is_dir() and f.name != "runs"]
-            whole = [f for f in folders if (f / STATE).exists()]
-            steps = [int(f.name[11:]) for f in whole if f.name.startswith("checkpoint-")]
-            begun = any(any(f.iterdir()) for f in folders if f not in whole)
+            steps = [int(f.name.removeprefix("checkpoint-")) for f in checkpoints(folder)]
+            staged = [f for f in folder.glob(f"{STAGING}*") if not (f / STATE).exists()]
+            begun = any(any(f.iterdir()) for f in staged)
             return begun and max(steps, default=0) >= after
         return False
 

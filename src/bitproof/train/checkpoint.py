@@ -1,32 +1,29 @@
 """Writes checkpoints and the final model. A folder gets its name only once it is complete."""
 
-import os
-import shutil
+import math
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from bitproof.errors import BadInput, CannotRun, brief
-from bitproof.train.config import Config
+from bitproof.errors import CannotRun
+from bitproof.train.disk import writing
 from bitproof.train.engine import Engine
-from bitproof.train.state import STATE, State, checkpoints, read_state
+from bitproof.train.output import Output
+from bitproof.train.state import SHARDS, State, Summary
 from bitproof.train.xla import XlaEngine
-
-PARTIAL = ".partial"  # the folder that is being written
-SHARDS = "shards"
 
 
 class Saver:
     def __init__(
-        self, config: Config, engine: Engine | XlaEngine, model: Any, tokenizer: Any
+        self, output: Output, engine: Engine | XlaEngine, model: Any, tokenizer: Any
     ) -> None:
         """Takes the model before it is converted, to learn which tensors transformers knows."""
-        self.config = config
+        self.output = output
         self.engine = engine
         self.model = model
         self.tokenizer = tokenizer
@@ -40,23 +37,18 @@ class Saver:
         }
 
     def save(self, state: State, optimizer: torch.optim.Optimizer) -> None:
-        config = self.config
+        config = self.output.config
         whole = config.save_only_model or config.fsdp.state_dict_type == "FULL_STATE_DICT"
         state.weights = "whole" if whole else "sharded"
         state.resumable = not config.save_only_model
-        state.saved_at = time.time()
+        # Auto-resume goes by this time, and a run may move to a machine whose clock is behind.
+        state.saved_at = max(time.time(), math.nextafter(state.saved_at, math.inf))
         with self._staged() as folder:
             if whole:
                 self._write_model(folder)
             if state.resumable:
                 self.engine.save(self._shards(state, optimizer), folder / SHARDS)
-            if self.engine.rank == 0:
-                (folder / STATE).write_text(state.model_dump_json(indent=1))
-                _flush(folder)
-                target = config.output_dir / f"checkpoint-{state.global_step}"
-                self._discard(target)
-                folder.rename(target)
-                self._prune(state.run)
+        self.engine.lead(self.output.add_checkpoint)
 
     def restore(self, folder: Path, state: State, optimizer: torch.optim.Optimizer) -> None:
         """Loads the shards. If the checkpoint has a whole model, `load_model` has read that."""
@@ -64,16 +56,13 @@ class Saver:
         self.engine.load(shards, folder / SHARDS)
         self.sharded.load_state_dict(shards["model"], strict=False)
 
-    def export(self) -> None:
+    def export(self, summarize: Callable[[], Summary]) -> Summary:
+        """Saves the final model. Gathering it counts towards the summary's peak memory."""
         with self._staged() as folder:
             self._write_model(folder)
-            if self.engine.rank == 0:
-                _flush(folder)
-                old = set(self.config.output_dir.glob("model*.safetensors*"))
-                new = {file.replace(folder.parent / file.name) for file in list(folder.iterdir())}
-                for file in old - new:  # from_pretrained might prefer an earlier run's
-                    file.unlink()
-                folder.rmdir()
+        summary = summarize()
+        self.engine.lead(lambda: self.output.add_model(summary))
+        return summary
 
     def _shards(self, state: State, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
         """The live tensors to save or restore. Hyperparameters always come from the config."""
@@ -86,8 +75,11 @@ class Saver:
 
     def _write_model(self, folder: Path) -> None:
         weights = self.engine.whole_weights(self.sharded)
-        if self.engine.rank == 0:
-            stock = {name: weights[first] for name, first in self.stock.items()}
+        self.engine.lead(lambda: self._save_pretrained(weights, folder))
+
+    def _save_pretrained(self, weights: dict[str, Tensor], folder: Path) -> None:
+        stock = {name: weights[first] for name, first in self.stock.items()}
+        with writing(self.output.folder):
             self.model.save_pretrained(folder, state_dict=stock)
             self.model.config.architectures = [self.architecture]  # FSDP2 renames the class
             self.model.config.save_pretrained(folder)
@@ -95,39 +87,11 @@ class Saver:
 
     @contextmanager
     def _staged(self) -> Iterator[Path]:
-        folder = self.config.output_dir / PARTIAL
+        """A failed write reaches every rank, and gives back the space that it took."""
+        self.engine.lead(self.output.stage)
         try:
-            if self.engine.rank == 0:
-                shutil.rmtree(folder, ignore_errors=True)  # a killed run may have left one
-                folder.mkdir()
-            self.engine.sum([])
-            yield folder
-        except OSError as error:
-            raise CannotRun(f"cannot save in {folder.parent}: {brief(error)}") from None
-        self.engine.sum([])
-
-    def _prune(self, run: str) -> None:
-        """Deletes this run's oldest checkpoints beyond `save_total_limit`, and no other run's."""
-        own = {}
-        for folder in checkpoints(self.config.output_dir):
-            with suppress(BadInput):
-                if (state := read_state(folder)).run == run:
-                    own[folder] = state.saved_at
-        for folder in sorted(own, key=own.__getitem__)[: -self.config.save_total_limit]:
-            self._discard(folder)
-
-    def _discard(self, folder: Path) -> None:
-        """Renames the folder before deleting it, so that no run finds half of a checkpoint."""
-        if folder.exists():
-            gone = folder.with_name(".discarded")
-            shutil.rmtree(gone, ignore_errors=True)
-            shutil.rmtree(folder.rename(gone))
-
-
-def _flush(folder: Path) -> None:
-    for path in (*folder.rglob("*"), folder):
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+            with writing(self.output.folder):
+                yield self.output.staging
+        except CannotRun as error:
+            self.engine.lead(self.output.unstage)
+            raise CannotRun(f"{error}. Its earlier checkpoints are kept") from None

@@ -21,8 +21,10 @@ from bitproof.train import flags
 from bitproof.train.backend import load_backend, recipe_of, spelling_warnings
 from bitproof.train.config import Config
 from bitproof.train.document import read_document
+from bitproof.train.lock import LOCK, lock
+from bitproof.train.paths import expand_user, real_path
 from bitproof.train.resolve import Resolver
-from bitproof.train.state import resume_point
+from bitproof.train.resume import Resume, differences, find_resume, settings_of
 
 _DEVICES = ("cpu", "cuda", "xla")
 
@@ -45,7 +47,12 @@ def _parser() -> argparse.ArgumentParser:
     add("--num-processes", "--num_processes", type=int, metavar="N", help="ranks on all machines")
     add("--main-process-port", "--main_process_port", type=int, metavar="P", help="default: any")
     add("--device", default=default_device(), help="cpu, cuda or xla (default: %(default)s)")
-    add("--capture", type=Path, metavar="FILE", help="save one block's tensors of the first step")
+    add(
+        "--capture",
+        type=expand_user,
+        metavar="FILE",
+        help="save one block's tensors of the first step",
+    )
     add("--launcher", help=argparse.SUPPRESS)  # axolotl's flag; torchrun is always used
     clusters.add_arguments(parser)
     return parser
@@ -56,9 +63,14 @@ def main(arguments: list[str]) -> int:
     files, overrides = flags.split(rest)
     if len(files) != 1:
         raise BadInput(f"expected one config file, not {' '.join(files) or 'none'}. See --help")
-    path = Path(files[0]).expanduser()
+    path = expand_user(files[0])
     resolver = Resolver()
-    config = resolver.resolve(read_document(path, resolver.notes), overrides)
+    try:
+        config = resolver.resolve(read_document(path, resolver.notes), overrides)
+        resolver.problems += _destinations(config, args.capture)
+        resume = find_resume(config, resolver)
+    except OSError as error:  # as from a name that is too long, or a folder that is closed to us
+        raise BadInput(f"cannot use {error.filename!s:.300}: {error.strerror}") from None
     args.master_port = args.master_port or args.main_process_port
     cluster = clusters.from_arguments(args)
     if not 0 <= (args.main_process_port or 0) < 2**16:
@@ -69,19 +81,35 @@ def main(arguments: list[str]) -> int:
     warnings = _check_backend(config, args.device, resolver.problems)
     if args.device == "xla":
         _adapt_to_xla(args, config, world, resolver)
+    if resume:
+        resolver.notes += differences(resume, settings_of(config, args.device))
     if os.environ.get("RANK", "0") == "0":
         for note in resolver.notes:
             print(f"note: {note}", file=sys.stderr)
         for warning in warnings:
             print(f"bitproof: warning: {warning}", file=sys.stderr)
     resolver.refuse_if_any(path)
-    resume = resume_point(config)
     if args.check:
         shown = config.model_dump(mode="json", exclude_none=True)
         print(yaml.safe_dump(shown, sort_keys=False, allow_unicode=True), end="")
     else:
         _train(args, config, cluster, world // cluster.nnodes, resume)
     return 0
+
+
+def _destinations(config: Config, capture: Path | None) -> list[str]:
+    """Problems with the places that the run will write to."""
+    problems = []
+    home = Path(*config.output_dir.parts[:1])
+    if home.name.startswith("~") and not home.exists():
+        problems.append(f"output_dir: {home} does not exist: there is no such user")
+    if capture and capture.exists() and not capture.is_file():
+        problems.append(f"--capture: {capture} is not a plain file")
+    if capture and not capture.parent.is_dir():
+        made_by_the_run = real_path(config.output_dir).is_relative_to(real_path(capture.parent))
+        if not made_by_the_run:
+            problems.append(f"--capture: the folder {capture.parent} does not exist")
+    return problems
 
 
 def _under_torchrun() -> bool:
@@ -165,9 +193,11 @@ def require_packages() -> None:
 
 
 def _train(
-    args: argparse.Namespace, config: Config, cluster: Cluster, per_node: int, resume: Path | None
+    args: argparse.Namespace, config: Config, cluster: Cluster, per_node: int, resume: Resume | None
 ) -> None:
     require_packages()
+    if cluster.nnodes == 1 and not _under_torchrun() and os.path.lexists(config.output_dir / LOCK):
+        lock(config.output_dir).release()  # rank 0 takes it again; this only refuses sooner
     if args.device == "xla":
         find_xla()  # before transformers imports torch-xla
     for name in ("torchao", "torch.utils._pytree"):  # on import, they warn of GPU libraries
@@ -175,6 +205,7 @@ def _train(
     import torch
 
     from bitproof.train import launch
+    from bitproof.train.identity import identify, require_same_base
     from bitproof.train.loop import Job
     from bitproof.train.samples import prepare
 
@@ -188,7 +219,12 @@ def _train(
         raise BadInput(f"unknown device {args.device!r}: use cpu, cuda or xla")
     launch.quiet()
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # ranks are forks of this process
-    data = prepare(config)
+    if resume:
+        base_model = require_same_base(config, resume)
+        data = prepare(config)
+    else:  # bad data is refused before a model is downloaded
+        data = prepare(config)
+        base_model = identify(config)
     try:
         config.output_dir.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=config.output_dir).close()
@@ -198,7 +234,7 @@ def _train(
         ) from None
     if os.environ.get("RANK", "0") == "0":
         print("\n".join(data.report))
-    job = Job(config, data, args.device, resume, args.capture)
+    job = Job(config, data, args.device, base_model, resume, args.capture)
     if _under_torchrun():
         launch.run_rank(job)
     elif args.device == "xla":

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -15,11 +15,14 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 from bitproof import parallel
 from bitproof.backends.protocol import SupportsShard, offers
-from bitproof.errors import BadInput, brief
+from bitproof.errors import BadInput, BitproofError, brief
 from bitproof.train import bfloat16
 from bitproof.train import model as models
 from bitproof.train.batches import MicroBatch
 from bitproof.train.config import Config
+from bitproof.train.disk import os_error
+
+T = TypeVar("T")
 
 
 def rank_device(kind: str) -> torch.device:
@@ -107,6 +110,19 @@ class Engine:
         dist.all_reduce(total)
         return total.item()
 
+    def lead(self, action: Callable[[], T]) -> T:
+        """Calls `action` on rank 0 alone. Every rank gets its result, or raises its refusal."""
+        outcome: list[Any] = [None]
+        if self.rank == 0:
+            try:
+                outcome = [action()]
+            except BitproofError as error:
+                outcome = [error]
+        dist.broadcast_object_list(outcome, 0, device=torch.device("cpu"))
+        if isinstance(outcome[0], BitproofError):
+            raise outcome[0]
+        return outcome[0]
+
     def whole_weights(self, model: nn.Module) -> dict[str, Tensor]:
         """Gathers the state dict to rank 0's host memory. Other ranks must call it, and get {}."""
         options = StateDictOptions(full_state_dict=True, cpu_offload=True)
@@ -115,21 +131,55 @@ class Engine:
     def save(self, state: dict[str, Any], folder: Path) -> None:
         """Each rank writes its own shards."""
         try:
-            dcp.save(state, checkpoint_id=folder)
+            dcp.save(state, storage_writer=_Writer(folder))
         except dcp.CheckpointException as failure:
-            raise OSError(_first(failure)) from None
+            raise os_error(_first(failure)) or OSError(brief(_first(failure))) from None
 
     def load(self, state: dict[str, Any], folder: Path) -> None:
         """Fills `state` in place, however many ranks saved it. A missing key is an error."""
+        why = self.lead(lambda: _damage(folder))
         try:
-            dcp.load(state, checkpoint_id=folder)
+            if why is None:
+                dcp.load(state, checkpoint_id=folder)
+                return
         except dcp.CheckpointException as failure:
-            raise BadInput(f"cannot resume from {folder.parent}: {_first(failure)}") from None
+            why = brief(_first(failure))
+            if key := why.partition("Missing key in checkpoint state_dict: ")[2]:
+                why = f"it lacks {key.rstrip('.')}, which this model, recipe or optimizer needs"
+        raise BadInput(f"cannot resume from {folder.parent}: {why}")
 
     def close(self) -> None:
         self.sum([])
         dist.destroy_process_group()
 
 
-def _first(failure: dcp.CheckpointException) -> str:
-    return brief(next(iter(failure.failures.values()))[0])
+class _Writer(dcp.FileSystemWriter):
+    """Raises the system's own error, since an exception loses its cause on the way to rank 0."""
+
+    def write_data(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().write_data(*args, **kwargs)
+        except RuntimeError as error:
+            raise os_error(error) or error from None
+
+
+def _damage(folder: Path) -> str | None:
+    """What is wrong with the files of the shards. torch would log tracebacks, and name no file."""
+    try:
+        parts = dcp.FileSystemReader(folder).read_metadata().storage_data.values()
+    except FileNotFoundError:
+        on_xla = any(folder.glob("*.pth"))
+        return "it was saved on XLA" if on_xla else f"its {folder.name}/.metadata is missing"
+    except Exception as error:
+        return f"its {folder.name}/.metadata is damaged: {brief(error)}"
+    ends = sorted((part.offset + part.length, part.relative_path) for part in parts)
+    for name, needed in {name: end for end, name in ends}.items():
+        if not (folder / name).is_file():
+            return f"its {folder.name}/{name} is missing"
+        if (size := (folder / name).stat().st_size) < needed:
+            return f"its {folder.name}/{name} is damaged: it has {size} bytes, and needs {needed}"
+    return None
+
+
+def _first(failure: dcp.CheckpointException) -> BaseException:
+    return next(iter(failure.failures.values()))[0]

@@ -8,6 +8,7 @@ import sys
 import tempfile
 import traceback
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -117,8 +118,11 @@ def _rank(job: Job, scratch: Path) -> None:
     except Exception as error:
         crash = f"rank {os.environ['RANK']} failed:\n{traceback.format_exc()}"
         report = (error.exit_code, str(error)) if isinstance(error, BitproofError) else (1, crash)
-        with (scratch / "errors").open("a") as errors:
-            errors.write(json.dumps(report) + "\n")
+        try:
+            with (scratch / "errors").open("a") as errors:
+                errors.write(json.dumps(report) + "\n")
+        except OSError:  # the error may be that this very disk is full
+            print(f"bitproof: {report[1]}", file=sys.stderr, flush=True)
         sys.stdout.flush()
         os._exit(1)
 
@@ -128,8 +132,8 @@ def _cause(error: ChildFailedError, scratch: Path) -> BitproofError:
     for rank, failure in error.failures.items():
         if failure.exitcode < 0 and failure.exitcode != -signal.SIGTERM:
             return Failed(f"rank {rank} died with {signal.Signals(-failure.exitcode).name}")
-    if not (scratch / "errors").exists():
-        rank, failure = error.get_first_failure()
-        return Failed(f"rank {rank} ended with code {failure.exitcode}")
-    code, message = json.loads((scratch / "errors").read_text().splitlines()[0])
-    return _ERRORS[code](message)
+    with suppress(OSError, ValueError):
+        code, message = json.loads((scratch / "errors").read_text().partition("\n")[0])
+        return _ERRORS[code](message)
+    rank, failure = error.get_first_failure()
+    return Failed(f"rank {rank} ended with code {failure.exitcode}")

@@ -1,17 +1,22 @@
 """Rank 0's output to the terminal and to TensorBoard."""
 
 import math
+import os
 import re
 import socket
 import statistics
 import time
 from collections import defaultdict
+from pathlib import Path
 
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
-from torch.utils.tensorboard import SummaryWriter
+from tensorboard.compat.proto import event_pb2
+from tensorboard.summary.writer.record_writer import RecordWriter
 
 from bitproof.train.config import Config
+from bitproof.train.disk import writing
+from bitproof.train.output import EVENTS
 from bitproof.train.state import LayerUse, State, Summary
 
 
@@ -30,10 +35,7 @@ class Log:
         )
         self.task = self.bar.add_task("training", total=total, completed=state.global_step)
         self.began = time.monotonic()
-        self.board = None
-        if shown and config.use_tensorboard:
-            name = f"{time.strftime('%b%d_%H-%M-%S')}_{socket.gethostname()}"
-            self.board = SummaryWriter(config.output_dir / "runs" / name)
+        self.board = _Board(config.output_dir) if shown and config.use_tensorboard else None
 
     def say(self, text: str) -> None:
         self.console.print(text)
@@ -77,9 +79,33 @@ class Log:
 
     def _scalars(self, group: str, **values: float) -> None:
         if self.board:
-            for name, value in values.items():
-                self.board.add_scalar(f"{group}/{name}", value, self.state.global_step)
-            self.board.flush()
+            tagged = {f"{group}/{name}": value for name, value in values.items()}
+            self.board.add(self.state.global_step, tagged)
+
+
+class _Board:
+    """A TensorBoard event file, which is created by the first value.
+
+    torch's `SummaryWriter` writes from a thread, where a full disk would print a traceback.
+    """
+
+    def __init__(self, output_dir: Path) -> None:
+        host = socket.gethostname()
+        folder = output_dir / EVENTS / f"{time.strftime('%b%d_%H-%M-%S')}_{host}"
+        self.file = folder / f"events.out.tfevents.{int(time.time())}.{host}.{os.getpid()}"
+
+    def add(self, step: int, values: dict[str, float]) -> None:
+        event = event_pb2.Event(wall_time=time.time(), step=step)
+        for tag, value in values.items():
+            event.summary.value.add(tag=tag, simple_value=value)
+        with writing(self.file.parent):
+            self.file.parent.mkdir(parents=True, exist_ok=True)
+            with self.file.open("ab") as stream:
+                records = RecordWriter(stream)
+                if stream.tell() == 0:
+                    header = event_pb2.Event(wall_time=time.time(), file_version="brain.Event:2")
+                    records.write(header.SerializeToString())
+                records.write(event.SerializeToString())
 
 
 def _perplexity(loss: float) -> float:

@@ -1,6 +1,7 @@
 """The training loop of one rank."""
 
 import math
+import os
 import resource
 import time
 import uuid
@@ -18,17 +19,22 @@ from torch import Tensor
 from bitproof.devices import manual_seed
 from bitproof.errors import BadInput, Failed
 from bitproof.parallel.grad_norm import to_local_if_dtensor
+from bitproof.train import earlier
 from bitproof.train import model as models
 from bitproof.train.batches import IGNORED, Batches, MicroBatch, Position, Row
 from bitproof.train.checkpoint import Saver
 from bitproof.train.config import Config
+from bitproof.train.disk import writing
 from bitproof.train.engine import Engine
+from bitproof.train.lock import lock
 from bitproof.train.log import Log
 from bitproof.train.optimizer import make_optimizer
+from bitproof.train.output import Output
 from bitproof.train.precision import Precision
+from bitproof.train.resume import Resume, settings_of
 from bitproof.train.samples import Data
 from bitproof.train.schedule import Schedule
-from bitproof.train.state import SUMMARY, State, Step, Summary, read_state
+from bitproof.train.state import STATE_VERSION, Identity, Observed, State, Step, Summary
 from bitproof.train.xla import XlaEngine
 
 
@@ -37,7 +43,8 @@ class Job:
     config: Config
     data: Data
     device: str
-    resume: Path | None
+    base_model: Identity | None
+    resume: Resume | None
     capture: Path | None
 
 
@@ -46,6 +53,7 @@ class Trainer:
         self.job = job
         self.engine = engine
         config = self.config = job.config
+        engine.lead(self._lock_output)
         data = job.data
         pad = data.tokenizer.pad_token_id
         self.batches = Batches(data.train, config, pad, engine.world, training=True)
@@ -55,40 +63,71 @@ class Trainer:
         seen = state.epoch * per_epoch + state.row // self.batches.per_step
         self.schedule = Schedule(config, per_epoch, ahead=state.global_step - seen)
         self.log = Log(config, state, self.schedule.total, shown=engine.rank == 0)
+        self.output = Output(config, state, self.log.say)
 
         empty = config.fsdp.cpu_ram_efficient_loading and engine.rank > 0
-        weights = job.resume if state.weights == "whole" else None
+        weights = job.resume.folder if job.resume and state.weights == "whole" else None
         model = models.load_model(config, data.tokenizer, weights, empty=empty)
         if engine.rank == 0 and (config.sample_packing or config.eval_sample_packing):
             models.check_isolation(model)
-        self.saver = Saver(config, engine, model, data.tokenizer)
+        self.saver = Saver(self.output, engine, model, data.tokenizer)
         self.precision = Precision(config, backend, model)
         self.model = engine.prepare(model, self.precision.convert).train()
         self.saver.sharded = self.model
         self.optimizer = make_optimizer(self.model, config)
         self.watcher = self.precision.watcher(capture=bool(job.capture))
         if job.resume:
-            self.saver.restore(job.resume, state, self.optimizer)
+            self.saver.restore(job.resume.folder, state, self.optimizer)
+
+    def _lock_output(self) -> None:
+        """Rank 0 holds the lock, since it is the writer, and may outlive its launcher."""
+        self.lock = lock(self.config.output_dir)
 
     def _initial_state(self) -> State:
-        digest = f"{self.job.data.train.digest()}-{len(self.batches.rows)}-{self.config.seed}"
-        if not self.job.resume:
-            return State(run=uuid.uuid4().hex, data=digest)
-        if (state := read_state(self.job.resume)).data != digest:
+        job = self.job
+        digest = f"{job.data.train.digest()}-{len(self.batches.rows)}-{self.config.seed}"
+        if job.resume is None:
+            run = self.engine.lead(lambda: uuid.uuid4().hex)
+            state = State(run=run, data=digest, first_format_version=STATE_VERSION)
+        elif job.resume.state.data == digest:
+            state = job.resume.state.model_copy(deep=True)  # XLA's ranks may be threads
+        else:
             raise BadInput(
-                f"cannot resume from {self.job.resume}: it had other data, packing or seed. "
+                f"cannot resume from {job.resume.folder}: it had other data, packing or seed. "
                 "To go on with these, give a whole checkpoint as base_model"
             )
+        state.format_version = STATE_VERSION
+        state.base_model = job.base_model
+        state.settings = settings_of(self.config, job.device)
         return state
 
     def run(self) -> None:
+        engine = self.engine
+        output = self.output
+        start = self.state.global_step
+        remaining = max(self.schedule.total - start, 0)
+        self._announce()
+        if not remaining and engine.lead(output.holds_result):
+            self.log.say(f"no step is left, and {output.folder} already has the model and summary")
+        else:
+            engine.sum([])  # every rank has read the base model, which may now be set aside
+            resumed = self.job.resume.folder if self.job.resume else None
+            engine.lead(lambda: output.make_room(resumed))
+            self._train(remaining)
+            self._require_finite_weights()
+            summary = self.saver.export(lambda: self._summary(start))
+            self.log.precision(summary.layers, f"{summary.backend}, {summary.arithmetic}")
+            self.log.finish(summary)
+            self.log.say(f"saved in {output.folder}")
+        if engine.rank == 0:
+            self.lock.release()
+
+    def _train(self, remaining: int) -> None:
         state = self.state
         schedule = self.schedule
         log = self.log
         start = state.global_step
-        self._announce()
         self.evaluate()
-        remaining = max(schedule.total - start, 0)
         with log.bar:
             for rows, after in islice(
                 self.batches.steps(Position(state.epoch, state.row)), remaining
@@ -103,10 +142,8 @@ class Trainer:
                 self.evaluate()
                 if schedule.saves(state.global_step):
                     self._require_finite_weights()
+                    state.observed = self._observe()
                     self.saver.save(state, self.optimizer)
-        self._require_finite_weights()
-        self.saver.export()
-        self._summarize(start)
 
     def step(self, rows: list[Row], *, first: bool) -> Step:
         """One optimizer step. The `first` step of a process also counts quantized GEMMs."""
@@ -188,14 +225,18 @@ class Trainer:
 
     def _save_capture(self) -> None:
         """Writes the file of `--capture`: the watched tensors, and their layers' parameters."""
-        if not self.job.capture:
-            return
-        weights = self.engine.whole_weights(self.model)
-        if self.engine.rank == 0:
-            layers = self.watcher.captured
-            parameters = {k: v for k, v in weights.items() if k.rpartition(".")[0] in layers}
-            tensors = self.watcher.tensors | parameters
-            save_file({k: v.contiguous() for k, v in tensors.items()}, self.job.capture)
+        if file := self.job.capture:
+            weights = self.engine.whole_weights(self.model)
+            self.engine.lead(lambda: self._write_capture(weights, file))
+
+    def _write_capture(self, weights: dict[str, Tensor], file: Path) -> None:
+        layers = self.watcher.captured
+        parameters = {k: v for k, v in weights.items() if k.rpartition(".")[0] in layers}
+        tensors = self.watcher.tensors | parameters
+        with writing(file):
+            if os.path.lexists(file):
+                self.log.say(f"the earlier {file} is kept as {earlier.set_file_aside(file)}")
+            save_file({k: v.contiguous() for k, v in tensors.items()}, file)
 
     def _watch_loss(self) -> None:
         limit = self.config.loss_watchdog_threshold
@@ -220,27 +261,35 @@ class Trainer:
             + (f", less {batches.left_out} that fill no step" if batches.left_out else "")
         )
         if self.job.resume:
-            self.log.say(f"resuming from {self.job.resume}")
+            self.log.say(f"resuming from {self.job.resume.folder}")
 
-    def _summarize(self, start: int) -> None:
+    def _observe(self) -> Observed:
         device = self.engine.device
-        trained = self.state.global_step > start
         host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        summary = Summary(
+        return Observed(
             ranks=self.engine.world,
             backend=self.config.backend,
             arithmetic=self.precision.arithmetic(device),
-            layers=self.precision.uses(self.watcher) if trained else {},
+            layers=self.precision.uses(self.watcher),
             gathered_bytes=self.watcher.gathered,
             compiled_graphs=torch._dynamo.utils.counters["stats"]["unique_graphs"],
             peak_memory=torch.cuda.max_memory_allocated() if device.type == "cuda" else host,
+        )
+
+    def _summary(self, start: int) -> Summary:
+        """A process that took no step saw no layer run, so it repeats what the run recorded."""
+        state = self.state
+        observed = self._observe()
+        if state.global_step == start:
+            written = self.output.own_summary()
+            if written and len(written.steps) == start:
+                observed = written
+            else:
+                observed = state.observed or written or observed.model_copy(update={"layers": {}})
+        return Summary(
+            **observed.model_dump(include=set(Observed.model_fields)),
             dropped_rows=self.job.data.dropped,
             resumed_from=start,
-            steps=self.state.steps,
-            eval_loss=self.state.eval_loss,
+            steps=state.steps,
+            eval_loss=state.eval_loss,
         )
-        self.log.precision(summary.layers, f"{summary.backend}, {summary.arithmetic}")
-        self.log.finish(summary)
-        if self.engine.rank == 0:
-            (self.config.output_dir / SUMMARY).write_text(summary.model_dump_json(indent=1))
-        self.log.say(f"saved in {self.config.output_dir}")

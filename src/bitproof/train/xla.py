@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,9 @@ from bitproof.parallel.xla_fsdp import XLAFSDPStrategy
 from bitproof.train import model as models
 from bitproof.train.batches import MicroBatch
 from bitproof.train.config import Config
+from bitproof.train.disk import writing
+
+T = TypeVar("T")
 
 
 class XlaEngine:
@@ -73,6 +76,11 @@ class XlaEngine:
     def sum(self, values: Iterable[float]) -> float:
         return sum(xla_launch.exchange(float(sum(values))))
 
+    def lead(self, action: Callable[[], T]) -> T:
+        """Calls `action` on rank 0 alone. Every rank gets its result, or raises its error."""
+        own: Any = xla_launch.together(action if self.rank == 0 else lambda: None)
+        return xla_launch.exchange(own)[0]
+
     def whole_weights(self, model: Any) -> dict[str, Tensor]:
         shards = xla_launch.exchange(xla_state.to_host(dict(model.state_dict())))
         return xla_checkpoint.merge(shards, xla_checkpoint.shard_metadata(model, "model"))
@@ -80,7 +88,12 @@ class XlaEngine:
     def save(self, state: dict[str, Any], folder: Path) -> None:
         own = xla_state.to_host(state)
         file = xla_checkpoint.shard_file(folder, self.rank, self.world)
-        xla_launch.together(lambda: xla_checkpoint.write(own, file))
+
+        def write() -> None:
+            with writing(self.config.output_dir):
+                xla_checkpoint.write(own, file)
+
+        xla_launch.together(write)
 
     def load(self, state: dict[str, Any], folder: Path) -> None:
         if not (file := xla_checkpoint.shard_file(folder, self.rank, self.world)).is_file():
