@@ -41,8 +41,9 @@ def local_norm(tensors: Iterable[Tensor], p: float) -> float:
     for tensor in tensors:
         warn_if_flushing(tensor)
         dense = (tensor.coalesce().values() if tensor.is_sparse else tensor).detach()
-        # Flatten in memory order, so that a transposed gradient is not copied.
-        flat = dense.permute(sorted(range(dense.ndim), key=dense.stride, reverse=True)).reshape(-1)
+        if not dense.is_contiguous():  # in memory order, a transposed gradient needs no copy
+            dense = dense.permute(sorted(range(dense.ndim), key=dense.stride, reverse=True))
+        flat = dense.reshape(-1)
         if p == 2 and flat.dtype in _KERNEL_DTYPES and cpu_kernels_can_read(flat):
             from bitproof.quant.cpu.norms import squares
 

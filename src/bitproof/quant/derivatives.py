@@ -16,12 +16,13 @@ def is_differentiated(x: Tensor) -> bool:
     """Whether autograd follows operations on x now, in reverse or in forward mode."""
     if x.requires_grad and torch.is_grad_enabled():
         return True
-    return forward_ad.unpack_dual(x).tangent is not None
+    in_forward_mode = forward_ad._current_level >= 0
+    return in_forward_mode and forward_ad.unpack_dual(x).tangent is not None
 
 
 def first_order(gradient: Tensor | None, *sources: Tensor | None) -> Tensor | None:
     """The same gradient, which raises if it is differentiated by what its `sources` depend on."""
-    if gradient is None or torch.compiler.is_compiling():  # a compiled graph has torch's own guard
+    if gradient is None or torch.compiler.is_compiling():  # a traced backward pass has no graph
         return gradient
     followed = [source for source in sources if source is not None and is_differentiated(source)]
     return _FirstOrder.apply(gradient, *followed) if followed else gradient

@@ -4,6 +4,8 @@ Every choice gives the bits of `plain`. The kernels serve only the formats and s
 here, so a new format runs on the plain path and needs no kernel.
 """
 
+from functools import cache
+from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
@@ -33,14 +35,16 @@ def kernels_know(spec: Spec) -> bool:
 def kernels_for(x: Tensor) -> Any:
     """The fastest module that has the functions of `plain` and can read x."""
     if cpu_kernels_can_read(x):
-        from bitproof.quant.cpu import quantizers
-
-        return quantizers
+        return _loaded("bitproof.quant.cpu.quantizers")
     if _HAS_TRITON and x.is_cuda and has_memory(x):
-        from bitproof.quant import cuda
-
-        return cuda
+        return _loaded("bitproof.quant.cuda")
     return plain
+
+
+@cache
+def _loaded(module: str) -> Any:
+    """These modules need optional packages, and so are imported on first use."""
+    return import_module(module)
 
 
 def kernels_for_format(x: Tensor, fmt: Format) -> Any:

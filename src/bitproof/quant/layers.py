@@ -83,7 +83,7 @@ class Linear(nn.Linear):
             needs_dgrad,
             needs_wgrad,
         )
-        return y.reshape(*x.shape[:-1], y.shape[1])
+        return y if x.ndim == 2 else y.reshape(*x.shape[:-1], y.shape[1])
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, recipe={self.recipe.name}"

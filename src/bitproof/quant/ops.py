@@ -50,7 +50,8 @@ def quantize(
     else:
         codes, *scales = _quantize(matrix, spec.key, columnwise, scale)
     shape = _stored_shape(matrix, spec, columnwise) if columnwise else tuple(x.shape)
-    codes = codes.reshape((*shape[:-1], codes.shape[1]) if shape else ())
+    if len(shape) != 2:
+        codes = codes.reshape((*shape[:-1], codes.shape[1]) if shape else ())
     return Quantized(codes, dict(zip(spec.scale_names, scales, strict=True)), spec, shape)
 
 
@@ -61,8 +62,6 @@ def gemm(
     dtype: torch.dtype = torch.float32,
 ) -> Tensor:
     """left @ right^T + bias as [M, N], accumulated in float32 and rounded once to `dtype`."""
-    left.check_names()
-    right.check_names()
     depth = left.matrix_shape[1]
     if depth != right.matrix_shape[1]:
         raise BadInput(f"cannot multiply {left.shape} by the transpose of {right.shape}")
@@ -76,7 +75,7 @@ def gemm(
 
 def flatten(q: Quantized) -> list[Tensor]:
     """The codes and scales of q as a list, since operators and autograd take only tensors."""
-    return [as_matrix(q.codes), *(q.scales[name] for name in q.spec.scale_names)]
+    return [as_matrix(q.codes), *(q.scales[scale.name] for scale in q.named_scales())]
 
 
 def unflatten(tensors: list[Tensor], spec: Spec, columns: int) -> Quantized:

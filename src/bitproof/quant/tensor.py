@@ -49,6 +49,8 @@ class Quantized:
 
     @property
     def matrix_shape(self) -> tuple[int, int]:
+        if len(self.shape) == 2:
+            return self.shape[0], self.shape[1]
         return math.prod(self.shape[:-1]), self.shape[-1] if self.shape else 1
 
     @property
@@ -95,10 +97,9 @@ class Quantized:
     @ieee
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The values that the codes stand for. A Hadamard transform is not undone."""
-        self.check_names()
         codes = self._checked_codes()
         warn_if_flushing(codes)
-        block, *per_tensor = self.spec.scales
+        block, *per_tensor = self.named_scales()
         factors = _scale_values(block, self._checked_scale(block))
         tensor_factor = self.tensor_factor() if per_tensor else None
         readable = has_memory(factors) and (tensor_factor is None or has_memory(tensor_factor))
@@ -113,22 +114,21 @@ class Quantized:
             tensor_factor=tensor_factor,
             dtype=dtype,
         )
-        return values.reshape(self.shape)
+        return values if len(self.shape) == 2 else values.reshape(self.shape)
 
     def check(self) -> None:
         """Refuse parts that do not fit the shape and the spec: a kernel reads them by address."""
-        self.check_names()
         self._checked_codes()
-        for scale in self.spec.scales:
+        for scale in self.named_scales():
             self._checked_scale(scale)
 
-    def check_names(self) -> None:
-        """Refuse a scale that is missing, and one that the spec would silently leave unused."""
-        names = self.spec.scale_names
-        if len(self.scales) != len(names) or not all(name in self.scales for name in names):
-            raise BadInput(
-                f"the scales are named {list(self.scales)}, but the spec has {list(names)}"
-            )
+    def named_scales(self) -> tuple[Scale, ...]:
+        """`spec.scales`, once it is clear that `scales` has each of those names and no other."""
+        wanted = self.spec.scales
+        if len(self.scales) != len(wanted) or not all(s.name in self.scales for s in wanted):
+            names = [scale.name for scale in wanted]
+            raise BadInput(f"the scales are named {list(self.scales)}, but the spec has {names}")
+        return wanted
 
     def _checked_codes(self) -> Tensor:
         """The codes as a matrix."""
@@ -142,7 +142,7 @@ class Quantized:
     def _checked(self, name: str, part: object, want: Layout) -> Tensor:
         if not isinstance(part, Tensor):
             raise BadInput(f"{name} must be a torch.Tensor, not {type(part).__name__}")
-        if (part.shape, part.dtype) != want or part.device != self.device:
+        if (part.shape, part.dtype) != want or part.device != self.codes.device:
             raise BadInput(
                 f"{name} is {part.dtype} {list(part.shape)} on {part.device}, but the shape "
                 f"{list(self.shape)} needs {want[1]} {list(want[0])} on {self.device}"

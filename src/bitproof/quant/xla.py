@@ -26,6 +26,8 @@ _active = ContextVar("active", default=False)
 
 
 def on_xla(value: Any) -> bool:
+    if isinstance(value, Tensor) and value.is_cpu:  # this is much faster than naming the device
+        return False
     return hasattr(value, "device") and value.device.type == "xla"
 
 

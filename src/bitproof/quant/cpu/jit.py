@@ -62,11 +62,10 @@ class Kernel:
                 words += [] if argument is None else [argument]
                 layouts.append(None if argument is None else int)
         key = target(), ragged, *layouts, *constants.items()
-        if key not in self.variants:
+        if (entry := self.variants.get(key)) is None:
             with NO_FORK:
                 source = str(self._trace(layouts, ragged, constants))
-                self.variants[key] = Entry(machine.load(source, *target())[0])
-        entry = self.variants[key]
+                entry = self.variants[key] = Entry(machine.load(source, *target())[0])
         packed = (ctypes.c_int64 * len(words))(*words)
         if items <= grain:
             entry(packed)

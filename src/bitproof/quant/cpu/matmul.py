@@ -55,7 +55,7 @@ def panels(
     panel. A panel of the right operand is column-major: all its rows at k = 0, then at k = 1, and
     so on. A panel of the left operand is made of groups of _ROWS rows, each of them column-major.
     """
-    count = -(-len(codes) // _PANEL)
+    count = -(-codes.shape[0] // _PANEL)
     padded = depth + -depth % LANES
     out = empty(count, padded * _PANEL, torch.float32)
     factors = None if factors is None else factors.contiguous()
@@ -113,7 +113,7 @@ def multiply(
     `scales` are [M, blocks] and [N, blocks]. The first to apply multiplies the sum of a block, and
     the other is fused into its addition to the total.
     """
-    total = empty(len(a) * _PANEL, len(b) * _PANEL, torch.float32)
+    total = empty(a.shape[0] * _PANEL, b.shape[0] * _PANEL, torch.float32)
     left = right = None
     if scales:
         left, right = (
