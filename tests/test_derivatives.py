@@ -79,11 +79,12 @@ def test_a_penalty_is_refused_under_checkpointing(x):
         penalty(lambda x: checkpoint(layer, x, use_reentrant=False), x)
 
 
-def test_a_penalty_is_refused_in_a_compiled_layer(x):
+def test_a_compiled_layer_refuses_it_too(x):
     torch.compiler.reset()
     layer = torch.compile(bitproof.Linear(32, 32), backend="aot_eager", fullgraph=True)
-    with pytest.raises(RuntimeError, match=r"double backward|create_graph=False"):
-        penalty(layer, x)
+    for differentiate in (penalty, dgrad_by_weight, hessian, jvp):
+        with pytest.raises(RuntimeError, match=r"double backward|create_graph=False"):
+            differentiate(layer, x)
 
 
 def _split_layers():

@@ -60,8 +60,13 @@ def gemm(
     right: Quantized,
     bias: Tensor | None = None,
     dtype: torch.dtype = torch.float32,
+    *,
+    source: Tensor | None = None,
 ) -> Tensor:
-    """left @ right^T + bias as [M, N], accumulated in float32 and rounded once to `dtype`."""
+    """left @ right^T + bias as [M, N], accumulated in float32 and rounded once to `dtype`.
+
+    `source` is not read. It tells a compiler of a tensor that an operand was quantized from.
+    """
     depth = left.matrix_shape[1]
     if depth != right.matrix_shape[1]:
         raise BadInput(f"cannot multiply {left.shape} by the transpose of {right.shape}")
@@ -70,7 +75,8 @@ def gemm(
     _before_operator()
     if on_xla(left):
         return emulate(left, right, bias, dtype)
-    return _gemm(flatten(left), left.spec.key, flatten(right), right.spec.key, depth, bias, dtype)
+    operands = flatten(left), left.spec.key, flatten(right), right.spec.key
+    return _gemm(*operands, depth, bias, dtype, source)
 
 
 def flatten(q: Quantized) -> list[Tensor]:
@@ -126,6 +132,7 @@ def _gemm(
     depth: int,
     bias: Tensor | None,
     dtype: torch.dtype,
+    source: Tensor | None = None,
 ) -> Tensor:
     a = unflatten(left, spec_from_key(left_key), depth)
     b = unflatten(right, spec_from_key(right_key), depth)
@@ -146,6 +153,7 @@ def _(
     depth: int,
     bias: Tensor | None,
     dtype: torch.dtype,
+    source: Tensor | None = None,
 ) -> Tensor:
     # One tensor on `meta` is enough to get here, and the result's memory is never written.
     check_devices(left=left[0], right=right[0], bias=bias)
