@@ -32,7 +32,8 @@ def check_gathers(check, backend, specs, mesh, tensors):
         for x, spec, col in product(tensors, dict.fromkeys(specs), (False, True))
     ]
     for x, spec, columnwise, q in results:
-        check_quantized(check, x, from_backend(q, spec), columnwise=columnwise)
+        got = from_backend(q, spec)
+        check_quantized(check, x, got, columnwise=columnwise, findings=backend.findings)
 
 
 def draw(rng, rows, world, rising=True):

@@ -14,6 +14,7 @@ from bitproof.backends.transformer_engine.layers import Linear
 from bitproof.backends.transformer_engine.tensors import from_te
 from bitproof.parallel.gather import Split, all_gather_rows, reduce_scatter_rows
 from bitproof.quant import Quantized
+from bitproof.quant.derivatives import first_order
 from bitproof.recipes import Recipe, Spec
 
 Style = Literal["column", "row"]
@@ -78,5 +79,5 @@ class _Collective(torch.autograd.Function):
         return there(x, split)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        return ctx.back(grad.contiguous(), ctx.split), None, None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, None, None]:
+        return first_order(ctx.back(grad.contiguous(), ctx.split), grad), None, None, None
