@@ -8,7 +8,7 @@ import pytest
 from helpers import ENV, ROOT, read_reports, run_suite
 from samples import case
 
-from bitproof.harness.coverage import Scope, demands
+from bitproof.harness.coverage import scope_of
 from bitproof.harness.options import drop_unused, parse
 from bitproof.judge.results import Measure
 
@@ -23,11 +23,10 @@ TENSOR = case("tensor/a", backend="a", **MEASURED)
 UNQUANTIZED = case("gradient/a", backend="a", recipe=None, covers=["values"], **MEASURED)
 
 
-def gaps(words, cases, narrowed=False, backend="a"):
+def scope(words, cases, narrowed=False, backend="a"):
     suite, *arguments = words.split()
     options, _ = parse(suite, arguments)
-    wanted = demands(options, {backend: options.definition.needs}, cases)
-    return Scope(demands=wanted, narrowed=narrowed).gaps(cases)
+    return scope_of(options, {backend: options.definition.needs}, cases, narrowed=narrowed)
 
 
 @pytest.mark.parametrize(
@@ -56,8 +55,16 @@ def gaps(words, cases, narrowed=False, backend="a"):
     ],
 )
 def test_what_counts_as_covered(words, cases, narrowed, gap):
-    found = gaps(words, cases, narrowed)
+    found = scope(words, cases, narrowed).gaps(cases)
     assert gap in "\n".join(found) if gap else not found
+
+
+def test_a_recipe_that_only_looks_checked_gets_a_warning():
+    cases = [REAL, CAST, *(case(f"shape/{r}", backend="a", recipe=r) for r in ("block", "current"))]
+    found = scope("numerics --backend a", cases)
+    assert found.gaps(cases) == []
+    (warning,) = found.warnings(cases)
+    assert warning.startswith("no quantizer was compared on real data for block on a")
 
 
 def test_no_wrong_backend_gets_through_by_declining(tmp_path):
@@ -69,7 +76,7 @@ def test_no_wrong_backend_gets_through_by_declining(tmp_path):
         cases = [one for one in run.report.cases if one.backend == name]
         assert any(one.verdict == "passed" for one in cases)
         failed = any(one.failed for one in cases)
-        assert failed or gaps(f"numerics --backend {name} --require", cases, backend=name)
+        assert failed or scope("numerics --require", cases, backend=name).gaps(cases)
         endings.add(failed)
     assert endings == {True, False}
 

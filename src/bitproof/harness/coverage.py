@@ -52,7 +52,43 @@ class Demand(BaseModel, frozen=True):
         return " on ".join(filter(None, parts)) or "this run"
 
 
-def demands(options: Options, needs: Mapping[str, Coverage], cases: Sequence[Case]) -> list[Demand]:
+class Scope(BaseModel):
+    """What a run was asked to cover."""
+
+    demands: list[Demand] = []
+    offers: list[Demand] = []  # each recipe of each backend, whether or not it was asked for
+    narrowed: bool = False  # the user chose the cases, with --case or an option of pytest's
+
+    def gaps(self, cases: Sequence[Case]) -> list[str]:
+        """For each demand that the cases do not meet, a sentence that says why."""
+        unmet = self._unmet(self.demands, cases)
+        return [
+            _complaint(demand, own)
+            for demand, own in unmet.items()
+            if not (self.narrowed and _ran_as_chosen(demand, own))
+        ]
+
+    def warnings(self, cases: Sequence[Case]) -> list[str]:
+        """The recipes that have passing cases and no coverage, and so look better than they are."""
+        unmet = self._unmet([] if self.narrowed else self.offers, cases)
+        return [
+            _complaint(offer, own)
+            for offer, own in unmet.items()
+            if any(case.ran and case.recipe for case in own)
+        ]
+
+    def _unmet(self, wanted: list[Demand], cases: Sequence[Case]) -> dict[Demand, list[Case]]:
+        about = {demand: [case for case in cases if demand.is_about(case)] for demand in wanted}
+        return {
+            demand: own
+            for demand, own in about.items()
+            if not any(demand.is_met_by(case, narrowed=self.narrowed) for case in own)
+        }
+
+
+def scope_of(
+    options: Options, needs: Mapping[str, Coverage], cases: Sequence[Case], *, narrowed: bool
+) -> Scope:
     """What a run must cover.
 
     `needs` has, for each backend that loaded, what shows that it was really checked. `cases` are
@@ -61,7 +97,7 @@ def demands(options: Options, needs: Mapping[str, Coverage], cases: Sequence[Cas
     suite = options.definition
     require = set(options.require)
 
-    def demand(backend: str | None, recipe: str | None, *, required: bool) -> Demand:
+    def demand(backend: str | None, recipe: str | None, *, required: bool = False) -> Demand:
         kind = needs[backend] if backend else suite.needs
         under_recipe = suite.has_recipes and kind != "casts"
         return Demand(
@@ -69,39 +105,26 @@ def demands(options: Options, needs: Mapping[str, Coverage], cases: Sequence[Cas
         )
 
     if not suite.judges_backends:
-        return [Demand(needs=suite.needs)]
+        return Scope(demands=[Demand(needs=suite.needs)], narrowed=narrowed)
     named = [name for name in needs if name in options.backend or require & {"all", name}]
-    found = [demand(name, None, required=bool(require & {"all", name})) for name in named]
-    found += [demand(None, recipe, required=False) for recipe in options.recipe]
     with_recipes = [name for name, kind in needs.items() if kind != "casts"]
+    pairs = [(name, recipe) for name in with_recipes for recipe in options.recipes]
     planned = {(case.backend, case.recipe) for case in cases}
-    for recipe in options.recipes:
-        for name in with_recipes:
-            if recipe in require or ("all" in require and (name, recipe) in planned):
-                found.append(demand(name, recipe, required=True))
+
+    demands = [demand(name, None, required=bool(require & {"all", name})) for name in named]
+    demands += [demand(None, recipe) for recipe in options.recipe]
+    demands += [
+        demand(name, recipe, required=True)
+        for name, recipe in pairs
+        if recipe in require or ("all" in require and (name, recipe) in planned)
+    ]
     if "native" in require and suite.needs == "quantizer":
-        found += [Demand(backend=name, needs="gemm", required=True) for name in with_recipes]
+        demands += [Demand(backend=name, needs="gemm", required=True) for name in with_recipes]
     for option in (option for option in FILE_CHECKS if getattr(options, option)):
         of_each = [Demand(backend=name, option=option, needs=None) for name in named]
-        found += of_each or [Demand(option=option, needs=None)]
-    return found or [demand(None, None, required=False)]
-
-
-class Scope(BaseModel):
-    """What a run was asked to cover."""
-
-    demands: list[Demand] = []
-    narrowed: bool = False  # the user chose the cases, with --case or an option of pytest's
-
-    def gaps(self, cases: Sequence[Case]) -> list[str]:
-        """For each demand that the cases do not meet, a sentence that says why."""
-        found = []
-        for demand in self.demands:
-            own = [case for case in cases if demand.is_about(case)]
-            met = any(demand.is_met_by(case, narrowed=self.narrowed) for case in own)
-            if not (met or (self.narrowed and _ran_as_chosen(demand, own))):
-                found.append(f"{_MISSING[demand.needs]} for {demand}: {_instead(own)}")
-        return list(dict.fromkeys(found))
+        demands += of_each or [Demand(option=option, needs=None)]
+    offers = [demand(*pair) for pair in pairs]
+    return Scope(demands=demands or [demand(None, None)], offers=offers, narrowed=narrowed)
 
 
 def _ran_as_chosen(demand: Demand, own: Sequence[Case]) -> bool:
@@ -115,10 +138,11 @@ def _ran_as_chosen(demand: Demand, own: Sequence[Case]) -> bool:
     return not demand.required and all(case.ran and case.measures for case in own)
 
 
-def _instead(own: Sequence[Case]) -> str:
-    """What became of the cases that did not meet a demand."""
+def _complaint(demand: Demand, own: Sequence[Case]) -> str:
+    """Says what is missing, and what became of the cases that should have covered it."""
+    missing = f"{_MISSING[demand.needs]} for {demand}"
     if not own:
-        return "it has no case here. See --recipe, --level, --ranks and --case"
+        return f"{missing}: it has no case here. See --recipe, --level, --ranks and --case"
     skips = Counter(case.message for case in own if case.verdict == "skipped")
     counts = {
         "were skipped": skips.total(),
@@ -129,4 +153,4 @@ def _instead(own: Sequence[Case]) -> str:
     if rest := len(own) - sum(counts.values()):
         said.append(f"{rest} compared something else, such as casts or empty tensors")
     reason = f". The usual reason for a skip: {skips.most_common(1)[0][0]}" if skips else ""
-    return f"of {len(own)} cases, {', '.join(said)}{reason}"
+    return f"{missing}: of {len(own)} cases, {', '.join(said)}{reason}"

@@ -134,8 +134,9 @@ class Reporter(Collector):
         if narrowed := 0 < len(self.cases) < len(self.all_cases):
             share = f"{len(self.cases)} of its {len(self.all_cases)} cases"
             self.send(warnings=[f"--case or pytest's options narrow this run to {share}"])
-        demands = coverage.demands(self.options, self.plan.needs(), self.all_cases)
-        self.scope = coverage.Scope(demands=demands, narrowed=narrowed or bool(ignored))
+        self.scope = coverage.scope_of(
+            self.options, self.plan.needs(), self.all_cases, narrowed=narrowed or bool(ignored)
+        )
         cases = [case.model_dump(exclude_defaults=True) for case in self.cases.values()]
         self.send(collected=cases, scope=self.scope.model_dump())
         gc.freeze()

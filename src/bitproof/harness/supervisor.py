@@ -216,6 +216,7 @@ class _Run:
             heading = "" if n["passed"] or n["known"] else "nothing was checked\n"
             raise CannotRun(heading + "\n".join(gaps[:_GAPS_SHOWN]) + more)
         else:
+            self.warn(self.scope.warnings(self.report.cases))
             self.end(0, "")
 
     def warn(self, warnings: Iterable[str]) -> None:
