@@ -9,6 +9,7 @@ import yaml
 from helpers import ROOT, SHARED, command
 
 from bitproof.cli import main
+from bitproof.train.stand_ins import stand_ins
 
 BASE = """\
 base_model: org/model
@@ -111,6 +112,94 @@ def test_a_key_with_no_effect_is_named(check):
     assert re.findall(r"note: (\w+): no effect", err) == ["flash_attention", "wandb_project"]
 
 
+CHAT = BASE.replace("alpaca", "chat_template")
+CORPUS = "base_model: org/model\nlearning_rate: 1\npretraining_dataset: org/data\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        (BASE + "liger_use_token_scaling: true", "axolotl multiplies each token's loss"),
+        (BASE + "skip_prepare_dataset: true", "axolotl leaves the rows as they are"),
+        (BASE + "streaming: true", "axolotl reads rows as it needs them"),
+        (BASE + "sample_packing_eff_est: 0.9", "axolotl estimates the number of steps"),
+        (BASE + "average_tokens_across_devices: true", "averages the ranks' mean losses"),
+        (BASE + "dp_replicate_size: 2", "axolotl averages the ranks' own means"),
+        (BASE + "save_total_limit: 0", "where axolotl keeps 4"),
+        (BASE + "cosine_constant_lr_ratio: 0.5", "it needs cosine_min_lr_ratio"),
+        (BASE + "sample_packing: true\nmicro_batch_size: 2", "axolotl packs one row"),
+        (BASE + "eta_min: 1e-7", "axolotl ignores it too"),
+        (BASE + "optimizer: muon", "axolotl's Muon scales the rate differently"),
+        (BASE + "chat_template: jamba", "it is not saved with the tokenizer"),
+        (CHAT + "chat_template: chatml\nchat_template_jinja: '{{ 1 }}'", "axolotl ignores it"),
+        (BASE.replace("org/data", f"{__file__}\n    split: test"), "has no splits, so 'test'"),
+        (CORPUS + "max_steps: 1\nsample_packing: true", "documents never see each other"),
+    ],
+    ids=range(15),
+)
+def test_a_difference_from_axolotl_is_stated_and_the_config_runs(check, text, said):
+    code, _, err = check(text)
+    assert code == 0
+    assert said in err
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        (BASE + "fp32_norms: true", "fp32_norms: not supported"),
+        (BASE + "qat: {weight_dtype: nvfp4}", "qat.group_size: nvfp4 needs 16"),
+        (BASE + "qat: {weight_dtype: fp8}", "qat.activation_dtype: float8_e4m3fn weights"),
+        (BASE + "qat: {weight_dtype: int4}\nfp8: true", "qat: give it or fp8"),
+        (BASE + "qat: {weight_dtype: int4, quantize_embedding: true}", "embedding: not supp"),
+        (BASE + "model_quantization_config: Mxfp4Config", "needs `dequantize: true`"),
+        (BASE + "unfrozen_parameters: ['^lm_head.weight$[:32]']", "range of rows"),
+        (BASE + "unfrozen_parameters: ['(']", "not a regular expression"),
+        (CHAT + "chat_template: jamba", "no template 'jamba'. `chat_template: tokenizer_default`"),
+        (CHAT + "chat_template_jinja: absent.jinja", "cannot read absent.jinja"),
+        (CORPUS, "it needs max_steps"),
+        ("base_model: a\nlearning_rate: 1", "datasets: required"),
+    ],
+    ids=range(12),
+)
+def test_what_cannot_be_honoured_is_refused_by_name(check, text, said):
+    code, _, err = check(text)
+    assert code == 2
+    assert said in err
+    assert "1 problem:" in err
+
+
+def test_values_resolve_as_in_axolotl(check):
+    held_out = (
+        f"[{{path: org/data}}, {{path: {__file__}}}, {{path: 'https://example.invalid/a.csv'}}]"
+    )
+    keys = "bf16: false\nbfloat16: true\nchat_template_kwargs: {a: false, b: 2, c: low}\n"
+    _, resolved, _ = check(f"{BASE}{keys}test_datasets: {held_out}\n")
+    assert resolved["bf16"] is True
+    assert resolved["chat_template_kwargs"] == {"a": False, "b": 2, "c": "low"}
+    assert [data["split"] for data in resolved["test_datasets"]] == ["test", "train", "train"]
+    assert check(yaml.safe_dump(resolved))[1] == resolved
+
+
+def test_what_the_suite_runs_in_place_of_a_config_is_said(tmp_path):
+    keys = "plugins: [a.LigerPlugin]\nliger_rope: true\nflash_attention: true\nmax_steps: 900\n"
+    keys += "fp8: true\ntorch_compile: true\nsaves_per_epoch: 2\nunfrozen_parameters: [lm_head]\n"
+    (path := tmp_path / "config.yaml").write_text(BASE + keys)
+    said = "\n".join(stand_ins(path))
+    for words in (
+        "bitproof's trainer runs in place of axolotl",
+        "axolotl's is torchao's tensorwise layer",
+        "sdpa runs in place of flash_attention_2",
+        "in place of a.LigerPlugin",
+        "liger_rope: no effect",
+        "30 steps, in place of 900",
+        "saves_per_epoch: overridden",
+        "unfrozen_parameters: overridden",
+        "only the check `compiled` compiles",
+    ):
+        assert words in said
+    assert "resume_from_checkpoint" not in said
+
+
 def test_flags_override_the_file(check):
     flags = [
         "--learning-rate",
@@ -158,13 +247,11 @@ def test_check_loads_no_torch():
 
 REFUSED = {
     "distributed-parallel__llama-3_1-8b-hsdp-tp.yaml": "tensor_parallel_size",
-    "gpt-oss__gpt-oss-20b-fft-deepspeed-zero3.yaml": "deepspeed model_quantization_config optimizer"
-    " model_quantization_config_kwargs"
-    " datasets[0].field_thinking datasets[0].template_thinking_key",
+    "gpt-oss__gpt-oss-20b-fft-deepspeed-zero3.yaml": "deepspeed",
     "llama-3__3b-fp8-fsdp2.yaml": "",
     "llama-3__fft-8b-liger-fsdp.yaml": "",
-    "llama-3__fft-8b.yaml": "optimizer",
-    "llama-3__qlora-1b.yml": "adapter load_in_4bit optimizer",
+    "llama-3__fft-8b.yaml": "",
+    "llama-3__qlora-1b.yml": "adapter load_in_4bit",
     "qat_nvfp4__Qwen2.5-72B_baseline.yml": "",
     "streaming__sft.yaml": "",
 }

@@ -73,7 +73,11 @@ class Batches:
         whole = packed and training and len(self.rows) // self.per_step
         self.steps_per_epoch = whole or math.ceil(len(self.rows) / self.per_step)
         self.left_out = len(self.rows) - whole * self.per_step if whole else 0
-        self.shuffled = training and not (packed and config.sample_packing_sequentially)
+        self.last_step_share = (len(self.rows) % self.per_step or self.per_step) / self.per_step
+        in_order = config.curriculum_sampling
+        if config.legacy:
+            in_order = bool(packed) and config.sample_packing_sequentially
+        self.shuffled = training and not in_order
 
     def order(self, epoch: int) -> list[int]:
         if not self.shuffled:
@@ -107,6 +111,7 @@ class Batches:
         if not self.config.pad_to_sequence_len:  # some kernels need whole blocks of 32 tokens
             longest = max(int(samples.lengths[row].sum()) for row in rows)
             width = min(width, 32 * max(math.ceil(longest / 32), 1))
+        width += -width % (self.config.pad_to_multiple_of or 1)
         ids = np.full((len(rows), width), self.pad)
         targets = np.full((len(rows), width), IGNORED)
         positions = np.empty_like(ids)

@@ -17,11 +17,12 @@ from bitproof.cluster import Cluster
 from bitproof.devices import default_device, find_xla, open_device
 from bitproof.errors import BadInput, CannotRun
 from bitproof.recipes import RECIPES
-from bitproof.train import flags
+from bitproof.train import flags, notes
 from bitproof.train.backend import load_backend, recipe_of, spelling_warnings
 from bitproof.train.config import Config
 from bitproof.train.document import read_document
 from bitproof.train.lock import LOCK, lock
+from bitproof.train.optimizer_names import PACKAGES
 from bitproof.train.paths import expand_user, real_path
 from bitproof.train.resolve import Resolver
 from bitproof.train.resume import Resume, differences, find_resume, settings_of
@@ -81,7 +82,13 @@ def main(arguments: list[str]) -> int:
     warnings = _check_backend(config, args.device, resolver.problems)
     if args.device == "xla":
         _adapt_to_xla(args, config, world, resolver)
+    if world > 1:
+        resolver.notes.append(notes.MEAN_OF_RANKS)
+    if resume and resume.started_in_version_1:
+        config = config.as_legacy()
+        resolver.notes.append(notes.LEGACY)
     if resume:
+        resolver.problems += _other_shards(config, resume)
         resolver.notes += differences(resume, settings_of(config, args.device))
     if os.environ.get("RANK", "0") == "0":
         for note in resolver.notes:
@@ -110,6 +117,17 @@ def _destinations(config: Config, capture: Path | None) -> list[str]:
         if not made_by_the_run:
             problems.append(f"--capture: the folder {capture.parent} does not exist")
     return problems
+
+
+def _other_shards(config: Config, resume: Resume) -> list[str]:
+    """Quantized moments lie in blocks, which another number of shards would cut through."""
+    before = resume.state.settings.get("dp_shard_size", config.dp_shard_size)
+    if config.optimizer not in PACKAGES or before == config.dp_shard_size:
+        return []
+    return [
+        f"optimizer: {config.optimizer} resumes only on the {before} shard(s) that saved "
+        f"{resume.folder}, and not on {config.dp_shard_size}"
+    ]
 
 
 def _under_torchrun() -> bool:
@@ -165,6 +183,13 @@ def _adapt_to_xla(args: argparse.Namespace, config: Config, world: int, resolver
         if getattr(owner, key):
             setattr(owner, key, False)
             resolver.notes.append(f"{key}: no effect on XLA: {why}")
+    for key, asked in (
+        ("optimizer", config.optimizer in (*PACKAGES, "muon")),
+        ("qat", config.qat),
+        ("unfrozen_parameters", config.unfrozen_parameters),
+    ):
+        if asked:
+            resolver.problems.append(f"{key}: not supported on XLA: {getattr(config, key)}")
     if args.capture or (args.nnodes or 1) > 1 or _under_torchrun():
         resolver.problems.append("--device xla takes neither --capture nor torchrun or its options")
 
@@ -192,10 +217,19 @@ def require_packages() -> None:
         raise CannotRun(f"training needs {', '.join(absent)}: install bitproof's extra [train]")
 
 
+def _require_extras(config: Config) -> None:
+    """Each of these packages has an extra of its own name."""
+    needs = {"optimizer": PACKAGES.get(config.optimizer), "qat": "torchao" if config.qat else None}
+    for key, package in needs.items():
+        if package and not find_spec(package):
+            raise CannotRun(f"{key} needs {package}: install bitproof's extra [{package}]")
+
+
 def _train(
     args: argparse.Namespace, config: Config, cluster: Cluster, per_node: int, resume: Resume | None
 ) -> None:
     require_packages()
+    _require_extras(config)
     if cluster.nnodes == 1 and not _under_torchrun() and os.path.lexists(config.output_dir / LOCK):
         lock(config.output_dir).release()  # rank 0 takes it again; this only refuses sooner
     if args.device == "xla":

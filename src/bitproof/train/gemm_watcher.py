@@ -22,10 +22,13 @@ _GEMMS = ("mm", "addmm", "bmm", "matmul", "linear", "gemm", "_scaled_mm", "_scal
 
 
 class GemmWatcher(Traffic):
-    def __init__(self, layers: dict[str, nn.Module], captured: Iterable[str] = ()) -> None:
+    def __init__(self, layers: dict[str, nn.Module], capturable: Iterable[str] = ()) -> None:
+        """Of the `capturable` layers, it captures the last to run of each kind, as `q_proj`."""
         super().__init__()
         self.layers = layers
-        self.captured = set(captured)  # names of the layers whose tensors are kept
+        self.called: set[str] = set()
+        self._capturable = set(capturable)
+        self._last_of_kind: dict[str, str] = {}
         # For each layer, "forward" and "backward" count quantized GEMMs, and "plain" the others.
         # All GEMMs that activation checkpointing runs again are counted under "recompute".
         self.counts: dict[str, Counter[str]] = {name: Counter() for name in layers}
@@ -34,6 +37,11 @@ class GemmWatcher(Traffic):
         self._inside: list[tuple[str, str]] = []  # the layer that is running, and in which pass
         self._from_codes = WeakIdKeyDictionary()  # tensors computed from one-byte tensors
         self._hooks = ExitStack()
+
+    @property
+    def captured(self) -> set[str]:
+        """The names of the layers whose tensors are kept."""
+        return set(self._last_of_kind.values())
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -62,6 +70,11 @@ class GemmWatcher(Traffic):
 
     def _enter(self, name: str, layer: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         self._inside.append((name, "recompute" if _in_backward() else "forward"))
+        if name in self._capturable and name not in self.called:
+            self._capture(name)
+        self.called.add(name)
+        if not args:  # its input came by keyword
+            return args
         x = args[0].view_as(args[0])  # the view's gradient comes from this layer alone
         self._keep(name, "x", x)
         self._on_gradient(x, name, "dgrad", self._inside.clear)
@@ -69,11 +82,19 @@ class GemmWatcher(Traffic):
             self._on_gradient(weight, name, "wgrad", lambda: None)
         return x, *args[1:]
 
-    def _leave(self, name: str, layer: nn.Module, args: object, y: Tensor | None) -> None:
+    def _leave(self, name: str, layer: nn.Module, args: object, y: object) -> object:
         self._inside.pop()
-        if y is not None:  # a recomputation may stop half way
+        # A recomputation may stop half way, and a subclass, such as a router, may return a tuple.
+        if isinstance(y, Tensor):
+            y = y.clone() if y._is_view() else y  # a view loses its hook if it is changed in place
             self._keep(name, "y", y)
             self._on_gradient(y, name, "dy", lambda: self._inside.append((name, "backward")))
+        return y
+
+    def _capture(self, name: str) -> None:
+        self._last_of_kind[name.rpartition(".")[2]] = name
+        kept = self.captured
+        self.tensors = {k: v for k, v in self.tensors.items() if k.rpartition(".")[0] in kept}
 
     def _on_gradient(self, tensor: Tensor, name: str, role: str, then: Callable[[], None]) -> None:
         def hook(grad: Tensor) -> None:

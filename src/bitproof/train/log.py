@@ -17,7 +17,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from bitproof.train.config import Config
 from bitproof.train.disk import writing
 from bitproof.train.output import EVENTS
-from bitproof.train.state import LayerUse, State, Summary
+from bitproof.train.state import UNUSED, LayerUse, State, Summary
 
 
 class Log:
@@ -75,7 +75,8 @@ class Log:
         for (precision, why), names in alike.items():
             kinds = dict.fromkeys(re.sub(r"\.\d+\.", ".*.", name) for name in names)
             which = f"{', '.join(names if len(names) == 1 else kinds)}: {why}" if why else how
-            self.say(f"{len(names)} of {len(layers)} linear layers ran in {precision} ({which})")
+            ran = "did not run" if precision == UNUSED else f"ran in {precision}"
+            self.say(f"{len(names)} of {len(layers)} linear layers {ran} ({which})")
 
     def _scalars(self, group: str, **values: float) -> None:
         if self.board:

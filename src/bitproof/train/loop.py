@@ -12,22 +12,22 @@ from pathlib import Path
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from safetensors.torch import save_file
 from torch import Tensor
 
 from bitproof.devices import manual_seed
 from bitproof.errors import BadInput, Failed
 from bitproof.parallel.grad_norm import to_local_if_dtensor
-from bitproof.train import earlier
+from bitproof.train import earlier, freezing
 from bitproof.train import model as models
-from bitproof.train.batches import IGNORED, Batches, MicroBatch, Position, Row
+from bitproof.train.batches import Batches, MicroBatch, Position, Row
 from bitproof.train.checkpoint import Saver
 from bitproof.train.config import Config
 from bitproof.train.disk import writing
 from bitproof.train.engine import Engine
 from bitproof.train.lock import lock
 from bitproof.train.log import Log
+from bitproof.train.loss import summed_loss
 from bitproof.train.optimizer import make_optimizer
 from bitproof.train.output import Output
 from bitproof.train.precision import Precision
@@ -61,7 +61,8 @@ class Trainer:
         state = self.state = self._initial_state()
         per_epoch = self.batches.steps_per_epoch
         seen = state.epoch * per_epoch + state.row // self.batches.per_step
-        self.schedule = Schedule(config, per_epoch, ahead=state.global_step - seen)
+        ahead = state.global_step - seen
+        self.schedule = Schedule(config, per_epoch, ahead, self.batches.last_step_share)
         self.log = Log(config, state, self.schedule.total, shown=engine.rank == 0)
         self.output = Output(config, state, self.log.say)
 
@@ -151,6 +152,7 @@ class Trainer:
         number = self.state.global_step + 1
         began = time.monotonic()
         tokens = self.batches.labels(rows)
+        self.precision.begin_step(number)
         micro_batches = list(self.batches.share(rows, engine.rank))
         if first and self.config.torch_compile:
             self._watch_eager_pass(micro_batches[0], tokens)
@@ -187,12 +189,8 @@ class Trainer:
         return share.detach()
 
     def loss(self, batch: MicroBatch) -> Tensor:
-        """The cross entropy, summed over labelled tokens."""
         batch = self.engine.place(batch)
-        logits = models.logits(self.model, batch).flatten(0, 1).float()
-        return F.cross_entropy(
-            logits, batch.targets.flatten(), ignore_index=IGNORED, reduction="sum"
-        )
+        return summed_loss(models.logits(self.model, batch), batch.targets, self.config)
 
     @torch.no_grad()
     def evaluate(self) -> None:
@@ -260,6 +258,8 @@ class Trainer:
             f"rank(s), {batches.steps_per_epoch} in an epoch of {len(batches.rows)} rows"
             + (f", less {batches.left_out} that fill no step" if batches.left_out else "")
         )
+        if patterns := self.config.unfrozen_parameters:
+            self.log.say(freezing.describe(self.model, patterns))
         if self.job.resume:
             self.log.say(f"resuming from {self.job.resume.folder}")
 

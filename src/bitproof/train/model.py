@@ -8,6 +8,7 @@ import transformers
 from torch import Tensor, nn
 
 from bitproof.errors import BadInput, brief, unknown
+from bitproof.train import freezing
 from bitproof.train.batches import MicroBatch
 from bitproof.train.config import Config
 from bitproof.train.samples import transformers_class
@@ -20,36 +21,95 @@ def load_model(config: Config, tokenizer: Any, weights: Path | None, *, empty: b
     initialized, for a rank that will receive its shards from rank 0.
     """
     source = str(weights or config.base_model)
-    kind = transformers_class("model_type", config.model_type)
-    hub = {"revision": config.revision_of_model, "trust_remote_code": config.trust_remote_code}
-    options: dict[str, Any] = {"dtype": torch.float32}
-    options["attn_implementation"] = config.attn_implementation
-    torch.manual_seed(config.seed)  # so that added embeddings are the same on every rank
+    torch.manual_seed(config.seed)  # so that new weights are the same on every rank
     try:
-        if empty:
-            described = transformers.AutoConfig.from_pretrained(source, **hub)
-            with torch.device("meta"):
-                model = transformers.AutoModelForCausalLM.from_config(
-                    described, trust_remote_code=config.trust_remote_code, **options
-                )
-            missing = []
-        else:
-            options["use_kernels"] = False  # or transformers swaps in unpinned code from the hub
-            model, info = kind.from_pretrained(source, output_loading_info=True, **hub, **options)
-            missing = sorted(info["missing_keys"])
+        model, missing = _load(config, source, base=not weights, empty=empty)
+    except BadInput:
+        raise
     except Exception as error:
         raise BadInput(f"cannot load the model {source}: {brief(error)}") from None
     if missing:
         raise BadInput(f"{source} lacks {len(missing)} of the model's weights, as {missing[0]}")
-    if getattr(model.config, "output_router_logits", False):
+    if getattr(model.config.get_text_config(), "output_router_logits", False):
         raise BadInput(f"{source} asks for a router loss, which bitproof does not add")
-    if len(tokenizer) > model.get_input_embeddings().num_embeddings:
-        model.resize_token_embeddings(len(tokenizer), mean_resizing=not empty)
+    size = len(tokenizer)
+    size += -size % 32 if config.resize_token_embeddings_to_32x else 0
+    if size > model.get_input_embeddings().num_embeddings:
+        from_mean = config.mean_resizing_embeddings and not empty
+        model.resize_token_embeddings(size, mean_resizing=from_mean)
     if empty:
         model.to_empty(device="cpu").tie_weights()
+    _adopt_special_tokens(model, tokenizer)
+    if config.unfrozen_parameters:
+        freezing.freeze_all_but(model, config.unfrozen_parameters)
+        if config.gradient_checkpointing_kwargs.use_reentrant:
+            model.enable_input_require_grads()  # or a recomputed block would get no gradient
     if config.gradient_checkpointing or config.fsdp.activation_checkpointing:
         model.gradient_checkpointing_enable(config.gradient_checkpointing_kwargs.model_dump())
     return model
+
+
+def _load(config: Config, source: str, *, base: bool, empty: bool) -> tuple[Any, list[str]]:
+    """The model, and the names of the weights that `source` lacks."""
+    trust = {"trust_remote_code": config.trust_remote_code}
+    hub = {"revision": config.revision_of_model, **trust}
+    described = transformers_class("cls_model_config", config.cls_model_config).from_pretrained(
+        source, **hub
+    )
+    kind = _model_class(config, described)
+    options: dict[str, Any] = {"dtype": torch.float32}
+    options["attn_implementation"] = config.attn_implementation
+    if empty or (base and config.reinit_weights):
+        with torch.device("meta" if empty else "cpu"):
+            if hasattr(kind, "from_config"):
+                return kind.from_config(described, **trust, **options), []
+            text_only = described.get_text_config()
+            own = described if isinstance(described, kind.config_class) else text_only
+            return kind._from_config(own, **options), []
+    options["use_kernels"] = False  # or transformers swaps in unpinned code from the hub
+    if config.cls_model_config != "AutoConfig":
+        options["config"] = described
+    if config.model_quantization_config and getattr(described, "quantization_config", None):
+        options["quantization_config"] = transformers.Mxfp4Config(dequantize=True)
+    model, info = kind.from_pretrained(source, output_loading_info=True, **hub, **options)
+    if "quantization_config" in options:  # transformers dequantizes to bf16
+        model.to(torch.float32)
+    return model, sorted(info["missing_keys"])
+
+
+def _model_class(config: Config, described: Any) -> Any:
+    """`unfrozen_parameters` names the weights of a model with a vision tower as axolotl loads it.
+
+    That is with the tower, which `AutoModelForCausalLM` leaves out for some models.
+    """
+    automatic = config.model_type == "AutoModelForCausalLM"
+    has_tower = type(described) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if config.unfrozen_parameters and automatic and has_tower:
+        return transformers.AutoModelForImageTextToText
+    return transformers_class("model_type", config.model_type)
+
+
+def _adopt_special_tokens(model: Any, tokenizer: Any) -> None:
+    """Makes the saved model stop at the tokenizer's EOS, and start at its BOS.
+
+    Only `generate` learns the pad token. In the model's config it would become the embedding's
+    `padding_idx` on resuming, and that row would stop training.
+    """
+    eos, bos = tokenizer.eos_token_id, tokenizer.bos_token_id
+    for described in (model.config, model.config.get_text_config()):
+        if eos not in _listed(getattr(described, "eos_token_id", eos)):
+            described.eos_token_id = eos
+        if bos is not None and hasattr(described, "bos_token_id"):
+            described.bos_token_id = bos
+    if generation := getattr(model, "generation_config", None):
+        if eos not in (stops := _listed(generation.eos_token_id)):
+            generation.eos_token_id = [eos, *stops] if stops else eos
+        generation.bos_token_id = generation.bos_token_id if bos is None else bos
+        generation.pad_token_id = tokenizer.pad_token_id
+
+
+def _listed(ids: int | list[int] | None) -> list[int]:
+    return [ids] if isinstance(ids, int) else list(ids or ())
 
 
 def logits(model: nn.Module, batch: MicroBatch) -> Tensor:
@@ -63,8 +123,11 @@ def check_isolation(model: Any) -> None:
     embedded: list[Tensor] = []
     ids = torch.arange(8)[None]
     positions = torch.tensor([[0, 1, 2, 0, 1, 2, 3, 4]])
-    keep = model.get_input_embeddings().register_forward_hook(lambda *io: embedded.append(io[2]))
-    with keep:
+
+    def keep(module: nn.Module, args: object, output: Tensor) -> None:
+        embedded.append(output.requires_grad_())  # the embedding may be frozen
+
+    with model.get_input_embeddings().register_forward_hook(keep):
         second = logits(model.eval(), MicroBatch(ids, positions, ids))[:, 3:]
     if torch.autograd.grad(second.square().sum(), embedded[0])[0][:, :3].any():
         raise BadInput(

@@ -1,24 +1,48 @@
-"""Builds the optimizer, with its state allocated before the first step."""
+"""Builds the optimizer, with its state allocated before the first step.
+
+A checkpoint is loaded in place, so the state must exist, even for a weight with no gradient.
+"""
+
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import nn
 
 from bitproof.train.config import Config
+from bitproof.train.low_bit import LowBitAdamW
+from bitproof.train.optimizer_names import PACKAGES
 
 
 def make_optimizer(model: nn.Module, config: Config) -> torch.optim.Optimizer:
+    trained = [p for p in model.parameters() if p.requires_grad]
+    embeddings = {m.weight for m in model.modules() if isinstance(m, nn.Embedding)}
+    if config.optimizer == "sgd":
+        return torch.optim.SGD(_groups(trained, config))
+    if config.optimizer in PACKAGES:
+        return LowBitAdamW(_groups(trained, config), config, embeddings)
+    if config.optimizer == "muon":
+        head = model.get_output_embeddings().weight  # type: ignore[operator]
+        hidden = {p for p in trained if p.ndim == 2} - embeddings - {head}
+        rest = _adamw([p for p in trained if p not in hidden], config)
+        return _Together(_muon([p for p in trained if p in hidden], config), rest)
+    return _adamw(trained, config)
+
+
+def _groups(parameters: list[nn.Parameter], config: Config) -> list[dict[str, Any]]:
     """One-dimensional parameters, which are biases and norm weights, get no weight decay."""
-    parameters = list(model.parameters())
-    groups = [
+    return [
         {"params": [p for p in parameters if p.ndim > 1], "weight_decay": config.weight_decay},
         {"params": [p for p in parameters if p.ndim <= 1], "weight_decay": 0.0},
     ]
-    if config.optimizer == "sgd":
-        return torch.optim.SGD(groups)
+
+
+def _adamw(parameters: list[nn.Parameter], config: Config) -> torch.optim.Optimizer:
     fused = config.optimizer == "adamw_torch_fused" and parameters[0].device.type != "xla"
     betas = config.adam_beta1, config.adam_beta2
-    optimizer = torch.optim.AdamW(groups, betas=betas, eps=config.adam_epsilon, fused=fused or None)
-    # A checkpoint is loaded in place, so the state must exist, even for a weight with no gradient.
+    optimizer = torch.optim.AdamW(
+        _groups(parameters, config), betas=betas, eps=config.adam_epsilon, fused=fused or None
+    )
     for p in parameters:
         optimizer.state[p] = {
             "step": torch.zeros((), device=p.device if fused else "cpu"),
@@ -26,3 +50,24 @@ def make_optimizer(model: nn.Module, config: Config) -> torch.optim.Optimizer:
             "exp_avg_sq": torch.zeros_like(p),
         }
     return optimizer
+
+
+def _muon(matrices: list[nn.Parameter], config: Config) -> torch.optim.Optimizer:
+    optimizer = torch.optim.Muon([{"params": matrices}], weight_decay=config.weight_decay)
+    for p in matrices:
+        optimizer.state[p] = {"momentum_buffer": torch.zeros_like(p)}
+    return optimizer
+
+
+class _Together(torch.optim.Optimizer):
+    """Several optimizers as one, which shares their groups and their state."""
+
+    def __init__(self, *parts: torch.optim.Optimizer) -> None:
+        super().__init__([group for part in parts for group in part.param_groups], {})
+        self.parts = parts
+        for part in parts:
+            self.state.update(part.state)
+
+    def step(self, closure: Callable[[], float] | None = None) -> None:  # type: ignore[override]
+        for part in self.parts:
+            part.step()

@@ -15,10 +15,11 @@ from bitproof.backends.protocol import (
 )
 from bitproof.errors import BadInput, CannotRun, Failed
 from bitproof.train import model as models
+from bitproof.train import qat
 from bitproof.train.backend import recipe_of
 from bitproof.train.config import Config
 from bitproof.train.gemm_watcher import GemmWatcher
-from bitproof.train.state import LayerUse
+from bitproof.train.state import UNUSED, LayerUse
 
 
 class Precision:
@@ -31,8 +32,13 @@ class Precision:
         if not self.recipe:
             self.reasons = dict.fromkeys(self.reasons, "fp8 is off")
         self.quantized = [name for name, why in self.reasons.items() if why is None]
+        self.rounding: list[qat.FakeQuantizedLinear] = []
 
     def convert(self) -> None:
+        if settings := self.config.qat:
+            layers = qat.convert(self.model, settings)
+            self.reasons |= dict.fromkeys(layers, qat.describe(settings))
+            self.rounding = list(layers.values())
         if not self.recipe:
             return
         if not self.quantized:
@@ -51,14 +57,18 @@ class Precision:
         except Unsupported as reason:
             raise CannotRun(f"{self.recipe.name} on {self.config.backend}: {reason}") from None
 
+    def begin_step(self, number: int) -> None:
+        if settings := self.config.qat:
+            for layer in self.rounding:
+                layer.enabled = number > settings.fake_quant_after_n_steps
+
     def arithmetic(self, device: torch.device) -> Arithmetic | None:
         return arithmetic_of(self.backend, self.recipe, device) if self.recipe else None
 
     def watcher(self, *, capture: bool) -> GemmWatcher:
         """With `capture`, it keeps the tensors of the last layer of each name, such as `q_proj`."""
         layers = {name: self.model.get_submodule(name) for name in self.reasons}
-        last = {name.rpartition(".")[2]: name for name in self.quantized if capture}
-        return GemmWatcher(layers, last.values())
+        return GemmWatcher(layers, self.quantized if capture else ())
 
     def require_quantized(self, watcher: GemmWatcher) -> None:
         """Stops the run if a layer that should be quantized fell back to high precision."""
@@ -73,6 +83,9 @@ class Precision:
         high_precision = "bf16" if self.config.bf16 else "float32"
         uses = {}
         for name, why in self.reasons.items():
+            if watcher.called and name not in watcher.called:  # on XLA, nothing is watched
+                uses[name] = LayerUse(precision=UNUSED, why="the watched batch did not reach it")
+                continue
             seen = watcher.counts[name]
             counts = {k: seen[k] if seen else None for k in ("forward", "backward")}
             precision = self.recipe.name if self.recipe and not why else high_precision

@@ -1,34 +1,50 @@
 """Turns a YAML document and flags into a config. Every key is honoured, noted or refused."""
 
 import re
-from collections.abc import Iterator
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
-from bitproof.errors import BadInput, unknown
-from bitproof.recipes import RECIPES
-from bitproof.train import keys, sources, templates
-from bitproof.train.config import Config, Dataset, Fsdp, Recompute, Section, SpecialTokens
+from bitproof.errors import BadInput
+from bitproof.train import keys, locations, notes, problems
+from bitproof.train.config import (
+    Config,
+    Dataset,
+    Dequantize,
+    Fsdp,
+    HeldOutDataset,
+    PretrainingDataset,
+    Qat,
+    Recompute,
+    Section,
+    SpecialTokens,
+)
 from bitproof.train.document import read_document
-from bitproof.train.paths import expand_user
 
 MAX_SHOWN = 100
 _SECTIONS: dict[str, type[Section]] = {
     "datasets": Dataset,
-    "test_datasets": Dataset,
+    "test_datasets": HeldOutDataset,
+    "pretraining_dataset": PretrainingDataset,
+    "qat": Qat,
+    "model_quantization_config_kwargs": Dequantize,
     "fsdp_config": Fsdp,
     "special_tokens": SpecialTokens,
     "gradient_checkpointing_kwargs": Recompute,
 }
+# These take no boolean, but `false` or an empty value turns them off.
+_OFF_UNLESS_SET = (
+    "qat",
+    "pretraining_dataset",
+    "unfrozen_parameters",
+    "model_quantization_config",
+    "model_quantization_config_kwargs",
+    "chat_template_kwargs",
+)
 # These replace a required key that is missing or wrong, so that the others can still be checked.
-_STAND_INS = {
-    "base_model": "?",
-    "learning_rate": 0,
-    "datasets": [{"path": "?", "type": "alpaca"}],
-}
+_PLACEHOLDERS = {"base_model": "?", "learning_rate": 0}
 
 
 def load_config(path: Path) -> Config:
@@ -50,17 +66,19 @@ class Resolver:
             given = values.get(name)
             if isinstance(given, dict):
                 values[name] = self._sift(given, section, f"{name}.")
-                values[name] = [values[name]] if section is Dataset else values[name]
+                values[name] = [values[name]] if issubclass(section, Dataset) else values[name]
             elif isinstance(given, list):
                 values[name] = [
                     self._sift(item, section, f"{name}[{i}].") if isinstance(item, dict) else item
                     for i, item in enumerate(given)
                     if item is not None
                 ]
+        if not (values.get("datasets") or values.get("pretraining_dataset")):
+            self.problems.append("datasets: required")
         config = self._validate(values)
         _fill_defaults(config)
-        self.problems += [*_conflicts(config), *_missing(config)]
-        self.notes += _without_effect(config)
+        self.problems += [*problems.conflicts(config), *problems.missing(config)]
+        self.notes += [*notes.without_effect(config), *notes.differences(config)]
         return config
 
     def refuse_if_any(self, source: Path) -> None:
@@ -100,13 +118,18 @@ class Resolver:
             asked["attn_implementation"] = str(given)
         for name, kernel in asked.items():
             if keys.matches(kernel, keys.SAME_ATTENTION):
-                self.notes.append(f"{name}: no effect here: sdpa runs in place of {kernel}")
+                self.notes.append(
+                    f"{name}: no effect here: sdpa runs in place of {kernel}, "
+                    "or eager attention in a model that lacks sdpa"
+                )
             elif values.setdefault("attn_implementation", kernel) != kernel:
                 self.problems.append(f"{name}: another key asks for another attention")
         plugins = values.pop("plugins", None) or []
         for plugin in plugins if isinstance(plugins, list) else [plugins]:
             if keys.matches(str(plugin), keys.SAME_PLUGINS):
-                self.notes.append(f"plugins: no effect here: {plugin} changes no result")
+                self.notes.append(
+                    f"plugins: no effect here: the model's own code runs in place of {plugin}"
+                )
             else:
                 self.problems.append(f"plugins: bitproof lacks {plugin}")
         section = values.get("fsdp_config")
@@ -117,6 +140,16 @@ class Resolver:
         if str(values.get("gradient_checkpointing")).startswith(("offload", "unsloth")):
             self.notes.append("gradient_checkpointing: activations are recomputed, not offloaded")
             values["gradient_checkpointing"] = True
+        if not _is_off(values.pop("bfloat16", None)):
+            if values.get("bf16") is not None and _is_off(values["bf16"]):
+                self.notes.append("bfloat16: as in axolotl, it overrides `bf16: false`")
+            values["bf16"] = True
+        for name in _OFF_UNLESS_SET:
+            if _is_off(values.get(name)):
+                values.pop(name, None)
+        if corpora := values.get("pretraining_dataset"):
+            corpora = corpora if isinstance(corpora, list) else [corpora]
+            values["pretraining_dataset"] = [_corpus(corpus) for corpus in corpora]
         return values
 
     def _sift(self, given: dict[str, Any], section: type[Section], prefix: str) -> dict[str, Any]:
@@ -132,6 +165,9 @@ class Resolver:
             elif why := keys.reason(general, keys.LACKING):
                 if not (_is_off(value) or (keys.matches(name, keys.SIZES) and value == "1")):
                     self.problems.append(f"{shown}: not supported: {why}")
+            elif general in keys.DIFFERENT:
+                if not _is_off(value):
+                    self.notes.append(f"{shown}: no effect here: {keys.DIFFERENT[general]}")
             elif why := keys.reason(general, keys.NO_EFFECT):
                 self.notes.append(f"{shown}: no effect here: {why}")
             else:
@@ -149,17 +185,25 @@ class Resolver:
             said = f"{said}, not {error['input']!r:.80}"
             self.problems.append(f"{where}: {'required' if error['type'] == 'missing' else said}")
             values.pop(str(error["loc"][0]), None)
-        return Config.model_validate(_STAND_INS | values)
+        return Config.model_validate(_PLACEHOLDERS | values)
 
 
 def _is_off(value: Any) -> bool:
     return not value or str(value).lower() in ("false", "no", "off", "none", "0", "0.0")
 
 
+def _corpus(given: Any) -> Any:
+    """A pretraining data set may be a bare path, and names its `field` with `text_column`."""
+    if not isinstance(given, dict):
+        return {"path": given}
+    return {"field" if key == "text_column" else key: value for key, value in given.items()}
+
+
 def _suggestion(name: str, section: type[Section]) -> str:
     known = list(section.model_fields)
     if section is Config:
         globs = " ".join([*keys.LACKING.values(), *keys.NO_EFFECT.values(), *keys.ATTENTION])
+        known += keys.DIFFERENT
         known += [key for key in globs.split() if key.isidentifier()]
         for outer, inner in _SECTIONS.items():
             if name in inner.model_fields:
@@ -181,79 +225,8 @@ def _fill_defaults(config: Config) -> None:
     if config.pad_to_sequence_len is None:
         config.pad_to_sequence_len = config.sample_packing
     config.eval_batch_size = config.eval_batch_size or config.micro_batch_size
-
-
-def _conflicts(config: Config) -> Iterator[str]:
-    for one, other in (
-        ("warmup_steps", "warmup_ratio"),
-        ("save_steps", "saves_per_epoch"),
-        ("eval_steps", "evals_per_epoch"),
-        ("val_set_size", "test_datasets"),
-    ):
-        if getattr(config, one) and getattr(config, other):
-            yield f"{one}: give it or {other}, not both"
-    for kind in ("save", "eval"):
-        strategy, steps = (getattr(config, f"{kind}_{key}") for key in ("strategy", "steps"))
-        if steps and strategy == "epoch":
-            yield f"{kind}_steps: it needs `{kind}_strategy: steps`"
-        if strategy == "steps" and not (steps or getattr(config, f"{kind}s_per_epoch")):
-            yield f"{kind}_strategy: `steps` needs {kind}_steps"
-    for name in ("val_set_size", "save_steps", "eval_steps", "logging_steps"):
-        if (value := getattr(config, name) or 0) > 1 and value % 1:
-            yield f"{name}: expected a fraction below 1, or a whole number, not {value}"
-    if config.recipe and config.recipe not in RECIPES:
-        yield f"recipe: {unknown('recipe', config.recipe, RECIPES)}"
-    if config.recipe and not config.fp8:
-        yield "recipe: `fp8: false` contradicts it"
-    if config.fp8_enable_fsdp_float8_all_gather and config.fp8:
-        if config.fsdp_version != 2:
-            yield "fp8_enable_fsdp_float8_all_gather: it needs `fsdp_version: 2`"
-        if config.recipe == "delayed":
-            yield "fp8_enable_fsdp_float8_all_gather: delayed scaling gathers in high precision"
-    if config.auto_resume_from_checkpoints and config.save_only_model:
-        yield "auto_resume_from_checkpoints: with save_only_model, no checkpoint can be resumed"
-    for data in (*config.datasets, *config.test_datasets):
-        try:
-            if data.type == "chat_template":
-                templates.choose(config, data, own="the tokenizer's")
-        except BadInput as error:
-            yield f"chat_template: {error}"
-
-
-def _missing(config: Config) -> Iterator[str]:
-    """Problems with the files and folders that the config names."""
-    if config.base_model.startswith((".", "/", "~")):
-        config.base_model = str(expand_user(config.base_model))
-        if not Path(config.base_model, "config.json").is_file():
-            yield f"base_model: {config.base_model} is not a folder with a config.json"
-    if (folder := config.resume_from_checkpoint) and not folder.is_dir():
-        yield f"resume_from_checkpoint: {folder} is not a folder"
-    if config.output_dir.exists() and not config.output_dir.is_dir():
-        yield f"output_dir: {config.output_dir} is not a folder"
-    for name in ("datasets", "test_datasets"):
-        for i, data in enumerate(getattr(config, name)):
-            try:
-                sources.local_files(data)
-            except BadInput as error:
-                yield f"{name}[{i}].path: {error}"
-
-
-def _without_effect(config: Config) -> Iterator[str]:
-    """Notes on keys that are honoured, but have no effect given the other keys."""
-    held_out = config.val_set_size or config.test_datasets
-    scheduled = config.eval_steps or config.evals_per_epoch or config.eval_strategy == "epoch"
-    if held_out and not scheduled:
-        yield "val_set_size: rows are held out, but only evals_per_epoch or eval_steps evaluates"
-    if config.fsdp_config and config.fsdp_version != 2:
-        yield "fsdp_version: FSDP2 runs in place of FSDP1"
-    for names, idle, why in (
-        ("evals_per_epoch eval_steps", not held_out, "no rows are held out"),
-        ("fp8_enable_fsdp_float8_all_gather", not config.fp8, "fp8 is off"),
-        ("cosine_*", config.lr_scheduler != "cosine", "the schedule is not cosine"),
-        ("warmup_*", config.lr_scheduler == "constant", "`constant` has no warm-up"),
-        ("adam_*", config.optimizer == "sgd", "the optimizer is sgd"),
-        ("save_steps saves_per_epoch", config.save_strategy == "no", "save_strategy is no"),
-    ):
-        for name in sorted(config.model_fields_set):
-            if idle and keys.matches(name, names) and getattr(config, name):
-                yield f"{name}: no effect here: {why}"
+    if config.chat_template_jinja and "chat_template" not in config.model_fields_set:
+        config.chat_template = "jinja"
+    for data in config.test_datasets:
+        if "split" not in data.model_fields_set and locations.is_one_table(data):
+            data.split = "train"

@@ -13,21 +13,38 @@ class Schedule:
     # The step count minus the steps that the data read so far would take at this batch size.
     # It is 0 unless a run resumes with another batch size.
     ahead: int = 0
+    last_step_share: float = 1  # how full the last step of an epoch is
 
     @property
     def total(self) -> int:
-        by_epochs = math.ceil(round(self.config.num_epochs * self.per_epoch, 9))
-        return self.config.max_steps or max(by_epochs, 1) + self.ahead
+        return self.config.max_steps or self._by_epochs
+
+    @property
+    def _by_epochs(self) -> int:
+        """As in axolotl, only the whole run is rounded: down if it is packed, and otherwise up."""
+        config = self.config
+        if config.legacy:
+            steps = math.ceil(round(config.num_epochs * self.per_epoch, 9))
+        elif config.sample_packing:
+            steps = math.floor(round(config.num_epochs * self.per_epoch, 9))
+        else:
+            epoch = self.per_epoch - 1 + self.last_step_share
+            steps = math.ceil(round(config.num_epochs * epoch, 9))
+        return max(steps, 1) + self.ahead
 
     @property
     def warmup(self) -> int:
-        steps, ratio = self.config.warmup_steps, self.config.warmup_ratio
-        if self.config.lr_scheduler == "constant":
+        config = self.config
+        steps, ratio = config.warmup_steps, config.warmup_ratio
+        if config.lr_scheduler == "constant":
             return 0
-        if not steps and ratio is not None:
-            steps = int(ratio * self.total)
+        # axolotl takes its share of num_epochs, even where max_steps makes the run longer.
+        of_total = config.legacy or config.pretraining_dataset
+        length = self.total if of_total else min(self.total, self._by_epochs)
+        if ratio is not None and (steps is None or (config.legacy and not steps)):
+            steps = int(ratio * length)
         elif steps is None:
-            steps = min(int(0.03 * self.total), 100)
+            steps = min(int(0.03 * length), 100)
         return 2 if steps == 1 else steps
 
     def learning_rate(self, step: int) -> float:
@@ -40,9 +57,11 @@ class Schedule:
             return config.learning_rate * (self.total - done) / (self.total - self.warmup)
         if config.lr_scheduler != "cosine":
             return config.learning_rate
-        end = int(self.total * (config.cosine_constant_lr_ratio or 1))
-        progress = min((done - self.warmup) / max(end - self.warmup, 1), 1)
         floor = config.cosine_min_lr_ratio
+        end = self.total
+        if config.cosine_constant_lr_ratio and (floor or config.legacy):
+            end = int(self.total * config.cosine_constant_lr_ratio)
+        progress = min((done - self.warmup) / max(end - self.warmup, 1), 1)
         return config.learning_rate * (floor + (1 - floor) * (1 + math.cos(math.pi * progress)) / 2)
 
     def logs(self, step: int) -> bool:
@@ -68,6 +87,10 @@ class Schedule:
         """`every` counts steps, or below 1 is a share of the run. The last step is always due."""
         if step == self.total:
             return True
+        if per_epoch and not self.config.legacy:
+            # As in axolotl, this is a share of the run, even where max_steps sets its length.
+            share = 1 / (per_epoch * self.config.num_epochs)
+            every = share if share < 1 else None
         if every:
             return step % math.ceil(every if every >= 1 else round(every * self.total, 9) or 1) == 0
         times = per_epoch or 1

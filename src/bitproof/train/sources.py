@@ -1,166 +1,187 @@
-"""Reads the rows of a data set, each with its file and line for error messages.
+"""Reads the rows of a data set's split, each with its file and line for error messages.
 
-The hub, Parquet and Arrow go through `datasets`. Text files do not, because its readers guess
-types (`007` becomes 7, and `NA` a missing value) and cannot name a bad line.
+`datasets` finds the splits of a folder, and reads the hub, Parquet and Arrow.
+Text files are read by `tables`, wherever they were found.
 """
 
-import csv
-import json
-from collections.abc import Iterator, Sequence
-from glob import glob
-from itertools import chain
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from bitproof.errors import BadInput, brief
-from bitproof.train.config import Dataset
+from bitproof.train import locations, tables
+from bitproof.train.config import Dataset, HeldOutDataset, PretrainingDataset
+from bitproof.train.download import downloaded
 from bitproof.train.paths import expand_user
-from bitproof.train.text import MAX_LINE, read_lines
+from bitproof.train.tables import Row
 
-Row = tuple[str, Any]  # where the row is, and its content
-_KINDS = {
-    ".json": "json",
-    ".jsonl": "json",
-    ".ndjson": "json",
-    ".csv": "csv",
-    ".tsv": "csv",
-    ".txt": "text",
-    ".parquet": "parquet",
-    ".arrow": "arrow",
-}
-_JSON = json.JSONDecoder(parse_int=str, parse_float=str)  # keeps numbers as they were typed
+Splits = dict[str, Callable[[], Iterable[Row]]]  # for each split, a function that reads it
 
 
-def local_files(data: Dataset) -> list[Path] | None:
-    """The data set's files, or None if `datasets` has to find them."""
-    path = expand_user(data.path)
-    if path.is_file():
-        return [path]
-    if data.data_files and (path.is_dir() or data.path in _KINDS.values()):
-        root = path if path.is_dir() else Path()
-        files = []
-        for pattern in data.data_files:
-            if not (found := sorted(glob(pattern, root_dir=root, recursive=True))):  # noqa: PTH207
-                raise BadInput(f"{pattern} matches no file in {root}")
-            files += [root / name for name in found]
-        return files
-    if path.is_dir():
-        files = sorted(f for f in path.glob("[!.]*") if f.suffix.lower() in _KINDS)
-        splits = ("train", "test", "valid", "dev", "eval", "state.json", "dataset_dict.json")
-        has_splits = any(word in file.name.lower() for file in files for word in splits)
-        return None if has_splits or not files else files
-    if path.suffix.lower() in _KINDS or data.path.startswith((".", "/", "~")):
-        raise BadInput(f"{path} does not exist. A relative path starts at {Path.cwd()}")
-    return None
+def read_rows(
+    data: Dataset, columns: Sequence[str], notes: Counter[str] | None = None, legacy: bool = False
+) -> Iterator[Row]:
+    """`columns` are those that every row needs. Their names match in any case."""
+    if isinstance(data.name, list):
+        parts = (data.model_copy(update={"name": name}) for name in data.name)
+        return chain.from_iterable(read_rows(part, columns, notes, legacy) for part in parts)
+    rows = _Source(data, columns, Counter() if notes is None else notes, legacy).rows()
+    return islice(rows, data.skip, None) if isinstance(data, PretrainingDataset) else rows
 
 
-def read_rows(data: Dataset, columns: Sequence[str]) -> Iterator[Row]:
-    """The rows of the data set's split. `columns` are those that a CSV header must name."""
-    files = local_files(data)
-    if files is None:
-        return _load_with_datasets(data.path, data)
-    rows = chain.from_iterable(_read_file(file, data, columns) for file in files)
-    return rows if data.split == "train" else _sliced(list(rows), data)
+class _Source:
+    def __init__(
+        self, data: Dataset, columns: Sequence[str], notes: Counter[str], legacy: bool
+    ) -> None:
+        self.data = data
+        self.columns = columns
+        self.optional = ["system", data.field_tools] if data.type == "chat_template" else ["input"]
+        self.notes = notes
+        self.legacy = legacy
+        self.streamed = isinstance(data, PretrainingDataset) and data.split.isidentifier()
+        self.split = data.split
+        self.by_default = isinstance(data, HeldOutDataset) and "split" not in data.model_fields_set
+        if legacy and self.by_default:
+            self.split = "train"
+
+    def rows(self) -> Iterator[Row]:
+        names = {name.lower(): name for name in (*self.columns, *self.optional)}
+        for place, row in self._choose(self._splits()):
+            if isinstance(row, dict) and not self.legacy:
+                spelt = {names.get(key.strip().lower()): value for key, value in row.items()}
+                row = {name: value for name, value in spelt.items() if name} | row
+            yield place, row
+
+    def _splits(self) -> Splits:
+        data = self.data
+        folder = expand_user(data.path)
+        if (files := locations.local_files(data, legacy=self.legacy)) is not None:
+            return self._one_table(partial(self._read_files, files))
+        if locations.is_remote_file(data):
+            return self._one_table(partial(self._download, [data.path]))
+        if data.path in locations.KINDS.values() and data.data_files:
+            return self._one_table(partial(self._download, data.data_files))
+        if locations.is_url(data) or any((folder / name).is_file() for name in locations.SAVED):
+            return self._saved(data.path if locations.is_url(data) else str(folder))
+        if folder.is_dir() and not self.legacy and (splits := self._text_folder(folder)):
+            return splits
+        where = {"revision": data.revision, "data_files": data.data_files or None}
+        with _datasets(data.path) as datasets:
+            whole = datasets.load_dataset(str(folder), data.name, streaming=self.streamed, **where)
+        return {name: partial(_Numbered, data.path, table) for name, table in whole.items()}
+
+    def _one_table(self, read: Callable[[], Iterable[Row]]) -> Splits:
+        """Every name means all rows. The config's check notes a name other than `train`."""
+        return dict.fromkeys(locations.split_names(self.split), read)
+
+    def _saved(self, path: str) -> Splits:
+        with _datasets(path) as datasets:
+            saved = datasets.load_from_disk(path)
+        if isinstance(saved, dict):
+            return {name: partial(_Numbered, path, table) for name, table in saved.items()}
+        if self.split != "train" and not self.by_default:
+            self.notes[f"saved data set has no splits, so {self.split!r} is all of {path}"] += 1
+        self.split = "train"  # as in axolotl, even a slice of it is the whole
+        return {"train": partial(_Numbered, path, saved)}
+
+    def _text_folder(self, folder: Path) -> Splits | None:
+        """The splits that `datasets` finds in a folder, if all of their files are plain text."""
+        with _datasets(self.data.path) as datasets:
+            found = datasets.load_dataset_builder(str(folder), self.data.name).config.data_files
+        if not found:
+            return None
+        splits = {str(name): [Path(file) for file in files] for name, files in found.items()}
+        used = {file.resolve() for files in splits.values() for file in files}
+        if any(locations.KINDS.get(f.suffix.lower()) not in tables.KINDS for f in used):
+            return None
+        for file in sorted(folder.glob("[!.]*")):
+            if file.suffix.lower() in locations.KINDS and file.resolve() not in used:
+                self.notes[f"files of {folder} belong to no split, and are not read"] += 1
+        return {name: partial(self._read_files, files) for name, files in splits.items()}
+
+    def _choose(self, splits: Splits) -> Iterable[Row]:
+        """The rows that `split` selects. It may slice and join splits, as in `datasets`."""
+        path = self.data.path
+        if self.by_default and self.split not in splits and "train" in splits:
+            self.notes[f"test data set has no test split, so its train split is used: {path}"] += 1
+            return splits["train"]()
+        if self.split in splits:
+            return splits[self.split]()
+        if self.split == "all":
+            return chain.from_iterable(read() for read in splits.values())
+        names = locations.split_names(self.split)
+        if absent := names - splits.keys():
+            raise BadInput(f"{path} has no split {min(absent)!r}, only {', '.join(splits)}")
+        read = {name: splits[name]() for name in names}
+        rows = {name: r if isinstance(r, _Numbered) else list(r) for name, r in read.items()}
+        from datasets import ReadInstruction
+
+        try:
+            sizes = {name: len(table) for name, table in rows.items()}
+            parts = ReadInstruction.from_spec(self.split).to_absolute(sizes)
+        except ValueError as error:
+            raise BadInput(f"split {self.split!r} of {path}: {error}") from None
+        return (rows[part.splitname][i] for part in parts for i in range(part.from_, part.to))
+
+    def _read_files(self, files: list[Path]) -> Iterator[Row]:
+        for file in files:
+            yield from self._read(file, locations.KINDS.get(file.suffix.lower()))
+
+    def _download(self, urls: list[str]) -> Iterator[Row]:
+        for url in urls:
+            with downloaded(url) as file:
+                try:
+                    for place, row in self._read(file, locations.kind_of(url)):
+                        yield place.replace(str(file), url), row
+                except BadInput as error:
+                    raise BadInput(str(error).replace(str(file), url)) from None
+
+    def _read(self, path: Path, kind: str | None) -> Iterable[Row]:
+        match kind := self.data.ds_type or kind or "json":
+            case "json":
+                return tables.json_rows(path)
+            case "csv":
+                return tables.csv_rows(path, self.columns, self.optional)
+            case "text":
+                return tables.text_rows(path)
+        with _datasets(str(path)) as datasets:
+            options = {"split": "train", "streaming": self.streamed}
+            return _Numbered(
+                str(path), datasets.load_dataset(kind, data_files=str(path), **options)
+            )
 
 
-def _read_file(path: Path, data: Dataset, columns: Sequence[str]) -> Iterator[Row]:
-    match kind := data.ds_type or _KINDS.get(path.suffix.lower(), "json"):
-        case "json":
-            return _json(path)
-        case "csv":
-            return _csv(path, columns)
-        case "text":
-            lines = enumerate(read_lines(path), 1)
-            return ((f"{path}, line {n}", {"text": s.rstrip("\n")}) for n, s in lines if s.strip())
-    return _load_with_datasets(
-        str(path), Dataset(path=kind, type=data.type, data_files=[str(path)])
-    )
+class _Numbered:
+    """The rows of a table of `datasets`, each with its number. The table stays on disk."""
+
+    def __init__(self, name: str, table: Any) -> None:
+        self.name = name
+        self.table = table
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def __getitem__(self, index: int) -> Row:
+        return f"{self.name}, row {index + 1}", self.table[index]
+
+    def __iter__(self) -> Iterator[Row]:
+        with _datasets(self.name):  # a stream can fail at any row
+            for number, row in enumerate(self.table, 1):
+                yield f"{self.name}, row {number}", row
 
 
-def _load_with_datasets(name: str, data: Dataset) -> Iterator[Row]:
+@contextmanager
+def _datasets(name: str) -> Iterator[Any]:
+    """Gives the `datasets` module, and turns its many exceptions into one message."""
     import datasets
 
     datasets.disable_progress_bars()
     datasets.logging.set_verbosity(datasets.logging.CRITICAL)
-    folder = expand_user(data.path)
     try:
-        if (folder / "state.json").is_file() or (folder / "dataset_dict.json").is_file():
-            saved = datasets.load_from_disk(str(folder))
-            table = saved[data.split] if isinstance(saved, dict) else saved
-        else:
-            where = {"revision": data.revision, "data_files": data.data_files or None}
-            table = datasets.load_dataset(str(folder), data.name, split=data.split, **where)
+        yield datasets
     except Exception as error:
         raise BadInput(f"cannot load data set {name}: {brief(error.__cause__ or error)}") from None
-    return ((f"{name}, row {number}", row) for number, row in enumerate(table, 1))
-
-
-def _sliced(rows: list[Row], data: Dataset) -> Iterator[Row]:
-    from datasets import ReadInstruction
-
-    try:
-        instruction = ReadInstruction.from_spec(data.split)
-        parts = instruction.to_absolute({data.split.partition("[")[0].strip(): len(rows)})
-    except ValueError as error:
-        raise BadInput(f"split {data.split!r} of {data.path}: {error}") from None
-    return (row for part in parts for row in rows[part.from_ : part.to])
-
-
-def _json(path: Path) -> Iterator[Row]:
-    """The file holds a list of objects, or one object on each line."""
-    lines = ((n, line) for n, line in enumerate(read_lines(path), 1) if line.strip())
-    first = next(lines, None)
-    if first is None:
-        return
-    if first[1].lstrip().startswith("["):
-        if path.stat().st_size > MAX_LINE:
-            raise BadInput(f"{path} is a JSON list of over {MAX_LINE} bytes: use JSON Lines")
-        rows = _decode("".join(read_lines(path)), path, 1)
-        yield from ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
-        return
-    for number, line in chain([first], lines):
-        yield f"{path}, line {number}", _decode(line.rstrip(), path, number)
-
-
-def _decode(text: str, path: Path, line: int) -> Any:
-    try:
-        return _JSON.decode(text)
-    except json.JSONDecodeError as error:
-        raise BadInput(f"{path}, line {line + error.lineno - 1}: not JSON: {error.msg}") from None
-    except RecursionError:
-        raise BadInput(f"{path}, line {line}: nested too deeply") from None
-
-
-def _csv(path: Path, columns: Sequence[str]) -> Iterator[Row]:
-    """`csv.DictReader` is not used: it pads short rows, and hides the line where a row starts."""
-    csv.field_size_limit(MAX_LINE)
-    lines = read_lines(path)
-    # Excel may write a `sep=;` line above the header.
-    headers = ((n, s) for n, s in enumerate(lines, 1) if s.strip() and not s.startswith("sep="))
-    header_line, header = next(headers, (0, ""))
-    separator, names = _csv_header(path, header, columns)
-    spaced = f"{separator} " in header
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=spaced, strict=True)
-    place = f"{path}, line {header_line + 1}"
-    try:
-        for cells in reader:
-            if any(cell.strip() for cell in cells[len(names) :]):
-                raise BadInput(f"{place}: {len(cells)} cells under {len(names)} column names")
-            if any(cell.strip() for cell in cells):
-                yield place, dict(zip(names, cells, strict=False))
-            place = f"{path}, line {header_line + reader.line_num + 1}"
-    except csv.Error as error:
-        raise BadInput(f"{place}: {error}") from None
-
-
-def _csv_header(path: Path, header: str, columns: Sequence[str]) -> tuple[str, list[str]]:
-    """The separator under which the header names all of `columns`, and the column names."""
-    wanted = {name.lower(): name for name in (*columns, "input")}
-    for separator in ",;\t|":
-        cells = next(csv.reader([header], delimiter=separator, skipinitialspace=True), [])
-        names = [wanted.get(cell.strip().lower(), cell.strip()) for cell in cells]
-        if set(columns) <= set(names):
-            if twice := [name for name in wanted.values() if names.count(name) > 1]:
-                raise BadInput(f"{path}: two columns are named {twice[0]}")
-            return separator, names
-    raise BadInput(f"{path}: its first line must name {', '.join(columns)}, not {header!r:.100}")

@@ -12,6 +12,7 @@ STATE = "trainer_state.json"
 STATE_VERSION: Final = 2
 SUMMARY = "summary.json"
 SHARDS = "shards"
+UNUSED = "unused"  # the precision of a layer that the watched pass did not call
 
 
 class Step(BaseModel):
@@ -38,7 +39,7 @@ class Identity(BaseModel):
 
 
 class LayerUse(BaseModel):
-    precision: str  # a recipe, or a dtype
+    precision: str  # a recipe, a dtype, or UNUSED
     why: str | None = None  # why it is not quantized
     # Quantized GEMMs in one pass. Null if the backend's kernels are not torch operators.
     forward: int | None = 0

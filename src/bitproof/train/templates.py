@@ -1,54 +1,42 @@
-"""Chat templates that a config may name. They render text turns, and no tool calls."""
+"""Chooses a data set's chat template: the tokenizer's own, a named one, or the config's Jinja."""
 
-from bitproof.errors import BadInput, unknown
+import os.path
+
+from bitproof.errors import BadInput
 from bitproof.train.config import Config, Dataset
+from bitproof.train.named_templates import LEGACY, NAMED
+from bitproof.train.paths import expand_user
+from bitproof.train.text import read_lines
+
+OWN = "tokenizer_default"
+USE_OWN = f"`chat_template: {OWN}` takes the model's own, and chat_template_jinja takes a file"
 
 
-def _template(turn: str, opening: str, start: str = "") -> str:
-    loop = "{% for m in messages %}{{ " + turn + " }}{% endfor %}"
-    return start + loop + "{% if add_generation_prompt %}{{ '" + opening + "' }}{% endif %}"
-
-
-_CHATML = r"'<|im_start|>' + m.role + '\n' + m.content + '<|im_end|>\n'", r"<|im_start|>assistant\n"
-_QWEN_SYSTEM = "You are Qwen, created by Alibaba Cloud. You are a helpful assistant."
-NAMED = {
-    "chatml": _template(*_CHATML),
-    "qwen_25": _template(
-        *_CHATML,
-        start="{% if messages[0].role != 'system' %}"
-        r"{{ '<|im_start|>system\n" + _QWEN_SYSTEM + r"<|im_end|>\n' }}{% endif %}",
-    ),
-    "llama3": _template(
-        r"'<|start_header_id|>' + m.role + '<|end_header_id|>\n\n'"
-        r" + m.content | trim + '<|eot_id|>'",
-        r"<|start_header_id|>assistant<|end_header_id|>\n\n",
-        start="{{ bos_token }}",
-    ),
-    # Gemma has no system role: that text opens the first user turn.
-    "gemma3": _template(
-        r"'<start_of_turn>user\n' + m.content + '\n\n' if m.role == 'system' else"
-        r" ('' if loop.previtem and loop.previtem.role == 'system' else"
-        r" '<start_of_turn>' + m.role | replace('assistant', 'model') + '\n')"
-        r" + m.content | trim + '<end_of_turn>\n'",
-        r"<start_of_turn>model\n",
-        start="{{ bos_token }}",
-    ),
-}
-_OWN = "tokenizer_default"
-
-
-def choose(config: Config, data: Dataset, own: str | None) -> str:
-    """The Jinja text for a data set. `own` is the tokenizer's template, if it has one."""
-    if jinja := data.chat_template_jinja or (not data.chat_template and config.chat_template_jinja):
-        return jinja
-    name = data.chat_template or config.chat_template
+def choose(config: Config, data: Dataset | None, own: str | None) -> str:
+    """The Jinja text for a data set, or for the whole config. `own` is the tokenizer's, if any."""
+    asks = data if data and (data.chat_template or data.chat_template_jinja) else config
+    if asks.chat_template_jinja:
+        return _text_of(asks.chat_template_jinja)
+    name = asks.chat_template or OWN
     if name == "jinja":
         raise BadInput("`jinja` needs chat_template_jinja")
-    if name == _OWN:
+    if name == OWN:
         if not own:
-            raise BadInput(f"the tokenizer has none: set chat_template to {' or '.join(NAMED)}")
+            raise BadInput(
+                f"the tokenizer has none: set chat_template to one of {', '.join(NAMED)}"
+            )
         return own
-    named = name.removeprefix(f"{_OWN}_fallback_")
+    named = name.removeprefix(f"{OWN}_fallback_")
+    # No near name is suggested: `qwen3` and `qwen_25` are spelt alike, and are different formats.
     if named not in NAMED:
-        raise unknown("template", name, [_OWN, "jinja", *NAMED])
-    return own if own and named != name else NAMED[named]
+        raise BadInput(f"bitproof has no template {named!r}. {USE_OWN}. It has {', '.join(NAMED)}")
+    if own and named != name:
+        return own
+    return (NAMED | LEGACY if config.legacy else NAMED)[named]
+
+
+def _text_of(jinja: str) -> str:
+    """Every template has a brace, so text with none is the path of a file."""
+    if "{" in jinja and not os.path.isfile(jinja):  # noqa: PTH113 (pathlib raises if it is long)
+        return jinja
+    return "".join(read_lines(expand_user(jinja)))
