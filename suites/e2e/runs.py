@@ -1,5 +1,6 @@
 """Runs `bitproof train`, once for each set of flags."""
 
+import json
 import os
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,21 +8,18 @@ from pathlib import Path
 
 import torch
 from safetensors.numpy import load_file
+from survey import survey
 
 from bitproof import cli
 from bitproof.backends import Unsupported
 from bitproof.backends.protocol import SupportsConvert
 from bitproof.harness import forks
 from bitproof.judge.check import Mismatch
+from bitproof.train.optimizer_names import PACKAGES
 from bitproof.train.resolve import load_config
+from bitproof.train.stand_ins import UNSET, steps_of
 from bitproof.train.state import SUMMARY, Summary
 
-MAX_STEPS = 30
-# Whatever the config says, a run writes to its own folder alone, and starts afresh.
-_UNSET = (
-    "resume_from_checkpoint auto_resume_from_checkpoints save_only_model save_strategy "
-    "saves_per_epoch eval_strategy evals_per_epoch dp_shard_size dp_replicate_size strict"
-)
 HIGH_PRECISION = {"fp8": False, "recipe": None}
 
 
@@ -53,13 +51,14 @@ class Trainings:
 
     def __init__(self, path, backend, options, scratch):
         self.path = path
-        self.config = load_config(path)
+        self.config = load_config(path).model_copy(update={"unfrozen_parameters": []})
         self.backend = backend
         self.scratch = scratch
         self.ranks = max(options.ranks, default=2)
         self.fresh = not forking(options)
-        self.steps = min(self.config.max_steps or MAX_STEPS, MAX_STEPS)
-        self.common = dict.fromkeys(_UNSET.split()) | {
+        self.steps = steps_of(self.config)
+        # `stand_ins` tells the user of each of these that overrides their config.
+        self.common = dict.fromkeys(" ".join(UNSET.values()).split()) | {
             "backend": backend.name,
             "device": options.device,
             "num_processes": self.ranks,
@@ -71,6 +70,10 @@ class Trainings:
         }
         self.exit_codes = {}  # of the finished runs, by name
         self.reference = None  # the gradient checks keep their expected values here
+
+    @cached_property
+    def survey(self):
+        return survey(self.config)
 
     def low_precision(self, recipe):
         """The flags that select the recipe. A user's `fp8: false` is kept, so that checks fail."""
@@ -99,6 +102,9 @@ class Trainings:
 
     def train(self, name, **flags):
         """A run that exits with an error fails each check that needs it, before any comparison."""
+        resharded = flags.get("num_processes", self.ranks) != self.ranks and self.config.fsdp_config
+        if resharded and "resume_from_checkpoint" in flags and self.config.optimizer in PACKAGES:
+            raise Unsupported(f"{self.config.optimizer} resumes only on the same number of shards")
         if name not in self.exit_codes:
             process = self.start(name, **flags)
             process.join()
@@ -110,7 +116,7 @@ class Trainings:
 
     def start(self, name, **flags):
         flags = self.common | {"output_dir": self.scratch / name} | flags
-        words = [f"--{k.replace('_', '-')}={'' if v is None else v}" for k, v in flags.items()]
+        words = [f"--{k.replace('_', '-')}={_as_flag(v)}" for k, v in flags.items()]
         # A GEMM's bits may depend on the thread count, so a rank gets the same count in every run.
         threads = {"OMP_NUM_THREADS": str(max(_cores() // self.ranks, 1))}
         log = self.scratch / f"{name}.log"
@@ -125,6 +131,10 @@ class Trainings:
 def forking(options):
     """Whether runs are forked from a process that has the imports. CUDA state cannot be forked."""
     return options.device == "cpu" and not options.full
+
+
+def _as_flag(value):
+    return "" if value is None else json.dumps(value) if isinstance(value, list) else value
 
 
 def _cores():

@@ -1,44 +1,42 @@
 """Low precision ran, in every layer that was meant to have it, and it computed the right thing."""
 
 import math
+from functools import partial
 
 import numpy as np
-import torch
-import transformers
 from runs import check_gap
 from safetensors.torch import load_file
+from survey import is_expert
 
 from bitproof import oracle
 from bitproof.backends import Unsupported
 from bitproof.judge.arrays import to_numpy
-from bitproof.judge.check import Mismatch
+from bitproof.judge.check import Check, Mismatch
 from bitproof.judge.step import GEMMS, check_step
 from bitproof.oracle import bounds
 from bitproof.oracle.steps import Parameters
 from bitproof.recipes import is_stochastic, transposes
+from bitproof.train.state import UNUSED
 
-
-def skeleton(trainings, run):
-    """The trained model with no weights, and the layers that `fp8: true` should quantize."""
-    trust = {"trust_remote_code": trainings.config.trust_remote_code}
-    config = transformers.AutoConfig.from_pretrained(run.file("config.json").parent, **trust)
-    with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(config, **trust)
-    linear = [(n, m) for n, m in model.named_modules() if isinstance(m, torch.nn.Linear)]
-    return model, {n: m for n, m in linear[1:-1] if not any(s % 16 for s in m.weight.shape)}
+FROM_FLOAT32 = "torchao-gather-bf16-policy"
 
 
 def test_quantized_gemms(check, trainings, recipe):
     """A quantized layer runs one quantized GEMM forward and two backward. Other layers run none."""
-    run, _ = trainings.main(recipe)
-    _, promised = skeleton(trainings, run)
-    uses = run.summary.layers
-    if promised and all(name in uses and uses[name].forward is None for name in promised):
+    uses = trainings.main(recipe)[0].summary.layers
+    # A batch need not send a token to every expert.
+    idle = {n for n, use in uses.items() if use.precision == UNUSED and is_expert(n)}
+    promised = [name for name in trainings.survey.promised if name not in idle]
+    if not promised:
+        raise Mismatch("low precision did not run: text reaches no layer that `fp8` covers")
+    if all(name in uses and uses[name].forward is None for name in promised):
         raise Unsupported("its GEMMs are not torch operators, so they cannot be counted")
     seen = {name: (use.forward, use.backward) for name, use in uses.items()}
     want = dict.fromkeys(uses, (0, 0)) | dict.fromkeys(promised, (1, 2))
     wrong = [f"{n} has {seen.get(n)}, not {want[n]}" for n in want if seen.get(n) != want[n]]
     check.notes["quantized layers"] = f"{len(promised)} of {len(uses)}"
+    if unused := sum(use.precision == UNUSED for use in uses.values()):
+        check.notes["layers that the text did not reach"] = str(unused)
     why = "Low precision did not run as promised. Quantized GEMMs, forward and backward: "
     check.at_most("layers with other GEMMs", len(wrong), 0, why + "; ".join(wrong[:3]))
 
@@ -53,13 +51,11 @@ def test_gathered_bytes(check, trainings, recipe):
     spec = recipe.weight
     if world == 1 or not trainings.gathers(recipe):
         raise Unsupported("no weights are gathered as codes: not asked for, offered or sharded")
-    model, promised = skeleton(trainings, run)
-    quantized = {id(layer.weight) for layer in promised.values()}
     least = most = 0
-    for weight in model.parameters():
-        rows = world * math.ceil(len(weight) / world)  # with FSDP2's padding
-        columns = weight[0].numel()
-        if id(weight) not in quantized:
+    for shape, quantized in trainings.survey.gathered:
+        rows = world * math.ceil(shape[0] / world)  # with FSDP2's padding
+        columns = math.prod(shape[1:])
+        if not quantized:
             size = rows * columns * (2 if trainings.config.bf16 else 4)
             least += size
             most += size
@@ -82,30 +78,37 @@ def test_gathered_bytes(check, trainings, recipe):
 def test_captured_step(check, trainings, backend, recipe):
     """In step 1, the last block's y, dgrad and wgrad match the oracle on the captured inputs.
 
-    Under a quantized all-gather, either of two references passes: the weight quantized from the
-    activation dtype, or from float32. If gradients are rounded stochastically, only y is compared.
+    If gradients are rounded stochastically, only y is compared.
     """
-    run, file = trainings.main(recipe)
+    _, file = trainings.main(recipe)
     tensors = {name: to_numpy(tensor) for name, tensor in load_file(file).items()}
-    layers = [name for name in skeleton(trainings, run)[1] if f"{name}.x" in tensors]
+    layers = [name for name in trainings.survey.promised if f"{name}.x" in tensors]
     if not layers:
         raise Mismatch("low precision did not run: no quantized layer was captured")
     for layer in layers:
-        x, dy, master = (tensors[f"{layer}.{role}"] for role in ("x", "dy", "weight"))
-        try:
-            compare(check, backend, recipe, tensors, layer, x, master.astype(x.dtype), dy)
-        except Mismatch as rounded:
-            if not trainings.gathers(recipe):
-                raise
-            check.measures.clear()
-            try:  # a gather may quantize the float32 shard itself
-                compare(check, backend, recipe, tensors, layer, x, master, dy)
-            except Mismatch:
-                raise rounded from None
+        master = tensors[f"{layer}.weight"]
+        against = partial(compare, backend=backend, recipe=recipe, tensors=tensors, layer=layer)
+        weight = master.astype(tensors[f"{layer}.x"].dtype)
+        # A quantized all-gather may quantize the float32 shard, and not its bf16 copy.
+        either = trainings.gathers(recipe) and weight.dtype != master.dtype
+        if either and not holds(against, w=weight) and holds(against, w=master):
+            weight = master
             check.notes["weights"] = "quantized from their float32 shards"
+            check.findings |= {FROM_FLOAT32} & {finding.id for finding in backend.findings}
+        against(check, w=weight)
 
 
-def compare(check, backend, recipe, tensors, layer, x, w, dy):
+def holds(comparison, **reference):
+    """Whether a comparison would pass. It leaves no measure in the case."""
+    try:
+        comparison(Check(), **reference)
+    except Mismatch:
+        return False
+    return True
+
+
+def compare(check, backend, recipe, tensors, layer, w):
+    x, dy = tensors[f"{layer}.x"], tensors[f"{layer}.dy"]
     bias = tensors.get(f"{layer}.bias")
     compared = ("y",) if is_stochastic(recipe.grad_output) else GEMMS
     check_step(
