@@ -115,6 +115,12 @@ def test_roles_to_train_may_use_the_datas_own_names(chat):
     assert chat(messages, roles_to_train=["gpt"])[1] == f"yo{END}"
 
 
+def test_a_role_that_is_spelt_another_way_is_counted(chat):
+    _, counted, said = chat([HELLO[0], turn("Assistant", "no"), *HELLO])
+    assert counted == f"yo{END}"
+    assert "1 rows have an unknown role" in said
+
+
 def test_a_message_may_say_whether_it_is_trained(chat):
     messages = [turn("user", "a", on=1), turn("assistant", "b", on=0), *HELLO]
     assert chat(messages, message_field_training="on")[1] == f"a{END}yo{END}"

@@ -32,6 +32,7 @@ def check(tmp_path, monkeypatch, capsys):
     for step in (2, 3):
         folder = shutil.copytree(V1 / "checkpoint-2", tmp_path / f"out/checkpoint-{step}")
         state = State(run="a", data="", global_step=step, saved_at=step, files=disk.stamps(folder))
+        state.first_format_version = state.format_version
         config = load_config(tmp_path / "c.yaml")
         config.dp_shard_size = config.dp_replicate_size = 1
         state.settings = settings_of(config, "cpu")

@@ -112,7 +112,8 @@ def test_a_checkpoint_of_version_1_resumes(tmp_path, monkeypatch):
         "--resume-from-checkpoint=checkpoint-2",
         "--num-processes=2",
     )
-    after, _ = finish(start("config.yaml", tmp_path / "out", *flags), tmp_path / "out")
+    after, output = finish(start("config.yaml", tmp_path / "out", *flags), tmp_path / "out")
+    assert "keeps the data and the schedule that it had" in output
     assert after.resumed_from == 2
     assert after.steps[2].loss == pytest.approx(
         before.steps[2].loss, rel=2**-11

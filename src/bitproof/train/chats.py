@@ -15,6 +15,7 @@ from bitproof.train.values import Tokens, as_text
 
 Span = tuple[int, int]  # of characters in the rendered chat
 _MARK = "\ue000"  # a private-use character, which no template writes
+_USUAL_ROLES = {"system", "developer", "user", "assistant", "tool", "ipython"}
 _END_WITHIN = 3  # as in axolotl, the most tokens that may lie between a turn and its end token
 
 
@@ -98,7 +99,10 @@ class ChatTokenizer:
         return chat, text
 
     def _account_for_the_rest(self, chat: Chat, text: str) -> None:
-        """Names the tools, calls and reasoning that make no difference to the text."""
+        """Names odd roles, and the tools, calls and reasoning that are not in the text."""
+        odd = {turn["role"] for turn in chat.turns} - _USUAL_ROLES - self.trained_roles
+        if odd and not self.config.train_on_inputs:
+            self.notes["rows have an unknown role, whose turns do not train: see `roles`"] += 1
         if chat.tools and self._render(chat.turns, []) == text:
             self.notes["rows have tools, which the chat template leaves out"] += 1
         if self._is_left_out("tool_calls", chat, text):
