@@ -1,4 +1,4 @@
-"""Reads the small files that users hand in: reports, manifests and findings."""
+"""Paths as users type them, and the small files that they hand in, such as reports."""
 
 import json
 import os
@@ -8,9 +8,14 @@ from typing import Any
 from bitproof.errors import BadInput
 
 
-def user_path(text: str | Path) -> Path:
+def expand_user(text: str | Path) -> Path:
     """A path as a shell would take it: `~name` stays as it is if there is no such user."""
     return Path(os.path.expanduser(text))  # noqa: PTH111 (Path.expanduser raises there)
+
+
+def real_path(path: str | Path) -> Path:
+    """The absolute path with no links in it. Unlike `Path.resolve`, it never raises on a loop."""
+    return Path(os.path.realpath(expand_user(path)))
 
 
 def read_bytes(path: Path, limit: int) -> bytes:

@@ -13,7 +13,7 @@ from bitproof.backends import BUILT_IN
 from bitproof.cluster import MAX_RANKS, Cluster
 from bitproof.devices import default_device
 from bitproof.errors import BadInput, unknown
-from bitproof.files import user_path
+from bitproof.files import expand_user
 from bitproof.harness.suites import SUITES, Suite
 from bitproof.judge.results import Case
 from bitproof.recipes import RECIPES
@@ -114,7 +114,7 @@ def results_folder(arguments: list[str]) -> Path:
     """This option is read on its own, so that even wrong use replaces an earlier run's report."""
     parser = _Parser(add_help=False, allow_abbrev=False)
     parser.add_argument("--results", default=os.environ.get("BITPROOF_RESULTS") or "results")
-    return user_path(parser.parse_known_args(arguments)[0].results)
+    return expand_user(parser.parse_known_args(arguments)[0].results)
 
 
 def parser() -> argparse.ArgumentParser:
@@ -157,7 +157,7 @@ def parse(suite: str, arguments: list[str]) -> tuple[Options, list[str]]:
     for name in given.keys() & _PATHS:
         if not given[name]:
             raise BadInput(f"--{name} is empty")
-        given[name] = user_path(given[name])
+        given[name] = expand_user(given[name])
     given.setdefault("timeout", SUITES[suite].timeouts[parsed.level == "full"])
     given |= {"suite": suite, "results": results_folder(arguments)}
     options = Options.model_validate(given | {"cluster": cluster.from_arguments(parsed)})

@@ -35,6 +35,7 @@ from bitproof.report.stack import describe_device
 from bitproof.stored.golden.writing import save_vector
 from bitproof.train.command import require_packages
 from bitproof.train.resolve import load_config
+from bitproof.train.stand_ins import stand_ins
 
 MAX_SAVED_VECTORS = 20
 # Quick cases that a runner claims at a time. Neighbouring cases use the same kernels and imports.
@@ -120,6 +121,7 @@ class Reporter(Collector):
             config = load_config(self.options.config)
             self.options.backend = self.options.backend or [config.backend]
             self.options.recipe = self.options.recipe or [config.recipe or "current"]
+            self.send(warnings=stand_ins(self.options.config))
         self.send(loading=self.options.backend or self.options.definition.backends)
         super().prepare(session)
         self.send(loading=[], warnings=self.plan.warnings)

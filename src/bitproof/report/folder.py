@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from bitproof.errors import BadInput
+from bitproof.files import real_path
 from bitproof.report import files
 
 PAGES = ("report.html", "summary.md")  # what `bitproof report` makes of the reports
@@ -51,9 +52,9 @@ def clear(folder: Path, inputs: Sequence[Path] = ()) -> None:
     for name in ("report.json", "junit.xml"):
         (folder / name).unlink(missing_ok=True)
     _remove_pages(folder)
-    needed = [Path(os.path.realpath(path)) for path in inputs]
+    needed = [real_path(path) for path in inputs]
     for vector in folder.glob("failures/[0-9][0-9]*-*/"):
-        real = vector.resolve()
+        real = real_path(vector)
         in_use = any(real.is_relative_to(path) or path.is_relative_to(real) for path in needed)
         if not (in_use or vector.is_symlink()) and _is_saved_vector(vector):
             for name in _VECTOR_FILES:

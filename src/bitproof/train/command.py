@@ -16,6 +16,7 @@ from bitproof.backends import Unsupported
 from bitproof.cluster import Cluster
 from bitproof.devices import default_device, find_xla, open_device
 from bitproof.errors import BadInput, CannotRun
+from bitproof.files import expand_user, real_path
 from bitproof.recipes import RECIPES
 from bitproof.train import flags, notes
 from bitproof.train.backend import load_backend, recipe_of, spelling_warnings
@@ -23,7 +24,6 @@ from bitproof.train.config import Config
 from bitproof.train.document import read_document
 from bitproof.train.lock import LOCK, lock
 from bitproof.train.optimizer_names import PACKAGES
-from bitproof.train.paths import expand_user, real_path
 from bitproof.train.resolve import Resolver
 from bitproof.train.resume import Resume, differences, find_resume, settings_of
 

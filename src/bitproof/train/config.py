@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
+from bitproof.files import expand_user
 from bitproof.train.optimizer_names import OptimizerName
-from bitproof.train.paths import expand_user
 
 
 def _whole(value: Any) -> Any:

@@ -13,10 +13,10 @@ from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
+from bitproof.files import real_path
 from bitproof.train.config import Config
 from bitproof.train.disk import flush, writing
 from bitproof.train.lock import lock
-from bitproof.train.paths import real_path
 from bitproof.train.state import State, checkpoints
 
 # The keys that name a folder to read, and the file without which that folder is of no use.

@@ -16,9 +16,9 @@ from torch import Tensor
 from transformers.utils import cached_file
 
 from bitproof.errors import BadInput, brief
+from bitproof.files import real_path
 from bitproof.train.config import Config
 from bitproof.train.disk import spread
-from bitproof.train.paths import real_path
 from bitproof.train.resume import Resume, changes, flatten
 from bitproof.train.state import Identity
 

@@ -5,8 +5,8 @@ from glob import glob
 from pathlib import Path
 
 from bitproof.errors import BadInput
+from bitproof.files import expand_user
 from bitproof.train.config import Dataset
-from bitproof.train.paths import expand_user
 
 KINDS = {
     ".json": "json",

@@ -12,10 +12,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from bitproof.errors import BadInput
-from bitproof.files import read_json
+from bitproof.files import read_json, real_path
 from bitproof.train import disk, earlier
 from bitproof.train.config import Config
-from bitproof.train.paths import real_path
 from bitproof.train.state import (
     SHARDS,
     STATE,

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from bitproof.errors import BadInput, unknown
+from bitproof.files import expand_user
 from bitproof.recipes import RECIPES
 from bitproof.train import freezing, locations, templates
 from bitproof.train.config import Config, Qat
-from bitproof.train.paths import expand_user
 
 # For each dtype of weights under `qat`, the dtypes that its activations may have.
 _QAT_ACTIVATIONS = {

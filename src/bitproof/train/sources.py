@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from bitproof.errors import BadInput, brief
+from bitproof.files import expand_user
 from bitproof.train import locations, tables
 from bitproof.train.config import Dataset, HeldOutDataset, PretrainingDataset
 from bitproof.train.download import downloaded
-from bitproof.train.paths import expand_user
 from bitproof.train.tables import Row
 
 Splits = dict[str, Callable[[], Iterable[Row]]]  # for each split, a function that reads it

@@ -3,9 +3,9 @@
 import os.path
 
 from bitproof.errors import BadInput
+from bitproof.files import expand_user
 from bitproof.train.config import Config, Dataset
 from bitproof.train.named_templates import LEGACY, NAMED
-from bitproof.train.paths import expand_user
 from bitproof.train.text import read_lines
 
 OWN = "tokenizer_default"
