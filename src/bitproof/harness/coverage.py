@@ -61,12 +61,13 @@ class Scope(BaseModel):
 
     def gaps(self, cases: Sequence[Case]) -> list[str]:
         """For each demand that the cases do not meet, a sentence that says why."""
-        unmet = self._unmet(self.demands, cases)
-        return [
-            _complaint(demand, own)
-            for demand, own in unmet.items()
-            if not (self.narrowed and _ran_as_chosen(demand, own))
-        ]
+        found = {}
+        for demand, own in self._unmet(self.demands, cases).items():
+            if not (self.narrowed and _ran_as_chosen(demand, own)):
+                # Of several demands on the same cases, the last is the most specific.
+                same = (demand.needs, *(case.id for case in own)) if own else demand
+                found[same] = _complaint(demand, own)
+        return list(found.values())
 
     def warnings(self, cases: Sequence[Case]) -> list[str]:
         """The recipes that have passing cases and no coverage, and so look better than they are."""
