@@ -15,6 +15,8 @@ SHARED = ROOT.parent / "shared"
 SCHEMA = json.loads((ROOT / "results/report.schema.json").read_text())
 # The planted backends are found through the Python path.
 ENV = os.environ | {"PYTHONPATH": str(ROOT / "tests")}
+# This selects every case. With any --case, numerics starts one process, which is cheaper.
+ONE_RUNNER = "--case=*"
 
 
 def command(*arguments):

@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from helpers import ENV, ROOT, read_reports, run_suite
+from helpers import ENV, ONE_RUNNER, ROOT, read_reports, run_suite
 from samples import case
 
 from bitproof.harness.coverage import scope_of
@@ -46,7 +46,7 @@ def scope(words, cases, narrowed=False, backend="a"):
         ("numerics --backend a --recipe current --tensors t", [EMPTY], True, None),
         ("numerics --backend a --recipe current", [CAST], True, None),
         ("numerics --backend a --require", [GEMM], True, None),
-        ("numerics --backend a --require", [EMPTY], True, "for a"),
+        ("numerics --backend a --require", [EMPTY], True, "for current on a"),
         ("numerics --backend a", [EMPTY, SKIP], True, "for a"),
         ("numerics --backend a", [CRASH], True, "for a"),
         ("e2e-fp8 --backend a", [UNQUANTIZED], False, "for a"),
@@ -70,7 +70,7 @@ def test_a_recipe_that_only_looks_checked_gets_a_warning():
 def test_no_wrong_backend_gets_through_by_declining(tmp_path):
     """One run serves them all. Each is then judged as if it had been required on its own."""
     names = [f"evasive:Seed{seed}" for seed in range(5)]
-    run = run_suite(tmp_path, "--backend", ",".join(names), "--recipe", "delayed")
+    run = run_suite(tmp_path, "--backend", ",".join(names), "--recipe", "delayed", ONE_RUNNER)
     endings = set()
     for name in names:
         cases = [one for one in run.report.cases if one.backend == name]
@@ -135,7 +135,7 @@ def test_an_unplaced_test_and_a_broken_measure_are_not_green(tmp_path):
         f"settings.suites_folder = lambda: pathlib.Path({str(suites)!r})\n"
         "sys.exit(bitproof.cli.main())"
     )
-    options = "--backend=bitproof", "--recipe=current", f"--results={tmp_path}", "--case=*"
+    options = "--backend=bitproof", "--recipe=current", f"--results={tmp_path}", ONE_RUNNER
     done = subprocess.run([sys.executable, "-c", program, "check", "numerics", *options])
     forgot, over = read_reports(tmp_path / "numerics")[0].cases
     assert (done.returncode, forgot.verdict, over.verdict) == (1, "error", "failed")

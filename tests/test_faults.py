@@ -60,6 +60,7 @@ GROUPS = {
     "xla --ranks 2": {"F35": "training/{}-2ranks", "F36": "training/{}-2ranks"},
 }
 MARKS = {
+    "e2e-fp8": pytest.mark.long,
     "xla --ranks 2": [pytest.mark.xla, pytest.mark.slow],
     "e2e-fp8 --ranks 2": pytest.mark.slow,
 }

@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from helpers import ROOT, read_reports
+from helpers import ONE_RUNNER, ROOT, read_reports
 
 PIP = (sys.executable, "-m", "pip", "--quiet")
 OFFLINE = ("--no-deps", "--no-index", "--no-build-isolation")
@@ -30,7 +30,7 @@ def test_installed_package_runs_the_suite(tmp_path, source):
     subprocess.run([*PIP, "install", *OFFLINE, "--target", site, requirement], check=True)
     shutil.rmtree(checkout)
 
-    command = [site / "bin/bitproof", "check", "numerics", "--recipe", "rowwise"]
+    command = [site / "bin/bitproof", "check", "numerics", "--recipe", "rowwise", ONE_RUNNER]
     subprocess.run(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)}, check=True)
     folder = tmp_path / "results/numerics"
     assert read_reports(folder)[0].counts()["passed"] > 100

@@ -80,6 +80,7 @@ def test_a_stopped_run_leaves_a_report_and_no_rank(tmp_path, env, number):
     assert "below_threshold/planted_ranks:hangs" in read_reports(report.parent)[0].cause
 
 
+@pytest.mark.long
 def test_two_runs_at_once_do_not_collide(tmp_path, env):
     arguments = ("--backend=bitproof", "--ranks=2", "--case=layout/*")
     runs = [start(tmp_path / name, env, *arguments) for name in "ab"]
@@ -88,6 +89,7 @@ def test_two_runs_at_once_do_not_collide(tmp_path, env):
     assert [case.digest for case in first] == [case.digest for case in second]
 
 
+@pytest.mark.long
 def test_two_nodes_write_one_report(tmp_path, env):
     """Neither is told which leads. The killed rank is on one of them, and both start anew."""
     cluster = (

@@ -7,7 +7,7 @@ import sys
 import time
 
 import pytest
-from helpers import ENV, ROOT, command, read_reports, run_suite
+from helpers import ENV, ONE_RUNNER, ROOT, command, read_reports, run_suite
 
 from bitproof.cli import main
 from bitproof.errors import CannotRun
@@ -36,7 +36,7 @@ def test_the_stock_stack_passes_and_repeats_its_digests(tmp_path):
 
 def test_the_tutorial_backend_passes(tmp_path):
     env = ENV | {"PYTHONPATH": str(ROOT / "examples")}
-    run = run_suite(tmp_path, "--backend", "my_backend:MyQuantizer", env=env)
+    run = run_suite(tmp_path, "--backend", "my_backend:MyQuantizer", ONE_RUNNER, env=env)
     assert run.code == 0, run.output
     assert run.report.counts()["passed"] > 30
     assert "has no linear method" in run.output
@@ -70,7 +70,7 @@ def test_the_tutorial_backend_passes(tmp_path):
     ],
 )
 def test_a_refusal_is_short_and_reported(tmp_path, arguments, code, message):
-    run = run_suite(tmp_path, *arguments)
+    run = run_suite(tmp_path, *arguments, ONE_RUNNER)
     assert (run.code, run.report.exit_code) == (code, code)
     assert message in run.output
     assert message in run.report.cause
@@ -81,7 +81,7 @@ def test_a_refusal_is_short_and_reported(tmp_path, arguments, code, message):
 def test_a_backend_that_is_installed_must_load(tmp_path):
     (tmp_path / "torchao.py").write_text("raise ImportError('libfoo.so not found')")
     env = ENV | {"PYTHONPATH": str(tmp_path)}
-    run = run_suite(tmp_path, env=env)
+    run = run_suite(tmp_path, ONE_RUNNER, env=env)
     assert run.code == 3
     assert "cannot load backend 'torchao': ImportError: libfoo.so" in run.report.cause
     assert b"libfoo.so" in subprocess.check_output(command("doctor"), env=env)
