@@ -9,6 +9,10 @@ from bitproof.errors import BadInput, CannotRun, brief
 if TYPE_CHECKING:
     import torch
 
+# The GPUs that `--simulate` takes, and the compute capability of each.
+SIMULATED_GPUS = {"a100": (8, 0), "ada": (8, 9), "h100": (9, 0), "b200": (10, 0)}
+_simulated: str | None = None
+
 
 def default_device() -> str:
     """The device that the image was built for, or the CPU outside an image."""
@@ -37,6 +41,28 @@ def open_device(name: str) -> "torch.device":
     except Exception as error:
         raise CannotRun(f"--device {name} does not work: {brief(error)}") from error
     return device
+
+
+def compute_capability(device: "torch.device") -> tuple[int, int] | None:
+    """Of an NVIDIA GPU, or of the one that this process simulates on its CPU. Otherwise None."""
+    import torch
+
+    if gpu := simulated_gpu(device):
+        return SIMULATED_GPUS[gpu]
+    if device.type == "cuda" and torch.version.cuda:  # ROCm's devices are called "cuda" too
+        return torch.cuda.get_device_capability(device)
+    return None
+
+
+def simulated_gpu(device: "torch.device") -> str | None:
+    """The name of the GPU that this device stands in for, if any."""
+    return _simulated if device.type == "cpu" else None
+
+
+def set_simulated_gpu(name: str | None) -> None:
+    """For `bitproof.simulate`, which also gives the CPU that GPU's operators."""
+    global _simulated
+    _simulated = name
 
 
 def xla_platform() -> str:
