@@ -163,8 +163,13 @@ class Check:
                 self.covers.add(covers)
 
     @np.errstate(all="ignore")
-    def within(self, name: str, got: Array, want: Estimate) -> None:
-        """Every element is within its tolerance. The element nearest to that is the measure."""
+    def within(
+        self, name: str, got: Array, want: Estimate, taken: tuple[Array, ...] | None = None
+    ) -> None:
+        """Every element is within its tolerance. The element nearest to that is the measure.
+
+        If `got` is a sample of an output, `taken` has its indices along each axis.
+        """
         with self.comparison():
             self.output(name, got, want.value, same_dtype=False)
             if got.size == 0:
@@ -176,11 +181,13 @@ class Check:
             wrong = ~(error <= slack)
             if wrong.any():
                 at = first(wrong)
-                self.locate(name, wrong)
+                if taken is None:
+                    self.locate(name, wrong)
+                place = [int(taken[axis][i]) if taken else i for axis, i in enumerate(at)]
                 value, given = np.atleast_1d(want.value, got.astype(np.float64))
                 raise Mismatch(
                     f"{name}: {wrong.sum()} of {wrong.size} are out of bounds. "
-                    f"First at {list(at)}: "
+                    f"First at {place}: "
                     f"expected {value[at]:.9g} +- {slack[at]:.3g}, got {given[at]:.9g}"
                 )
             if np.any(want.value):

@@ -59,6 +59,12 @@ class QuantizedArray:
         block = self.spec.scales[0]
         return spread(self._factors(block), block.tile, self.shape)
 
+    def tile_factors(self) -> Array:
+        """The same for each row and each block along it: [rows, blocks]."""
+        block = self.spec.scales[0]
+        factors = self._factors(block)
+        return spread(factors, (block.tile[0], 1), (self.shape[0], factors.shape[1]))
+
     def tensor_factor(self) -> float:
         """The factor of the whole tensor that decodes it, as in NVFP4, or 1 if there is none."""
         per_tensor = self.spec.scales[1:]
