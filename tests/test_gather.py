@@ -7,11 +7,13 @@ import torch
 import torch.distributed as dist
 from ranks import on_ranks
 from torch.distributed.tensor import init_device_mesh
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import bitproof
 from bitproof.formats import E4M3
 from bitproof.parallel import all_gather_quantized
 from bitproof.parallel.gather import QuantizedShard, Split
+from bitproof.parallel.traffic import Traffic
 from bitproof.quant.elements import decode
 from bitproof.quant.ops import flatten
 from bitproof.recipes import RECIPES, FloatScaling, MXScaling, NVFP4Scaling, as_spec, is_stochastic
@@ -83,7 +85,7 @@ def _uneven():
 
 
 def test_uneven_and_empty_shards_send_payloads_of_one_size():
-    assert on_ranks(3, _uneven) == [[22 * 16, 16]] * 3
+    assert on_ranks(3, _uneven) == [[22 * 16 + 4, 16 + 4]] * 3  # the codes, and room for the scale
 
 
 def _any_split():
@@ -110,3 +112,23 @@ def _any_split():
 
 def test_any_split_of_any_spec():
     on_ranks(3, _any_split)
+
+
+def _coalesced():
+    sent = [torch.ones(3), torch.ones(64, dtype=torch.uint8), torch.ones(2)]
+    with Traffic() as traffic:
+        gathered = torch.ops._c10d_functional.all_gather_into_tensor_coalesced(
+            sent, 1, dist.group.WORLD.group_name
+        )
+    for tensor in gathered:
+        torch.ops._c10d_functional.wait_tensor(tensor)
+    return [(transfer.dtype, transfer.bytes) for transfer in traffic.transfers]
+
+
+def test_codes_that_travel_with_their_scales_are_not_counted_as_wide():
+    """Transformer Engine gathers blocks so. gloo cannot, hence the group that moves nothing."""
+    dist.init_process_group("fake", rank=0, world_size=1, store=FakeStore())
+    try:
+        assert _coalesced() == [(torch.float32, 20), (torch.uint8, 64)]
+    finally:
+        dist.destroy_process_group()

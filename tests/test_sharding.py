@@ -9,9 +9,12 @@ import torch.distributed.checkpoint as dcp
 from ranks import on_ranks
 from torch import nn
 from torch.distributed.tensor import init_device_mesh
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import bitproof
 from bitproof.parallel import clip_grad_norm_, column_parallel, row_parallel, shard
+from bitproof.parallel.weights import ShardedWeight
 
 
 class Block(nn.Sequential):
@@ -79,6 +82,50 @@ def _alone():
 
 def test_one_rank_gathers_every_copy_of_a_weight():
     on_ranks(1, _alone)
+
+
+class Allocations(TorchDispatchMode):
+    """Keeps the memory of each result that is not a view of an operand."""
+
+    def __init__(self):
+        super().__init__()
+        self.storages = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        given = {s.data_ptr() for s in storages((args, kwargs))}
+        self.storages += [s for s in storages(result) if s.data_ptr() not in given]
+        return result
+
+
+def storages(tree):
+    return [leaf.untyped_storage() for leaf in tree_leaves(tree) if type(leaf) is torch.Tensor]
+
+
+def _with_memory_reused():
+    sound = ShardedWeight.fsdp_pre_all_gather
+
+    def then_overwritten(weight, mesh):
+        with Allocations() as made:
+            payloads, metadata = sound(weight, mesh)
+        sent = [payload.clone() for payload in payloads]
+        for storage in made.storages:
+            storage.fill_(0x3C)
+        return sent, metadata
+
+    for recipe in ("current", "rowwise", "block", "mxfp8", "nvfp4"):
+        states = []
+        for hook in (sound, then_overwritten):
+            ShardedWeight.fsdp_pre_all_gather = hook
+            model = model_of(recipe)
+            shard(model, Block, quantized_gather=True)
+            states.append(train(model, 1))
+        assert_same(*states)
+
+
+def test_a_gathered_weight_depends_on_the_payloads_alone():
+    """On CUDA, the next layer may reuse the memory of a gather's first hook before its second."""
+    on_ranks(2, _with_memory_reused)
 
 
 def _two_dimensions():

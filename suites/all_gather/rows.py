@@ -14,6 +14,7 @@ from bitproof.harness.ranks.meshes import is_grid
 # batch, hidden, out
 NVFP4_SIZES = [(64, 128, 128), (128, 128, 128), (128, 256, 256)]
 LARGE_SIZES = [(512, 1024, 768), (512, 256, 1024), (2048, 2048, 2048)]
+COLUMNS = 160  # whole blocks of 16 and of 32, and a short one of 128
 NVFP4_BLOCK = 16  # a shard of the columnwise copy must hold whole blocks
 
 
@@ -21,6 +22,7 @@ NVFP4_BLOCK = 16  # a shard of the columnwise copy must hold whole blocks
 class Gather:
     role: str  # "weight", or "input", which stands for grad_output too
     rows: int  # of the whole tensor
+    columns: int = COLUMNS
     needs_peers: bool = False  # one rank alone has nothing of this row to show
 
 
@@ -35,6 +37,8 @@ def gathers(recipe, world, full):
     for (name, rows), role in product(totals.items(), ("input", "weight")):
         if role == "input" or recipe.weight != recipe.input:
             yield f"{role}-{name}", Gather(role, rows, needs_peers=name == "empty_last")
+    if COLUMNS % (recipe.input.tile[1] or 1):  # Transformer Engine gathers only whole tiles
+        yield "input-whole_tiles", Gather("input", 128 * world, columns=256)
 
 
 def mesh_dims(recipe, world, full):
@@ -103,3 +107,9 @@ def fsdp_layers(recipe, world, full):
         yield "offload", FsdpLayer(even, offload=True)
     if is_grid(world):
         yield "hsdp", FsdpLayer(even, hsdp=True)
+
+
+def queued_layers(recipe, world, full):
+    """The width of the layers. A default run needs only its first size."""
+    if full or world not in (3, 4):
+        yield "four_groups", 128 * world

@@ -5,7 +5,7 @@ from itertools import product
 import numpy as np
 import pytest
 import torch.distributed as dist
-from rows import gathers, mesh_dims
+from rows import COLUMNS, gathers, mesh_dims
 from shards import skip_without_peers, spans, unequal
 
 from bitproof import oracle
@@ -14,8 +14,6 @@ from bitproof.backends.protocol import SupportsAllGather
 from bitproof.harness.ranks.meshes import line, two_rows
 from bitproof.judge.backend import from_backend
 from bitproof.judge.quantizer import check_quantized
-
-COLUMNS = 160
 
 
 def test_available(reason):
@@ -36,9 +34,9 @@ def check_gathers(check, backend, specs, mesh, tensors):
         check_quantized(check, x, got, columnwise=columnwise, findings=backend.findings)
 
 
-def draw(rng, rows, world, rising=True):
+def draw(rng, rows, world, rising=True, columns=COLUMNS):
     """Multiples of 1/8, so that the Hadamard sum is exact in any order."""
-    x = unequal(rng, (rows, COLUMNS), world, rising=rising, dtype=np.float32)
+    x = unequal(rng, (rows, columns), world, rising=rising, dtype=np.float32)
     return (np.round(x * 8) / 8).astype(oracle.BF16)
 
 
@@ -47,7 +45,7 @@ def test_gather(check, backend, recipe, row, rng):
     skip_without_peers(row)
     mesh = line(backend.device.type)
     specs = [recipe.weight] if row.role == "weight" else [recipe.input, recipe.grad_output]
-    tensors = [draw(rng, row.rows, mesh.size(), rising) for rising in (True, False)]
+    tensors = [draw(rng, row.rows, mesh.size(), rising, row.columns) for rising in (True, False)]
     check_gathers(check, backend, specs, mesh, tensors)
 
 

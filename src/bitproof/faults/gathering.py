@@ -140,6 +140,29 @@ class GathersStaleWeights(Runtime):
         model.forward = stale(model.forward)
 
 
+@planted("all-gather", CURRENT, says="step 0: y against an fp32 gather")
+class TakesAnotherLayersScale(Runtime):
+    """A gathered weight gets the scale of another layer, as when two CUDA streams race."""
+
+    def shard(self, model: nn.Module, layers: Sequence[str], **options: Any) -> None:
+        super().shard(model, layers, **options)
+        sound = ShardedWeight.fsdp_pre_all_gather
+        forward = model.forward
+
+        def racing_forward(x: Tensor) -> Tensor:
+            scales: list[Tensor] = []
+
+            def racing(weight: ShardedWeight, mesh: DeviceMesh) -> Any:
+                (payload,), layouts = sound(weight, mesh)
+                scales.append(payload[-4:])  # a float32 scale ends the payload
+                return [torch.cat([payload[:-4], scales[0]])], layouts
+
+            with patch.object(ShardedWeight, "fsdp_pre_all_gather", racing):
+                return forward(x)
+
+        model.forward = racing_forward
+
+
 @planted("all-gather", CURRENT, says="wgrad against the oracle")
 class SumsGradients(Runtime):
     """FSDP2 sums the ranks' gradients where it should average them."""

@@ -65,6 +65,64 @@ class Split:
         return sorted({stop // unit for stop in stops if stop % unit and stop < self.total})
 
 
+@dataclass(frozen=True)
+class _Section:
+    """The part of each rank's payload that holds its rows of one tensor, padded to one length."""
+
+    dtype: torch.dtype
+    width: int  # elements in a row
+    spans: list[range]  # the rows that each rank sends
+    shape: tuple[int, ...]  # of the whole tensor
+
+    @property
+    def height(self) -> int:
+        return max(map(len, self.spans))
+
+    @property
+    def nbytes(self) -> int:
+        return self.height * self.width * self.dtype.itemsize
+
+    def pad(self, own: Tensor) -> Tensor:
+        return F.pad(own, (0, 0, 0, self.height - len(own)))
+
+    def join(self, by_rank: Tensor) -> Tensor:
+        rows = max(span.stop for span in self.spans)
+        whole = by_rank.new_empty(rows, self.width, dtype=self.dtype)
+        for span, data in zip(self.spans, by_rank, strict=True):
+            if span and self.nbytes:  # a clone, for the alignment that float32 needs
+                received = data.clone().view(self.dtype).view(self.height, self.width)
+                whole[span.start : span.stop] = received[: len(span)]
+        return whole.view(self.shape)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How to read the ranks' payloads.
+
+    It must hold no tensor. FSDP2 makes payloads on one CUDA stream and has them read on another,
+    and only the payloads are kept from being overwritten in between.
+    """
+
+    spec: Spec
+    axis: int  # of the quantized matrix, along which it is split over ranks
+    columns: int  # of the quantized matrix
+    world: int
+    sections: tuple[_Section, ...]  # the codes, and then the scales
+
+    @property
+    def nbytes(self) -> int:
+        return sum(section.nbytes for section in self.sections)
+
+    def assemble(self, payloads: Tensor) -> Quantized:
+        """The whole matrix, from every rank's payload in rank order."""
+        sizes = [section.nbytes for section in self.sections]
+        parts = payloads.reshape(self.world, self.nbytes).split(sizes, dim=1)
+        tensors = [section.join(part) for section, part in zip(self.sections, parts, strict=True)]
+        return unflatten(
+            [t.movedim(0, self.axis).contiguous() for t in tensors], self.spec, self.columns
+        )
+
+
 class QuantizedShard:
     """This rank's rows, quantized. `payload` has the same size on every rank."""
 
@@ -75,24 +133,31 @@ class QuantizedShard:
         self.spec = spec
         self.columnwise = columnwise
         self.split = split
-        self.columns = x.shape[1]
         self.axis = int(columnwise)  # the axis of the quantized matrix that is split over ranks
+        rank = split.group.rank()
+        stored = self._stored_split()
         # Rows of zeros stand in for the part of the first tile that other ranks hold.
-        lead = split.spans()[split.group.rank()].start % (spec.tile[self.axis] or 1)
+        lead = split.spans()[rank].start % (spec.tile[self.axis] or 1)
         padded = F.pad(x, (0, 0, lead, 0)) if lead else x
         tensors = quantize_matrix(padded, spec, columnwise, scale, self._share_amax)
-        self.tensors = [tensor.movedim(self.axis, 0) for tensor in tensors]
-        # A rank sends its codes, and its block scales unless every rank already has them all.
-        # `units` says how many rows of x lie behind one row of each.
+        # How many rows of x lie behind one row of each tensor. None stands for all rows.
         rows_per_byte = spec.format.codes_per_byte if columnwise else 1
-        rows_per_scale = spec.scales[0].tile[self.axis]
-        units = [rows_per_byte, rows_per_scale] if rows_per_scale else [rows_per_byte]
-        self.spans = [self._stored_split().spans(unit) for unit in units]
+        units = [rows_per_byte, *(stored_scale.tile[self.axis] for stored_scale in spec.scales)]
+        sections = []
         self.parts = []
-        for tensor, unit, spans in zip(self.tensors, units, self.spans, strict=False):
-            own = tensor[lead // unit :]
-            self.parts.append(F.pad(own, (0, 0, 0, max(map(len, spans)) - len(own))))
-        self.nbytes = sum(part.nbytes for part in self.parts)
+        for tensor, unit in zip((t.movedim(self.axis, 0) for t in tensors), units, strict=True):
+            if unit:
+                spans = stored.spans(unit)
+                own = tensor[lead // unit :]
+                shape = max(span.stop for span in spans), own.shape[1]
+            else:  # every rank has all of these scales, and sends its share of them
+                spans = Split.chunks(tensor.numel(), split.group).spans()
+                own = tensor.reshape(-1, 1)[spans[rank].start : spans[rank].stop]
+                shape = tensor.shape[0], tensor.shape[1]
+            sections.append(_Section(own.dtype, own.shape[1], spans, shape))
+            self.parts.append(sections[-1].pad(own))
+        columns = stored.total if columnwise else x.shape[1]
+        self.layout = Layout(spec, self.axis, columns, len(split.rows), tuple(sections))
 
     @property
     def payload(self) -> Tensor:
@@ -119,24 +184,8 @@ class QuantizedShard:
             tiles[own] = all_reduce_amax(shared, group)[slots]
         return amax
 
-    def assemble(self, payloads: Tensor) -> Quantized:
-        """The whole matrix, from every rank's payload in rank order."""
-        by_rank = payloads.reshape(len(self.split.rows), self.nbytes)
-        sections = by_rank.split([part.nbytes for part in self.parts], dim=1)
-        tensors = list(self.tensors)
-        for i, (part, section) in enumerate(zip(self.parts, sections, strict=True)):
-            tensors[i] = part.new_empty(max(span.stop for span in self.spans[i]), part.shape[1])
-            for span, data in zip(self.spans[i], section, strict=True):
-                if span and part.numel():  # a clone, for the alignment that float32 needs
-                    received = data.clone().view(part.dtype).view(part.shape)
-                    tensors[i][span.start : span.stop] = received[: len(span)]
-        columns = self._stored_split().total if self.columnwise else self.columns
-        return unflatten(
-            [t.movedim(0, self.axis).contiguous() for t in tensors], self.spec, columns
-        )
-
     def gather(self) -> Quantized:
-        return self.assemble(_all_gather(self.payload, self.split.group))
+        return self.layout.assemble(_all_gather(self.payload, self.split.group))
 
 
 def joint_payload(shards: Iterable[QuantizedShard]) -> Tensor:

@@ -1,5 +1,6 @@
 """Records the bytes that each collective moves, in torch's dispatcher, whichever library calls."""
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,7 +28,10 @@ class Transfer:
 
 
 class Traffic(TorchDispatchMode):
-    """Inside `with Traffic() as traffic:`, each collective is appended to `traffic.transfers`."""
+    """Inside `with Traffic() as traffic:`, each collective is appended to `traffic.transfers`.
+
+    One that moves several dtypes gives a transfer for each.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -44,8 +48,10 @@ class Traffic(TorchDispatchMode):
                 for side in (*args, result)
             ]
             larger = max(sides, key=lambda side: sum(tensor.nbytes for tensor in side))
-            if size := sum(tensor.nbytes for tensor in larger):
-                self.transfers.append(Transfer(name, larger[0].dtype, size))
+            sizes: Counter[torch.dtype] = Counter()
+            for tensor in larger:  # a coalesced collective may hold codes and float32 scales
+                sizes[tensor.dtype] += tensor.nbytes
+            self.transfers += [Transfer(name, dtype, n) for dtype, n in sizes.items() if n]
         return result
 
     def run(self, func: Any, args: Any, kwargs: Any) -> Any:

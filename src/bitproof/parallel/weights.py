@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map_only
 
-from bitproof.parallel.gather import QuantizedShard, Split, joint_payload
+from bitproof.parallel.gather import Layout, QuantizedShard, Split, joint_payload
 from bitproof.quant.ops import flatten
 from bitproof.quant.weight import QuantizedWeight
 from bitproof.recipes import Spec, transposes
@@ -79,27 +79,27 @@ class ShardedWeight(Tensor):
 
     # FSDP2 also accepts this hook with five arguments. But then, on a rank with a short shard, it
     # requires each payload to have the padded shard's shape, which packed codes and scales do not.
-    def fsdp_pre_all_gather(self, mesh: DeviceMesh) -> tuple[list[Tensor], list[QuantizedShard]]:
+    def fsdp_pre_all_gather(self, mesh: DeviceMesh) -> tuple[list[Tensor], list[Layout]]:
         spec = self.how.spec
         rows, columns = self.how.shape
         split = Split.chunks(rows, mesh.get_group(mesh.ndim - 1))
         x = self.plain.detach().to(self.how.dtype or self.dtype).reshape(-1, columns)
         shards = [QuantizedShard(x, spec, columnwise, split) for columnwise in copies_sent(spec)]
         # The copies travel as one tensor: on a single rank, FSDP2 passes on only the first.
-        return [joint_payload(shards)], shards
+        return [joint_payload(shards)], [shard.layout for shard in shards]
 
     def fsdp_post_all_gather(
         self,
         payloads: Sequence[Tensor],
-        shards: list[QuantizedShard],
+        layouts: list[Layout],
         param_dtype: torch.dtype,
         *,
         out: Any = None,
     ) -> tuple[Tensor, list[Tensor]] | None:
         (gathered,) = payloads
-        sizes = [shard.nbytes for shard in shards]
-        copies = gathered.view(len(shards[0].split.rows), sum(sizes)).split(sizes, dim=1)
-        row, *sent = (shard.assemble(data) for shard, data in zip(shards, copies, strict=True))
+        sizes = [layout.nbytes for layout in layouts]
+        copies = gathered.view(layouts[0].world, sum(sizes)).split(sizes, dim=1)
+        row, *sent = (layout.assemble(data) for layout, data in zip(layouts, copies, strict=True))
         parts = [*flatten(row), *flatten(sent[0] if sent else row.transposed())]
         if out is None:
             parts = [part.clone() for part in parts]  # FSDP2 frees each one's whole storage
