@@ -40,13 +40,39 @@ def failing_line(reproducer):
     [
         pytest.param(f, id=f.id, marks=[pytest.mark.xla] * (f.backend == "torch_xla"))
         for f in stock_findings()
-        if f.applies_on("cpu")
+        if f.applies_on("cpu") or f.devices == ["xla:cpu"]
     ],
 )
 def test_the_reproducer_fails_on_its_last_line(finding):
     assert "bitproof" not in finding.reproducer
     lines = on_ranks(finding.ranks, failing_line, finding.reproducer)
     assert set(lines) - {None} == {len(finding.reproducer.splitlines())}
+
+
+@pytest.mark.parametrize(
+    ("case", "symptom"),
+    [
+        ("nonfinite/torch-meshes-uneven-8ranks-nan-pinf", "the norm is finite (7), with nan"),
+        ("gather_special/torchao-current-nan-8ranks", "scale of block [0, 0]: expected nan"),
+        (
+            "fsdp/torchao-current-uneven-3ranks",
+            "rank 2: RuntimeError: setStorage: sizes [64, 160] are out of bounds for storage of "
+            "size 9600\nranks 0, 1: left waiting",
+        ),
+    ],
+)
+def test_faults_between_ranks_are_known_under_nccl_too(case, symptom):
+    findings = findings_for(stock_findings(), re.search(r"/(\w+)", case)[1], "cuda")
+    assert conclude(Case(id=case), Check(), Mismatch(symptom), findings).verdict == "known"
+
+
+@pytest.mark.parametrize(("platform", "verdict"), [("CPU", "known"), ("TPU", "failed")])
+def test_a_fault_of_xlas_cpu_excuses_no_tpu(platform, verdict, monkeypatch):
+    monkeypatch.setenv("PJRT_DEVICE", platform)
+    findings = findings_for(stock_findings(), "torch_xla", "xla")
+    assert "xla-norm-range" in {finding.id for finding in findings}
+    case = Case(id="cast_fp32_edges/torch_xla-e4m3")
+    assert conclude(case, Check(), Mismatch("codes: 3 of 9 differ"), findings).verdict == verdict
 
 
 def test_a_fix_upstream_is_good_news():

@@ -10,6 +10,7 @@ import sys
 import pytest
 import transformers
 from helpers import ROOT, command, run_suite
+from safetensors.torch import load_file
 from sample_model import make_config
 
 from bitproof.train.state import SUMMARY, Summary, read_state
@@ -128,6 +129,7 @@ def test_a_checkpoint_of_version_1_resumes(tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_training_on_xla_follows_the_cpu_and_resumes(config, tmp_path):
     flags = "--num-processes=2", "--no-bf16", "--save-steps=2", "--eval-steps=3"
+    flags += "--weight-decay=10", "--no-tf32"  # so much decay that a run without it is far off
     want = losses(config, tmp_path / "cpu", *flags)
     out = tmp_path / "xla"
     flags += ("--device=xla",)
@@ -135,5 +137,11 @@ def test_training_on_xla_follows_the_cpu_and_resumes(config, tmp_path):
     assert got == pytest.approx(want, rel=2**-10)  # one step changes the loss by far more
     _, info = transformers.AutoModelForCausalLM.from_pretrained(out, output_loading_info=True)
     assert not info["missing_keys"]
+    assert not list(out.rglob(".shards"))
+    norms = [
+        {name: w.norm().item() for name, w in load_file(folder / "model.safetensors").items()}
+        for folder in (out, tmp_path / "cpu")
+    ]
+    assert norms[0] == pytest.approx(norms[1], rel=2**-10)
     assert json.loads((out / "config.json").read_text())["architectures"] == ["LlamaForCausalLM"]
     assert losses(config, out, *flags, f"--resume-from-checkpoint={out / 'checkpoint-2'}") == got

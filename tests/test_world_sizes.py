@@ -101,6 +101,7 @@ def last_rank(world):
     yield
     dist.destroy_process_group()
     meshes.line.cache_clear()
+    meshes.line_for_offload.cache_clear()
     meshes.two_rows.cache_clear()
 
 

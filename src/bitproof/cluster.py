@@ -3,6 +3,8 @@
 import argparse
 import os
 import socket
+import sys
+import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
 LOOPBACK = "127.0.0.1"
 MAX_RANKS = 4096
 JOIN_SECONDS = 600  # for every node to turn up and start its ranks, as in torchrun
+_NAME_SECONDS = 120  # for DNS, which may remember for a while that a name was missing
 _FLAGS = {
     "nnodes": (int, "how many machines run this command (default: 1)"),
     "nproc-per-node": (str, "ranks on each; 'auto' or 'gpu' is one for each GPU"),
@@ -33,6 +36,7 @@ _FLAGS = {
 class Cluster(BaseModel):
     nnodes: int = 1
     nproc_per_node: int | None = None
+    one_per_gpu: bool = False  # --nproc-per-node is auto or gpu
     node_rank: int | None = None
     host: str = LOOPBACK
     port: int = 0  # 0 takes any free port
@@ -77,7 +81,7 @@ class Cluster(BaseModel):
         if self.node_rank:
             return None
         try:
-            family, *_, address = socket.getaddrinfo(self.host, 0, type=socket.SOCK_STREAM)[0]
+            family, *_, address = self._resolve()
             if self.node_rank is None:
                 socket.create_server(address, family=family).close()  # only a local address binds
             host = str(address[0]) if self.on_loopback else ""
@@ -86,6 +90,22 @@ class Cluster(BaseModel):
             if self.node_rank is None and self.nnodes > 1:
                 return None
             raise CannotRun(f"cannot listen on {self.endpoint}: {error.strerror}") from error
+
+    def _resolve(self) -> tuple[Any, ...]:
+        """Waits for the endpoint's name: a Kubernetes pod gets one only after it has started."""
+        deadline = time.monotonic() + _NAME_SECONDS
+        told = False
+        while True:
+            try:
+                return socket.getaddrinfo(self.host, 0, type=socket.SOCK_STREAM)[0]
+            except socket.gaierror as error:
+                if time.monotonic() >= deadline:
+                    raise
+                if not told:
+                    waiting = f"trying again for {_NAME_SECONDS} s"
+                    print(f"bitproof: {self.host}: {error.strerror}; {waiting}", file=sys.stderr)
+                told = True
+                time.sleep(1)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -103,7 +123,8 @@ def from_arguments(args: argparse.Namespace) -> Cluster:
         raise BadInput(f"--nnodes {cluster.nnodes} has no node of rank {args.node_rank or 0}")
     if args.rdzv_backend not in (None, "c10d", "static"):
         raise BadInput(f"--rdzv-backend {args.rdzv_backend} is not supported: use c10d or static")
-    if args.nproc_per_node not in (None, "auto", "gpu"):
+    cluster.one_per_gpu = args.nproc_per_node in ("auto", "gpu")
+    if args.nproc_per_node is not None and not cluster.one_per_gpu:
         if not (args.nproc_per_node.isdecimal() and int(args.nproc_per_node)):
             raise BadInput(f"--nproc-per-node {args.nproc_per_node} is not a count, auto or gpu")
         cluster.nproc_per_node = int(args.nproc_per_node)

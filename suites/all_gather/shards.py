@@ -5,6 +5,7 @@ import torch
 import torch.distributed as dist
 
 from bitproof.backends import Unsupported
+from bitproof.harness.ranks.meshes import hosts
 from bitproof.oracle import BF16
 from bitproof.oracle.bounds import Estimate
 
@@ -47,7 +48,11 @@ def summed_over_ranks(term, parts, dtype):
     own = sent[dist.get_rank()]
     received = own.new_empty(len(parts), *own.shape)
     dist.all_to_all_single(
-        received.flatten(0, 1), torch.cat(sent), [len(own)] * len(parts), list(map(len, sent))
+        received.flatten(0, 1),
+        torch.cat(sent),
+        [len(own)] * len(parts),
+        list(map(len, sent)),
+        hosts(),
     )
     terms = [Estimate(each[:, 0], each[:, 1]) for each in received.numpy()]
     size = sum(np.abs(e.value) + e.slack for e in terms)

@@ -58,7 +58,7 @@ def made():
 
 
 @pytest.fixture
-def trainings(backend, model, options, made, tmp_path_factory):
+def trainings(backend, model, options, made, tmp_path_factory, pytestconfig):
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     if model not in made:
@@ -67,7 +67,8 @@ def trainings(backend, model, options, made, tmp_path_factory):
         made[model] = options.config or make_config(folder, options.seed, base_model)
     if (backend.name, model) not in made:
         scratch = tmp_path_factory.mktemp("runs")
-        made[backend.name, model] = Trainings(made[model], backend, options, scratch)
+        (ranks,) = pytestconfig.stash[PLAN].worlds
+        made[backend.name, model] = Trainings(made[model], backend, options, ranks, scratch)
     return made[backend.name, model]
 
 

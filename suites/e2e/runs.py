@@ -49,12 +49,12 @@ class Run:
 class Trainings:
     """The training runs of one config on one backend. Each runs once, and checks share it."""
 
-    def __init__(self, path, backend, options, scratch):
+    def __init__(self, path, backend, options, ranks, scratch):
         self.path = path
         self.config = load_config(path).model_copy(update={"unfrozen_parameters": []})
         self.backend = backend
         self.scratch = scratch
-        self.ranks = max(options.ranks, default=2)
+        self.ranks = ranks
         self.fresh = not forking(options)
         self.steps = steps_of(self.config)
         # `stand_ins` tells the user of each of these that overrides their config.
@@ -67,6 +67,7 @@ class Trainings:
             "save_steps": max(self.steps // 3, 1),
             "use_tensorboard": True,
             "torch_compile": False,
+            "deterministic": self.config.deterministic is not False,
         }
         self.exit_codes = {}  # of the finished runs, by name
         self.reference = None  # the gradient checks keep their expected values here
@@ -111,6 +112,8 @@ class Trainings:
             self.exit_codes[name] = process.exitcode
         if code := self.exit_codes[name]:
             said = self.output(name).rpartition("bitproof: ")[2][-3000:].strip()
+            if "does not have a deterministic implementation" in said:
+                raise Unsupported(f"set `deterministic: false` in the config: {said[-600:]}")
             raise Mismatch(f"bitproof train ({name}) ended with code {code}: {said}")
         return Run(self.scratch / name)
 

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from runs import check_gap
 
+from bitproof.backends import Unsupported
 from bitproof.judge.check import Mismatch
 from bitproof.recipes import DelayedScaling
 from bitproof.train.output import STAGING
@@ -54,6 +55,8 @@ def killed_while_saving(process, folder, after):
 @pytest.mark.also("delayed")
 def test_resume_after_kill(check, trainings, recipe):
     """A run that is killed during a save, and resumed, ends with the bits of an unbroken run."""
+    if trainings.common["device"] != "cpu" and not trainings.common["deterministic"]:
+        raise Unsupported("with `deterministic: false`, two runs on a GPU need not have equal bits")
     unbroken, _ = trainings.main(recipe)
     name = f"{recipe.name}-killed"
     flags = trainings.low_precision(recipe) | {

@@ -9,7 +9,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-from bitproof.harness.ranks.meshes import is_grid, line, two_rows
+from bitproof.harness.ranks.meshes import is_grid, line, line_for_offload, two_rows
 from bitproof.parallel import shard
 
 LAYOUTS = {}
@@ -186,12 +186,12 @@ def _model(grads, width):
 
 @layout()
 def offloaded_model(grads, world):
+    """On GPUs the mesh has gloo too, which torch's clipping needs. The group has NCCL alone."""
     model = _model(grads, 2 * world)
-    mesh = line(grads.device)
     model[1] = nn.Linear(2 * world, world).to(grads.device)
-    shard(model, nn.Linear, mesh=mesh, offload=True)
+    shard(model, nn.Linear, mesh=line_for_offload(grads.device), offload=True)
     grads.adopt(model)
-    grads.fsdp_group = mesh.get_group()
+    grads.fsdp_group = line(grads.device).get_group()
     grads.offloaded = True
 
 

@@ -33,6 +33,8 @@ def shards(model):
 
 
 def train(rank, strategy_class, options, weights, batches, folder, *step_options):
+    from torch_xla import backends
+
     strategy, model, optimizer = start(strategy_class, options, weights)
     dtypes = set()
     blocks = [m for m in model.modules() if isinstance(m, Block)]
@@ -45,6 +47,7 @@ def train(rank, strategy_class, options, weights, batches, folder, *step_options
         "units": sum(type(m) is type(model) for m in model.modules()),
         "calls": blocks[-1].calls,
         "dtypes": dtypes,
+        "matmuls": backends.get_mat_mul_precision(),
         "environment": [name for name in os.environ if name.startswith("XLA_USE_")],
     }
 
@@ -71,12 +74,8 @@ def cluster(rank, strategy_class):
     strategy.setup_environment()
     mine = torch.tensor([rank + 1.0])
     return {
-        "ranks": (
-            strategy.global_rank,
-            strategy.local_rank,
-            strategy.node_rank,
-            strategy.world_size,
-        ),
+        "ranks": (strategy.global_rank, strategy.node_rank, strategy.world_size),
+        "local_rank": strategy.local_rank,
         "all_gather": strategy.all_gather(mine).tolist(),
         "all_reduce": float(strategy.all_reduce(mine, reduce_op="mean")),
         "broadcast": strategy.broadcast(f"from {rank}", strategy.world_size - 1),

@@ -10,6 +10,7 @@ from models import HIDDEN, MICRO, ROWS, STEPS, WIDTH, Block, draw, train_unshard
 from test_arguments import equal
 
 from bitproof import oracle
+from bitproof.devices import xla_platform
 from bitproof.judge.check import Mismatch
 from bitproof.oracle import bounds
 from bitproof.parallel.xla_fsdp import consolidate
@@ -19,6 +20,7 @@ WRAP = {"auto_wrap_policy": {Block}}
 RECOMPUTE = {"activation_checkpointing_policy": {Block}}
 MAX_NORM = 0.25  # below every step's norm
 GEMMS = 10  # on the way to a gradient: the model's five linear layers, forward and backward
+TPU_BITS = 22  # of a float32 product at torch-xla's `highest` precision, by its documentation
 # The strategy's options, the order of the norm, and whether micro-batches skip the gradient sync.
 SETUPS = {
     "one_unit": ({}, 2.0, False),
@@ -38,7 +40,8 @@ def relative_tolerance(world, bf16):
     """
     # Each GEMM counts as a sum of HIDDEN terms, and wgrad also sums over all rows of the step.
     terms = GEMMS * HIDDEN + MICRO * world * ROWS
-    tolerance = STEPS * bounds.summation_error(terms, bounds.FLOAT32_BITS)
+    bits = TPU_BITS if xla_platform() == "TPU" else bounds.FLOAT32_BITS
+    tolerance = STEPS * bounds.summation_error(terms, bits)
     if bf16:  # each GEMM rounds its weight and its result to bf16, by at most 2^-8 each
         tolerance += 2 * GEMMS * 2.0**-8
     return tolerance
@@ -59,6 +62,7 @@ def compare(check, xla_ranks, strategy, world, folder, rng, options, p, no_sync)
         error = np.max(np.abs(np.array(own["norms"]) / norms - 1))
         check.at_most("relative error of the norm", error, relative, f"On rank {rank}")
         equal(check, "compute dtype", own["dtypes"], {torch.bfloat16 if bf16 else torch.float32})
+        equal(check, "precision of float32 matmuls", own["matmuls"], "highest")
         equal(check, "process-wide dtypes", own["environment"], [])
         equal(check, "FSDP units", own["units"], 3 if "auto_wrap_policy" in options else 1)
         passes = 2 if "activation_checkpointing_policy" in options else 1
@@ -100,8 +104,11 @@ def test_resume(check, xla_ranks, strategy, world, tmp_path, rng):
 
 
 def test_cluster(check, xla_ranks, strategy, world):
-    for rank, own in enumerate(xla_ranks.run(world, on_ranks.cluster, strategy)):
-        equal(check, "ranks and world size", own["ranks"], (rank, rank, 0, world))
+    seen = xla_ranks.run(world, on_ranks.cluster, strategy)
+    # A TPU may number its chips in another order than its processes.
+    equal(check, "local ranks", sorted(own["local_rank"] for own in seen), list(range(world)))
+    for rank, own in enumerate(seen):
+        equal(check, "ranks and world size", own["ranks"], (rank, 0, world))
         equal(check, "all_gather", own["all_gather"], list(range(1, world + 1)))
         equal(check, "all_reduce", own["all_reduce"], (world + 1) / 2)
         equal(check, "broadcast", own["broadcast"], f"from {world - 1}")

@@ -52,6 +52,12 @@ class Options(BaseModel):
         return self.level == "full"
 
     @property
+    def has_xla_ranks(self) -> bool:
+        """Whether the cases run on XLA devices, which they start themselves."""
+        when = self.definition.xla_ranks
+        return when == "always" or (when == "on_request" and "xla" in self.device)
+
+    @property
     def recipes(self) -> list[str]:
         """The names of the selected recipes."""
         selected = (self.recipe or RECIPES) if self.definition.has_recipes else ()
@@ -139,7 +145,13 @@ def parser() -> argparse.ArgumentParser:
         "emulated; alone, it requires every selected recipe of every selected backend",
     )
     add("--results", metavar="DIR", help="reports go to DIR/SUITE (default: results)")
-    add("--ranks", type=_counts, action="extend", metavar="N", help="world sizes (default: 1 to 4)")
+    add(
+        "--ranks",
+        type=_counts,
+        action="extend",
+        metavar="N",
+        help="world sizes (default: 1 to 4, and one for each GPU)",
+    )
     add("--timeout", type=float, metavar="S", help="a case that takes longer counts as a hang")
     add("--case", action="append", metavar="GLOB", help="only the cases with this id")
     add("--tensors", metavar="PATH", help="numerics: also quantize this safetensors file or folder")
@@ -158,9 +170,10 @@ def parse(suite: str, arguments: list[str]) -> tuple[Options, list[str]]:
         if not given[name]:
             raise BadInput(f"--{name} is empty")
         given[name] = expand_user(given[name])
-    given.setdefault("timeout", SUITES[suite].timeouts[parsed.level == "full"])
     given |= {"suite": suite, "results": results_folder(arguments)}
     options = Options.model_validate(given | {"cluster": cluster.from_arguments(parsed)})
+    if parsed.timeout is None:  # on XLA, a case may have to start the chips and compile a graph
+        options.timeout = SUITES["xla" if options.has_xla_ranks else suite].timeouts[options.full]
     _settle_ranks(options)
     options.backend = list(dict.fromkeys(options.backend))
     for name in options.recipe:

@@ -11,18 +11,19 @@ from _pytest.mark import ParameterSet
 
 from bitproof.backends import BUILT_IN
 from bitproof.backends.protocol import SupportsQuantize
-from bitproof.devices import find_xla, open_device, xla_platform
+from bitproof.backends.runtime import Runtime
+from bitproof.devices import open_device, require_shared_gpu, xla_warnings
 from bitproof.errors import BadInput, CannotRun, unknown
+from bitproof.harness import worlds
 from bitproof.harness.options import Options
 from bitproof.judge.backend import BackendUnderTest, open_backends
 from bitproof.judge.findings import with_own
 from bitproof.judge.results import Coverage
+from bitproof.quant.xla import why_inexact
 from bitproof.recipes import RECIPES, Recipe
 from bitproof.stored.findings import read_findings, stock_findings
 from bitproof.stored.golden.folder import read_golden
 from bitproof.stored.tensors import list_tensors, not_judged
-
-MAX_CPU_DEVICES = 16
 
 
 def param(
@@ -69,6 +70,8 @@ class Plan:
         }
         for backend in opened:
             backend.findings = with_own(backend.findings, own_findings, backend.name, device.type)
+            if device.type == "xla" and not self.xla_worlds:
+                _require_exact(backend)
             if backend.offers(SupportsQuantize):
                 self._probe_recipes(backend)
             self.warnings += backend.warnings()
@@ -85,18 +88,18 @@ class Plan:
     def _choose_device(self) -> torch.device:
         """Also settles the world sizes, which depend on the device."""
         options = self.options
-        xla_ranks = options.definition.xla_ranks
-        if xla_ranks == "always" or (xla_ranks == "on_request" and "xla" in options.device):
-            self.xla_worlds = _xla_worlds(options)
+        suite = options.definition
+        if options.has_xla_ranks:
+            self.xla_worlds = worlds.on_xla(options)
+            self.warnings += xla_warnings()
             options.device = "xla"
             return torch.device("xla")  # the ranks open it, since a TPU serves only one process
+        if suite.ranks or suite.one_world:
+            self.worlds = worlds.under_torchrun(options)
+            self.warnings += worlds.warnings(options, self.worlds)
         device = open_device(options.device)
-        if options.definition.ranks:
-            self.worlds = _worlds(options, device)
-            usual = options.definition.ranks
-            if not options.ranks and options.cluster.nnodes == 1 and len(self.worlds) < len(usual):
-                most = max(self.worlds)
-                self.warnings.append(f"{most} GPUs are visible, so no case runs on more ranks")
+        if suite.one_world and device.type == "cuda":
+            require_shared_gpu()  # other suites' ranks refuse for themselves, as they start
         return device
 
     def _probe_recipes(self, backend: BackendUnderTest) -> None:
@@ -131,35 +134,10 @@ class Plan:
                 raise CannotRun(f"--require native, but {offered.name} on {backend.name} is {how}")
 
 
-def _worlds(options: Options, device: torch.device) -> list[int]:
-    """The world sizes to run. Each rank needs a GPU of its own."""
-    nodes = options.cluster.nnodes
-    usual = options.definition.ranks
-    if device.type == "cpu":
-        return options.ranks or ([nodes] if nodes > 1 else list(usual))
-    if device.type == "xla":
-        raise BadInput(f"{options.suite} checks FSDP2, which does not run on XLA: see nox -s xla")
-    if options.device != "cuda":
-        raise BadInput("ranks take --device cpu or cuda: choose GPUs with CUDA_VISIBLE_DEVICES")
-    gpus = nodes * torch.cuda.device_count()
-    worlds = options.ranks or ([gpus] if nodes > 1 else [n for n in usual if n <= gpus])
-    if (needed := max(worlds, default=min(usual))) > gpus:
-        raise CannotRun(f"{needed} ranks need {needed} GPUs, and there are {gpus}")
-    return worlds
-
-
-def _xla_worlds(options: Options) -> list[int]:
-    """The CPU makes as many XLA devices as it is asked for. A TPU host runs on all of its own."""
-    if options.device not in ("xla", "cpu") or options.cluster.nnodes > 1:
-        raise BadInput(f"on XLA, {options.suite} takes --device xla and one machine")
-    find_xla()
-    if xla_platform() == "CPU":
-        if max(options.ranks, default=0) > MAX_CPU_DEVICES:
-            raise BadInput(f"--ranks: at most {MAX_CPU_DEVICES} XLA devices share one CPU")
-        return options.ranks or ([1, 2, 3, 4] if options.full else [1, 2, 4])
-    from torch_xla._internal import tpu
-
-    here = tpu.num_available_devices()
-    if set(options.ranks) - {here}:
-        raise BadInput(f"a TPU host runs on all of its {here} devices: leave out --ranks")
-    return [here]
+def _require_exact(backend: BackendUnderTest) -> None:
+    """Without a true float64, the runtime's cases would fail on a sound device."""
+    if isinstance(backend.adapter, Runtime) and (why := why_inexact(backend.device)):
+        raise CannotRun(
+            f"{backend.name} cannot be held to the oracle's bits on this device: {why}. "
+            "--backend torch_xla checks the device's own casts"
+        )

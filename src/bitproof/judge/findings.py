@@ -11,6 +11,7 @@ from packaging.specifiers import SpecifierSet
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from bitproof.backends import BUILT_IN
+from bitproof.devices import xla_platform
 from bitproof.errors import BadInput, unknown
 from bitproof.judge.masks import MASKS
 from bitproof.judge.results import Measure
@@ -25,7 +26,7 @@ class Finding(BaseModel):
     # to these, or to all if it names none. A stock entry applies to any version that shows it.
     versions: str = ""
     package: str | None = None  # by default, the package with the backend's name
-    devices: list[str] | None = None
+    devices: list[str] | None = None  # "cpu", "cuda" or "xla"; or only "xla:cpu" or "xla:tpu"
     summary: str = Field(min_length=1, max_length=500)
     reproducer: str = ""  # needs no bitproof, and fails on its last line while the fault is there
     ranks: int = 1  # above 1, the reproducer runs under torchrun
@@ -79,7 +80,8 @@ class Finding(BaseModel):
         return f"{self.id}{origin}: {self.summary}"
 
     def applies_on(self, device: str) -> bool:
-        return device in (self.devices or [device])
+        names = {device, f"xla:{xla_platform().lower()}"} if device == "xla" else {device}
+        return not self.devices or not names.isdisjoint(self.devices)
 
     def lists(self, version: str) -> bool:
         return not self.versions or SpecifierSet(self.versions).contains(version, prereleases=True)

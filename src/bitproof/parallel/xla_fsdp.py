@@ -22,11 +22,11 @@ from bitproof.errors import BadInput, unknown
 from bitproof.parallel.grad_norm import _checked
 from bitproof.parallel.xla.checkpoint import consolidate
 from bitproof.parallel.xla.launch import Gather, exchange, launch
-from bitproof.parallel.xla.plugins import XLAEnvironment, XLAPrecision
+from bitproof.parallel.xla.plugins import XLAAccelerator, XLAEnvironment, XLAPrecision
 from bitproof.parallel.xla.state import CheckpointSetup, load, save, to_host
 from bitproof.parallel.xla.wrap import Layers, checkpoint_once, clip_, grad_norm, is_wrapped, wrap
 
-__all__ = ["XLAEnvironment", "XLAFSDPStrategy", "XLAPrecision", "consolidate"]
+__all__ = ["XLAAccelerator", "XLAEnvironment", "XLAFSDPStrategy", "XLAPrecision", "consolidate"]
 T = TypeVar("T")
 
 

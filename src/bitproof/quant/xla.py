@@ -4,24 +4,35 @@ XLA flushes subnormals, fuses a multiply with an add, skips roundings between ca
 from a maximum. Under `ieee`, each float32 operation runs in float64 instead, between conversions
 that are done on the bits. With 53 >= 2 * 24 + 2 bits, rounding twice gives what rounding once does.
 All of it stays on the device, where torch-xla would take `view(dtype)` and `signbit` to the host.
+
+This needs a true float64, which XLA's CPU devices have. A TPU emulates a narrower one.
 """
 
 import math
+import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from functools import cache, reduce, wraps
 from typing import Any, ParamSpec, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+
+from bitproof.devices import xla_platform
+from bitproof.errors import brief
 
 P = ParamSpec("P")
 R = TypeVar("R")
 _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
 _ARITHMETIC = {"add", "sub", "mul", "div", "rsub", "rdiv", "reciprocal", "amax", "max", "clamp"}
 _STEP = 2.0**-149  # the distance between two float32 subnormals
+_NO_FLOAT64 = (
+    "a TPU has no IEEE float64, so bitproof's codes and scales may differ from the oracle's there: "
+    "in the last bit of a scale, and for very small or very large values"
+)
 _active = ContextVar("active", default=False)
 
 
@@ -38,6 +49,8 @@ def ieee(function: Callable[P, R]) -> Callable[P, R]:
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
         if not any(map(on_xla, (*args, *kwargs.values()))) or _active.get():
             return function(*args, **kwargs)
+        if xla_platform() != "CPU":
+            warnings.warn(_NO_FLOAT64, RuntimeWarning, stacklevel=1)
         token = _active.set(True)
         try:
             with _Float32():
@@ -51,6 +64,31 @@ def ieee(function: Callable[P, R]) -> Callable[P, R]:
 def no_subnormals() -> AbstractContextManager[object]:
     """Suspend `ieee` for sums that meet no subnormal: XLA gets them right, and compiles faster."""
     return torch._C.DisableTorchFunction() if _active.get() else nullcontext()
+
+
+def why_inexact(device: torch.device) -> str | None:
+    """Try the arithmetic of `ieee` on a device, and describe the first result that is wrong."""
+    # Each float32 exponent, subnormals included, meets small and large ones.
+    rng = np.random.default_rng(0)
+    bits = rng.integers(1, 255 << 23, (2, 4096), dtype=np.int32)
+    a, b = bits.view(np.float32)
+    with np.errstate(all="ignore"):
+        wanted = {"*": a * b, "/": a / b, "+": a + b}
+    try:
+        on_device = (torch.from_numpy(row).to(device) for row in bits)
+        results = _arithmetic(*on_device).cpu().numpy().view(np.float32)
+    except RuntimeError as error:
+        return f"its float64 arithmetic does not run ({brief(error)})"
+    for (sign, want), got in zip(wanted.items(), results, strict=True):
+        for i in np.flatnonzero(got.view(np.int32) != want.view(np.int32))[:1]:
+            return f"{a[i]!s} {sign} {b[i]!s} gives {got[i]!s} there, and not {want[i]!s}"
+    return None
+
+
+@ieee
+def _arithmetic(a_bits: Tensor, b_bits: Tensor) -> Tensor:
+    a, b = a_bits.view(torch.float32), b_bits.view(torch.float32)
+    return torch.stack([result.view(torch.int32) for result in (a * b, a / b, a + b)])
 
 
 class _Float32(TorchFunctionMode):

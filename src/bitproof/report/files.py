@@ -48,7 +48,8 @@ def cannot_write(folder: Path, error: OSError) -> BitproofError:
         return CannotRun(f"{said}. Free some space, or choose another with --results DIR")
     return BadInput(
         f"{said}. Make it writable for uid {os.getuid()} (with Docker: create it first, and add "
-        "--user $(id -u)), or choose another with --results DIR"
+        "--user $(id -u); with Apptainer: --bind a folder to it), "
+        "or choose another with --results DIR"
     )
 
 

@@ -74,7 +74,7 @@ class Saver:
         }
 
     def _write_model(self, folder: Path) -> None:
-        weights = self.engine.whole_weights(self.sharded)
+        weights = self.engine.whole_weights(self.sharded, folder)
         self.engine.lead(lambda: self._save_pretrained(weights, folder))
 
     def _save_pretrained(self, weights: dict[str, Tensor], folder: Path) -> None:

@@ -12,9 +12,9 @@ from typing import NoReturn
 import yaml
 
 from bitproof import cluster as clusters
+from bitproof import devices
 from bitproof.backends import Unsupported
 from bitproof.cluster import Cluster
-from bitproof.devices import default_device, find_xla, open_device
 from bitproof.errors import BadInput, CannotRun
 from bitproof.files import expand_user, real_path
 from bitproof.recipes import RECIPES
@@ -47,7 +47,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--check", action="store_true", help="check and print the config, and start nothing")
     add("--num-processes", "--num_processes", type=int, metavar="N", help="ranks on all machines")
     add("--main-process-port", "--main_process_port", type=int, metavar="P", help="default: any")
-    add("--device", default=default_device(), help="cpu, cuda or xla (default: %(default)s)")
+    add(
+        "--device", default=devices.default_device(), help="cpu, cuda or xla (default: %(default)s)"
+    )
     add(
         "--capture",
         type=expand_user,
@@ -225,6 +227,20 @@ def _require_extras(config: Config) -> None:
             raise CannotRun(f"{key} needs {package}: install bitproof's extra [{package}]")
 
 
+def _xla_ranks(args: argparse.Namespace, config: Config, asked: int) -> int:
+    """The CPU makes as many XLA devices as it is asked for. A TPU host runs on all of its own."""
+    here = devices.count_xla_devices()
+    if devices.xla_platform() == "CPU":
+        return asked
+    devices.require_one_tpu_host()
+    for warning in devices.xla_warnings():
+        print(f"bitproof: warning: {warning}", file=sys.stderr)
+    if asked != here and (asked > 1 or args.num_processes):
+        print(f"note: this TPU host runs all of its {here} devices, not {asked}", file=sys.stderr)
+    config.dp_shard_size = here
+    return here
+
+
 def _train(
     args: argparse.Namespace, config: Config, cluster: Cluster, per_node: int, resume: Resume | None
 ) -> None:
@@ -233,11 +249,9 @@ def _train(
     if cluster.nnodes == 1 and not _under_torchrun() and os.path.lexists(config.output_dir / LOCK):
         lock(config.output_dir).release()  # rank 0 takes it again; this only refuses sooner
     if args.device == "xla":
-        find_xla()  # before transformers imports torch-xla
+        per_node = _xla_ranks(args, config, per_node)  # before transformers imports torch-xla
     for name in ("torchao", "torch.utils._pytree"):  # on import, they warn of GPU libraries
         logging.getLogger(name).setLevel(logging.CRITICAL)
-    import torch
-
     from bitproof.train import launch
     from bitproof.train.identity import identify, require_same_base
     from bitproof.train.loop import Job
@@ -246,9 +260,8 @@ def _train(
     if ":" in args.device:
         raise BadInput("ranks take --device cpu, cuda or xla: choose with CUDA_VISIBLE_DEVICES")
     if args.device == "cuda":
-        open_device("cuda")
-        if per_node > torch.cuda.device_count() and not _under_torchrun():
-            raise CannotRun(f"{per_node} ranks need as many GPUs, not {torch.cuda.device_count()}")
+        # Only ranks open a GPU, since it may serve one process at a time.
+        devices.require_gpus(1 if _under_torchrun() else per_node)
     elif args.device not in _DEVICES:
         raise BadInput(f"unknown device {args.device!r}: use cpu, cuda or xla")
     launch.quiet()

@@ -193,6 +193,7 @@ class Config(Section):
 
     bf16: Auto = True
     tf32: Auto = True
+    deterministic: bool | None = None  # not an axolotl key. Default: off, but on in e2e-fp8
     fp8: bool = False
     recipe: str | None = None  # not an axolotl key
     backend: str = "bitproof"  # not an axolotl key

@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 from bitproof import parallel
 from bitproof.backends.protocol import SupportsShard, offers
+from bitproof.devices import open_device
 from bitproof.errors import BadInput, BitproofError, brief
 from bitproof.train import bfloat16
 from bitproof.train import model as models
@@ -32,14 +33,31 @@ def rank_device(kind: str) -> torch.device:
     return torch.device(kind)
 
 
+def mesh_backend(device: torch.device, offload: bool) -> str:
+    """On GPUs it is NCCL alone, as in most training, unless shards are kept in host memory."""
+    if device.type != "cuda":
+        return "gloo"
+    return "cpu:gloo,cuda:nccl" if offload else "nccl"
+
+
+def _be_deterministic() -> None:
+    """With `warn_only`, attention's backward pass would still sum in any order on a GPU."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # read at cuBLAS's first use
+    torch.use_deterministic_algorithms(True)
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+
+
 class Engine:
     def __init__(self, config: Config, device: torch.device, backend: object) -> None:
         self.config = config
         self.backend = backend
         self.device = device
+        if config.deterministic:
+            _be_deterministic()
         if device.type == "cuda":
-            torch.cuda.set_device(self.device)
+            torch.cuda.set_device(open_device(str(device)))
             torch.set_float32_matmul_precision("high" if config.tf32 else "highest")
+        # Losses, decisions and checkpoints' plans travel between the hosts, on gloo.
         dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
         self.rank, self.world = dist.get_rank(), dist.get_world_size()
         # FSDP2 averages the ranks' gradients. Multiplying the loss by this turns that into a sum.
@@ -67,7 +85,13 @@ class Engine:
             for block in blocks.values() or [model]:
                 block.forward = torch.compile(block.forward)
         shape = (config.dp_replicate_size or 1, config.dp_shard_size or 1)
-        mesh = init_device_mesh(self.device.type, shape, mesh_dim_names=("replicate", "shard"))
+        names = "replicate", "shard"
+        mesh = init_device_mesh(
+            self.device.type,
+            shape,
+            mesh_dim_names=names,
+            backend_override=dict.fromkeys(names, mesh_backend(self.device, fsdp.offload_params)),
+        )
         shard = self.backend.shard if offers(self.backend, SupportsShard) else parallel.shard
         shard(
             model,
@@ -123,8 +147,11 @@ class Engine:
             raise outcome[0]
         return outcome[0]
 
-    def whole_weights(self, model: nn.Module) -> dict[str, Tensor]:
-        """Gathers the state dict to rank 0's host memory. Other ranks must call it, and get {}."""
+    def whole_weights(self, model: nn.Module, scratch: Path) -> dict[str, Tensor]:
+        """Gathers the state dict to rank 0's host memory. Other ranks must call it, and get {}.
+
+        Only XLA needs the folder `scratch`.
+        """
         options = StateDictOptions(full_state_dict=True, cpu_offload=True)
         return get_model_state_dict(model, options=options)  # type: ignore[return-value]
 

@@ -224,7 +224,7 @@ class Trainer:
     def _save_capture(self) -> None:
         """Writes the file of `--capture`: the watched tensors, and their layers' parameters."""
         if file := self.job.capture:
-            weights = self.engine.whole_weights(self.model)
+            weights = self.engine.whole_weights(self.model, file.parent)
             self.engine.lead(lambda: self._write_capture(weights, file))
 
     def _write_capture(self, weights: dict[str, Tensor], file: Path) -> None:

@@ -31,9 +31,11 @@ def make_optimizer(model: nn.Module, config: Config) -> torch.optim.Optimizer:
 
 def _groups(parameters: list[nn.Parameter], config: Config) -> list[dict[str, Any]]:
     """One-dimensional parameters, which are biases and norm weights, get no weight decay."""
+    # XLA's FSDP flattens every shard, and keeps the shape that its parameter had.
+    matrices = {p for p in parameters if len(getattr(p, "_orig_size", p.shape)) > 1}
     return [
-        {"params": [p for p in parameters if p.ndim > 1], "weight_decay": config.weight_decay},
-        {"params": [p for p in parameters if p.ndim <= 1], "weight_decay": 0.0},
+        {"params": [p for p in parameters if p in matrices], "weight_decay": config.weight_decay},
+        {"params": [p for p in parameters if p not in matrices], "weight_decay": 0.0},
     ]
 
 

@@ -56,6 +56,8 @@ def _overrides(config: Config) -> list[str]:
     for why, names in (UNSET | others).items():
         if given := [name for name in names.split() if _is_given(config, name)]:
             said.append(f"{', '.join(given)}: overridden, since {why}")
+    if config.deterministic is None:
+        said.append("deterministic: it is on, since the checks compare runs bit for bit")
     if config.torch_compile:
         said.append("torch_compile: only the check `compiled` compiles, and the others run eagerly")
     if config.fp8 and config.fp8_enable_fsdp_float8_all_gather:

@@ -1,5 +1,6 @@
 """A rank on an XLA device: the counterpart of `Engine`, on torch-xla's FSDP."""
 
+import shutil
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -26,6 +27,7 @@ class XlaEngine:
         self.config = config
         self.strategy = XLAFSDPStrategy()
         self.strategy.setup_environment()
+        xla_launch.set_matmul_precision("high" if config.tf32 else "highest")
         self.device = self.strategy.root_device
         self.rank, self.world = self.strategy.global_rank, self.strategy.world_size
         self.loss_scale = self.world  # FSDP averages gradients
@@ -81,9 +83,22 @@ class XlaEngine:
         own: Any = xla_launch.together(action if self.rank == 0 else lambda: None)
         return xla_launch.exchange(own)[0]
 
-    def whole_weights(self, model: Any) -> dict[str, Tensor]:
-        shards = xla_launch.exchange(xla_state.to_host(dict(model.state_dict())))
-        return xla_checkpoint.merge(shards, xla_checkpoint.shard_metadata(model, "model"))
+    def whole_weights(self, model: Any, scratch: Path) -> dict[str, Tensor]:
+        """Rank 0 gets the state dict, and other ranks get {}.
+
+        Shards travel as files under `scratch`, since no device has room for all of them.
+        """
+        folder = scratch / ".shards"
+        self.save(dict(model.state_dict()), folder)
+        metadata = xla_checkpoint.shard_metadata(model, "model")
+
+        def merge() -> dict[str, Tensor]:
+            files = (xla_checkpoint.shard_file(folder, r, self.world) for r in range(self.world))
+            shards = [xla_checkpoint.read(file) for file in files]
+            shutil.rmtree(folder)
+            return xla_checkpoint.merge(shards, metadata)
+
+        return xla_launch.together(merge if self.rank == 0 else dict)
 
     def save(self, state: dict[str, Any], folder: Path) -> None:
         own = xla_state.to_host(state)

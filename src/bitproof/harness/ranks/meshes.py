@@ -18,6 +18,19 @@ def two_rows(device: str, outer: str, inner: str) -> DeviceMesh:
     return init_device_mesh(device, (2, dist.get_world_size() // 2), mesh_dim_names=(outer, inner))
 
 
+@cache
+def line_for_offload(device: str) -> DeviceMesh:
+    """A 1D mesh of all ranks that can also reduce CPU tensors, as torch needs under offload."""
+    group = dist.new_group(backend="cpu:gloo,cuda:nccl" if device == "cuda" else None)
+    return DeviceMesh.from_group(group, device, mesh_dim_names=("dp",))
+
+
+@cache
+def hosts() -> dist.ProcessGroup:
+    """All ranks on gloo, for what a check itself sends between them."""
+    return dist.new_group(backend="gloo")
+
+
 def is_grid(world: int) -> bool:
     """Whether `two_rows` has more than one rank along both of its dimensions."""
     return world >= 4 and world % 2 == 0

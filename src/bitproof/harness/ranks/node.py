@@ -39,7 +39,7 @@ def follow(options: Options) -> int:
 def must_agree(options: Options) -> dict[str, object]:
     """What every node needs to collect the same cases, with the same inputs."""
     names = {"backend", "recipe", "device", "level", "seed", "ranks"}
-    cluster = options.cluster.model_dump(include={"nnodes", "nproc_per_node"})
+    cluster = options.cluster.model_dump(include={"nnodes", "nproc_per_node", "one_per_gpu"})
     versions = {"bitproof": bitproof.__version__, "torch": str(torch.__version__)}
     return options.model_dump(include=names) | cluster | versions
 

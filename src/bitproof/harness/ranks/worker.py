@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from bitproof.backends import Unsupported
+from bitproof.devices import open_device
 from bitproof.errors import BitproofError
 from bitproof.harness.collection import CASE, CHECK, Collector
 from bitproof.harness.ranks.store import Store
@@ -25,16 +26,19 @@ class Worker(Collector):
         self.store = Store(options)
         self.launch = settings.launch
         self.rank = int(os.environ["RANK"])
-        if options.device == "cuda":
-            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+
+    def prepare(self, session: pytest.Session) -> None:
+        if self.options.device == "cuda":
+            torch.cuda.set_device(open_device(f"cuda:{os.environ['LOCAL_RANK']}"))
+        super().prepare(session)
 
     def refuse(self, error: BitproofError) -> None:
         self.store.post(f"{self.launch}/refused", f"on {socket.gethostname()}: {error}")
 
     def pytest_runtestloop(self, session: pytest.Session) -> None:
         items = {item.stash[CASE].id: item for item in session.items}
-        # Offloaded gradients need gloo beside NCCL.
-        dist.init_process_group("cpu:gloo,cuda:nccl" if self.options.device == "cuda" else "gloo")
+        # NCCL alone, as in most training: a function that reduces a CPU tensor must not pass.
+        dist.init_process_group("nccl" if self.options.device == "cuda" else "gloo")
         self.store.post(f"{self.launch}/ready/{self.rank}", socket.gethostname())
         for self.turn in count():
             item = items[self.store.read(f"{self.launch}/{self.turn}/case")]

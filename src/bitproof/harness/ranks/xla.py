@@ -6,6 +6,7 @@ import signal
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures.process import BrokenProcessPool
 from contextlib import suppress
 from multiprocessing.connection import Client, Connection, wait
 from pathlib import Path
@@ -16,9 +17,10 @@ from typing import Any
 from bitproof.backends import Unsupported
 from bitproof.judge.check import Mismatch
 from bitproof.judge.verdicts import RankError, with_traceback
-from bitproof.parallel.xla.launch import in_turns, spawn
+from bitproof.parallel.xla.launch import in_turns, set_matmul_precision, spawn
 
 _START_UP = 120.0  # seconds
+_SHUT_DOWN = 30.0
 
 
 class XlaRanks:
@@ -79,10 +81,13 @@ class XlaRanks:
 
     def close(self) -> None:
         if self.host:
-            for child in Path(f"/proc/{self.host.pid}/task").glob("*/children"):
-                for pid in child.read_text().split():
-                    with suppress(ProcessLookupError):
-                        os.kill(int(pid), signal.SIGKILL)
+            lists = Path(f"/proc/{self.host.pid}/task").glob("*/children")
+            ranks = [int(pid) for children in lists for pid in children.read_text().split()]
+            for pid in ranks:
+                with suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
+            if ranks:  # the host ends once it has seen them end, and only then are the chips free
+                self.host.join(_SHUT_DOWN)
             self.host.kill()
             self.host.join()
         self.host = None
@@ -91,12 +96,16 @@ class XlaRanks:
 
 def _host(world: int, address: str) -> None:
     os.environ["CPU_NUM_DEVICES"] = str(world)
-    spawn(_serve, address, start_method="fork")
+    try:
+        spawn(_serve, address, start_method="fork")
+    except BrokenProcessPool:  # its ranks were killed, and it has waited for each
+        os._exit(1)
 
 
 def _serve(index: int, address: str) -> None:
     import torch_xla.runtime as xr
 
+    set_matmul_precision("highest")  # the checks hold float32 training to float32's bounds
     rank = xr.global_ordinal()
     with Client(address, "AF_UNIX") as connection, suppress(EOFError):
         while True:

@@ -1,20 +1,22 @@
 """Starts one rank for each XLA device, and passes values between the ranks."""
 
 import io
+import logging
 import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 
 from bitproof.devices import find_xla, xla_platform
-from bitproof.errors import brief
+from bitproof.errors import BadInput, brief
 from bitproof.quant.derivatives import first_order
 
 T = TypeVar("T")
+_TOO_LARGE = 2**31 - 1  # bytes. A size travels as an int32
 
 
 def launch(function: Callable[..., object], *args: Any, start_method: str = "spawn") -> None:
@@ -46,6 +48,19 @@ def _run(index: int, function: Callable[..., object], args: tuple[Any, ...]) -> 
 
 def on_cpu() -> bool:
     return xla_platform() == "CPU"
+
+
+def set_matmul_precision(level: Literal["high", "highest"]) -> None:
+    """Call this before the first graph. By default a TPU rounds float32 operands to bf16.
+
+    `high` keeps about 14 bits of each product, and `highest` about 22.
+    """
+    from torch_xla import backends
+
+    with _setup:  # ranks may be threads, and torch-xla advises against setting it twice
+        if backends.get_mat_mul_precision() != level:
+            backends.logger.setLevel(logging.ERROR)  # it gives that advice on the first call too
+            backends.set_mat_mul_precision(level)
 
 
 _setup = threading.Lock()
@@ -132,7 +147,10 @@ def exchange(value: T) -> list[T]:
     buffer = io.BytesIO()
     torch.save(value, buffer)
     data = torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8)
-    sizes = _gather(torch.tensor([len(data)], dtype=torch.int32)).flatten().tolist()
+    size = torch.tensor([min(len(data), _TOO_LARGE)], dtype=torch.int32)
+    sizes = _gather(size).flatten().tolist()
+    if max(sizes) == _TOO_LARGE:
+        raise BadInput("a value of 2 GiB or more cannot pass between XLA ranks: use a file")
     # XLA compiles a graph for each distinct length, so pad to a power of two.
     padded = torch.nn.functional.pad(data, (0, 2 ** max(sizes).bit_length() - len(data)))
     rows = _gather(padded.view(torch.int32)).view(torch.uint8)

@@ -1,12 +1,55 @@
-"""The precision and the cluster of `XLAFSDPStrategy`, which Lightning calls plugins."""
+"""The accelerator, precision and cluster of `XLAFSDPStrategy`, which Lightning calls plugins."""
 
 from enum import StrEnum
 from typing import Any, NoReturn
 
 import torch
 
-from bitproof.errors import BadInput
+from bitproof.devices import count_xla_devices
+from bitproof.errors import BadInput, CannotRun
 from bitproof.parallel.xla import launch
+
+
+class XLAAccelerator:
+    """This host's XLA devices. No method starts the runtime, so all are safe before `launch`."""
+
+    @staticmethod
+    def name() -> str:
+        return "tpu"
+
+    @staticmethod
+    def auto_device_count() -> int:
+        """How many ranks `launch` starts, or 0 if torch-xla or its devices are missing."""
+        try:
+            return count_xla_devices()
+        except CannotRun:
+            return 0
+
+    @staticmethod
+    def is_available() -> bool:
+        return XLAAccelerator.auto_device_count() > 0
+
+    @staticmethod
+    def parse_devices(devices: int | str | list[int]) -> int | list[int]:
+        """A count, or a list of indices. The text "4" is a count, and "0,1" a list."""
+        here = count_xla_devices()
+        if isinstance(devices, str):
+            words = [word.strip() for word in devices.split(",") if word.strip()]
+            if words and all(word.isdecimal() for word in words):
+                devices = [int(word) for word in words] if "," in devices else int(words[0])
+        everything = list(range(here))
+        if isinstance(devices, bool) or devices not in (here, everything):
+            raise BadInput(
+                f"`launch` uses all {here} XLA devices of this host, so `devices` must be {here} "
+                f"or {everything}, not {devices!r}"
+            )
+        return everything if isinstance(devices, list) else here
+
+    @staticmethod
+    def get_parallel_devices(devices: int | str | list[int]) -> list[torch.device]:
+        parsed = XLAAccelerator.parse_devices(devices)
+        indices = parsed if isinstance(parsed, list) else range(parsed)
+        return [torch.device("xla", index) for index in indices]
 
 
 class XLAPrecision(StrEnum):
