@@ -30,7 +30,9 @@ FROM installer AS cpu-packages
 ARG TORCH_WHEELS=https://download.pytorch.org/whl/cpu/torch/
 ARG PIP_INDEX_URL
 COPY images/build/install images/cpu/requirements.txt build-input[s]/*.whl /inputs/
-RUN /inputs/install --find-links "$TORCH_WHEELS"
+RUN [ "$(dpkg --print-architecture)" = amd64 ] \
+ || { echo "These images are for x86-64 only: build with --platform linux/amd64" >&2; exit 1; } \
+ && /inputs/install --find-links "$TORCH_WHEELS"
 
 # What the three images share.
 FROM system AS base
@@ -96,10 +98,11 @@ RUN /inputs/when cuda pip install --no-compile --no-deps --no-index --find-links
 FROM base AS cuda
 COPY --from=cuda-packages /opt/venv /opt/venv
 COPY --from=project /project/cuda /
-# The container toolkit reads NVIDIA_*. Some Kubernetes plugins put the driver in /usr/local/nvidia.
+# The container toolkit and enroot read NVIDIA_*. Some Kubernetes plugins put the driver in
+# /usr/local/nvidia.
 ENV BITPROOF_DEVICE=cuda BITPROOF_PROMISES=bitproof,torchao,transformer_engine \
-    NVIDIA_DRIVER_CAPABILITIES=compute,utility NVIDIA_REQUIRE_CUDA="cuda>=13.0" \
-    LD_LIBRARY_PATH=/usr/local/nvidia/lib64
+    NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+    NVIDIA_REQUIRE_CUDA="cuda>=13.0" LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 
 FROM installer AS tpu-packages
 ARG LARGE

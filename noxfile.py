@@ -1,5 +1,6 @@
 """One session for each suite. Options follow `--`: nox -s numerics -- --recipe mxfp8"""
 
+from contextlib import chdir
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -9,11 +10,14 @@ from bitproof.cli import main
 
 nox.options.default_venv_backend = "none"  # the image's environment; nothing is installed
 nox.options.sessions = ["numerics", "grad-norm", "all-gather", "e2e-fp8"]
+IN_CHECKOUT = Path("scripts").is_dir()  # and not in an image
 
 
 def check(session: nox.Session) -> None:
     # In this process, so that the signal of `docker stop` reaches the code that writes reports.
-    code = main(["check", session.name, *session.posargs])
+    # nox has moved to this file's folder, where an image holds none of the user's files.
+    with chdir(Path.cwd() if IN_CHECKOUT else session.invoked_from):
+        code = main(["check", session.name, *session.posargs])
     if code == 130:
         raise KeyboardInterrupt
     if code:
@@ -62,7 +66,7 @@ def faults(session: nox.Session) -> None:
     check(session)
 
 
-if Path("scripts").is_dir():  # in a checkout, and not in an image
+if IN_CHECKOUT:
 
     @nox.session
     @nox.parametrize("target", ["cpu", "cuda", "tpu"], ids=["cpu", "cuda", "tpu"])

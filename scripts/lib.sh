@@ -19,7 +19,20 @@ offer_help() {
   exit 0
 }
 
-need_engine() { docker info >/dev/null 2>&1 || refuse 3 "no Docker engine answers"; }
+# The locks hold x86-64 wheels, so an engine of another architecture has to emulate the images.
+need_engine() {
+  local machine
+  machine=$(docker info --format '{{.Architecture}}' 2>/dev/null) || machine=
+  [[ -n $machine ]] || refuse 3 "no Docker engine answers"
+  [[ $machine != x86_64 && ${DOCKER_DEFAULT_PLATFORM:-} != linux/amd64 ]] || return 0
+  say "the images are x86-64 only, and this engine is $machine: using --platform linux/amd64."
+  say "That needs emulation, is slow, and reaches no GPU. To check this machine: docs/install.md"
+  export DOCKER_DEFAULT_PLATFORM=linux/amd64
+}
+
+# For the TPU image with no TPU. On a TPU VM, torch-xla would ask the metadata server for the type.
+# shellcheck disable=SC2034
+xla_on_cpu=(--env PJRT_DEVICE=CPU --env TPU_SKIP_MDS_QUERY=1 --env TPU_ACCELERATOR_TYPE=v4-8)
 
 image_name() {
   case $1 in

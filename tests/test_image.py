@@ -24,6 +24,16 @@ def test_a_bare_run_explains_itself():
     assert ":/results" in output
 
 
+def test_nox_works_from_the_users_folder_and_reads_paths_from_it(results):
+    (results / "own.toml").write_text("schema_version = 1")
+    arguments = ["--findings", "own.toml", "--results", "here", "--case", "cast_every_value/*"]
+    code, output = run(
+        [*NUMERICS, "--", *arguments], working_dir="/results", **locked_down(results)
+    )
+    assert code == 0, output
+    assert read_reports(results / "here/numerics")[0].counts()["passed"]
+
+
 def test_it_is_not_root_and_holds_nothing_of_the_host():
     code, output = run(["sh", "-c", "id -u; ls -A /inputs /source /etc/pip.conf 2>/dev/null; env"])
     assert output.splitlines()[0] == "1000"

@@ -12,6 +12,11 @@ jobs:
     env:
       IMAGE: registry.example.com/team/bitproof@sha256:DIGEST
     steps:
+      - name: Log in # leave this out for a public image
+        env:
+          REGISTRY_USER: ${{ secrets.REGISTRY_USER }}
+          REGISTRY_TOKEN: ${{ secrets.REGISTRY_TOKEN }}
+        run: docker login "${IMAGE%%/*}" --username "$REGISTRY_USER" --password-stdin <<<"$REGISTRY_TOKEN"
       - name: Run the sessions
         run: |
           mkdir results
@@ -23,7 +28,8 @@ jobs:
           docker run --rm --user "$(id -u)" -v "$PWD/results:/results" "$IMAGE" \
             bitproof report /results
           cat results/summary.md >>"$GITHUB_STEP_SUMMARY"
-      - uses: actions/upload-artifact@v4
+      # On GitHub Enterprise Server, take the version that this action's README names for it.
+      - uses: actions/upload-artifact@v6
         if: always()
         with:
           name: bitproof

@@ -1,4 +1,5 @@
 # Add to .gitlab-ci.yml, and set the image to what scripts/publish printed.
+# For a private image outside this GitLab, also set the CI variable DOCKER_AUTH_CONFIG.
 bitproof:
   image: registry.example.com/team/bitproof@sha256:DIGEST
   variables:
@@ -6,7 +7,7 @@ bitproof:
     BITPROOF_IMAGE: $CI_JOB_IMAGE
     BITPROOF_RESULTS: $CI_PROJECT_DIR/results
   script:
-    - nox -f /appliance/noxfile.py -s numerics grad-norm all-gather e2e-fp8
+    - nox -s numerics grad-norm all-gather e2e-fp8
   after_script:
     - bitproof report "$BITPROOF_RESULTS"
   artifacts:
