@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     transpose_scales: list[protocol.SupportsTransposeScales] = [ours]
     delayed: list[protocol.SupportsDelayed] = [ours, te]
     gemm: list[protocol.SupportsGemm] = [ours, ao, te]
+    fast_gemm: list[protocol.SupportsFastGemm] = [ours, ao, te]
     linear: list[protocol.SupportsLinear] = [ours, ao, te]
     layernorm_linear: list[protocol.SupportsLayerNormLinear] = [ours, ao, te]
     all_gather: list[protocol.SupportsAllGather] = [ours, ao, te]
@@ -40,4 +41,5 @@ if TYPE_CHECKING:
     formats: list[protocol.HasFormats] = [xla]
     define: list[protocol.SupportsDefine] = [ours, ao, te]
     is_native: list[protocol.SupportsIsNative] = [ours, ao, te]
+    fast_accumulation: list[protocol.SupportsFastAccumulation] = [ours, ao, te]
     rounds_before_bias: list[protocol.HasRoundsBeforeBias] = [ours, ao]

@@ -6,7 +6,7 @@ that it has turns on more checks. Importing this module loads no torch.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeGuard, TypeVar
 
 if TYPE_CHECKING:
@@ -68,6 +68,11 @@ class SupportsDelayed(Protocol):
 class SupportsGemm(Protocol):
     def gemm(self, left: Quantized, right: Quantized, dtype: torch.dtype, /) -> Tensor:
         """left @ right^T, in `dtype`."""
+
+
+class SupportsFastGemm(Protocol):
+    def fast_gemm(self, left: Quantized, right: Quantized, dtype: torch.dtype, /) -> Tensor:
+        """As `gemm`, with fast accumulation. Called only for native recipes with no block scale."""
 
 
 class SupportsLinear(Protocol):
@@ -162,6 +167,14 @@ class SupportsIsNative(Protocol):
         """Whether the recipe's GEMMs run on low-precision hardware."""
 
 
+class SupportsFastAccumulation(Protocol):
+    def fast_accumulation(self, recipe: Recipe, /) -> Collection[str]:
+        """Which of "fprop", "dgrad" and "wgrad" use fast accumulation in a native layer.
+
+        The others, and `gemm`, must then promote. Without this member, any GEMM may be fast.
+        """
+
+
 class HasRoundsBeforeBias(Protocol):
     @property
     def rounds_before_bias(self) -> bool:
@@ -191,6 +204,22 @@ def offers(backend: object, capability: type[Capability]) -> TypeGuard[Capabilit
 
 def define_spec(backend: object, spec: Spec) -> Spec:
     return backend.define(spec) if offers(backend, SupportsDefine) else spec
+
+
+def declared_fast(backend: object, recipe: Recipe) -> Collection[str] | None:
+    """The GEMMs that the backend declares to use fast accumulation, or None if it does not say.
+
+    What a base class declares is void once a subclass has replaced the methods that it is about.
+    """
+    if not offers(backend, SupportsFastAccumulation):
+        return None
+    for owner in (backend, *type(backend).__mro__):
+        own = getattr(owner, "__dict__", {})
+        if "fast_accumulation" in own:
+            break
+        if own.keys() & {"gemm", "linear", "layernorm_linear", "parallel_linear", "convert"}:
+            return None
+    return backend.fast_accumulation(recipe)
 
 
 def arithmetic_of(backend: object, recipe: Recipe | None, device: torch.device) -> Arithmetic:

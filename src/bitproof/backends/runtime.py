@@ -1,6 +1,6 @@
 """bitproof's own runtime as a backend. `protocol` says what each method must do."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from glob import escape
 from typing import Any, Literal
 
@@ -30,6 +30,9 @@ class Runtime:
 
     def is_native(self, recipe: Recipe, device: torch.device) -> bool:
         return native.supports_recipe(recipe, device)
+
+    def fast_accumulation(self, recipe: Recipe) -> Collection[str]:
+        return ()
 
     def quantize(self, x: Tensor, spec: Spec, columnwise: bool) -> Quantized:
         return quant.quantize(x, spec, columnwise=columnwise)
@@ -61,6 +64,11 @@ class Runtime:
 
     def gemm(self, left: Quantized, right: Quantized, dtype: torch.dtype) -> Tensor:
         return quant.gemm(left, right, dtype=dtype)
+
+    def fast_gemm(self, left: Quantized, right: Quantized, dtype: torch.dtype) -> Tensor:
+        if not native.supports(left.spec, right.spec, left.codes.device):
+            raise Unsupported("only tensor cores have fast accumulation")
+        return native.gemm(left, right, None, dtype, fast=True)
 
     def linear(self, linear: nn.Linear, recipe: Recipe) -> nn.Module:
         quant.convert(linear, recipe)

@@ -14,6 +14,7 @@ from bitproof.backends import Unsupported, load, protocol
 from bitproof.backends.loading import for_device, is_installed
 from bitproof.backends.protocol import Arithmetic, Capability, offers
 from bitproof.backends.spelling import did_you_mean, near_misses
+from bitproof.devices import compute_capability
 from bitproof.errors import BadInput, CannotRun
 from bitproof.formats import Format
 from bitproof.judge.arrays import DTYPES, to_numpy, to_torch, torch_dtype
@@ -21,6 +22,8 @@ from bitproof.judge.check import Mismatch
 from bitproof.judge.findings import Finding, findings_for
 from bitproof.oracle import Array, QuantizedArray
 from bitproof.oracle.bounds import FLOAT32_BITS, TENSOR_CORE_BITS
+from bitproof.oracle.modes import EMULATED, Mode
+from bitproof.oracle.tensor_cores import gpu_family
 from bitproof.recipes import DelayedScaling, Recipe, Spec
 
 _PROBE = 128  # the side of a matrix that holds whole tiles under every recipe
@@ -100,9 +103,27 @@ class BackendUnderTest:
     def arithmetic(self, recipe: Recipe | None) -> Arithmetic:
         return protocol.arithmetic_of(self.adapter, recipe, self.device)
 
+    def gemm_mode(self, recipe: Recipe, *, fast: bool = False) -> Mode:
+        """What the backend declares of its `gemm`, or with `fast` of its `fast_gemm`."""
+        gpu = gpu_family(compute_capability(self.device))
+        if self.arithmetic(recipe) != "emulated":
+            promotes = not fast and protocol.declared_fast(self.adapter, recipe) is not None
+            return Mode("promoted" if promotes else "fast", gpu)
+        if self.device.type == "cuda":  # the dequantized operands may go to its 16-bit unit
+            return Mode("emulated", gpu or "a100", reduced_split=True)
+        return EMULATED
+
+    def layer_modes(self, recipe: Recipe) -> dict[str, Mode]:
+        """The same for "y", "dgrad" and "wgrad" of its layers."""
+        fast = protocol.declared_fast(self.adapter, recipe) or ()
+        gemms = {"y": "fprop", "dgrad": "dgrad", "wgrad": "wgrad"}
+        return {name: self.gemm_mode(recipe, fast=gemm in fast) for name, gemm in gemms.items()}
+
     def least_bits(self, recipe: Recipe) -> int:
         """The narrowest accumulator that its GEMMs may have."""
-        return FLOAT32_BITS if self.arithmetic(recipe) == "emulated" else TENSOR_CORE_BITS
+        mode = self.gemm_mode(recipe)
+        is_wide = mode.accumulation == "emulated" or mode.gpu == "b200"
+        return FLOAT32_BITS if is_wide else TENSOR_CORE_BITS
 
     def tensor(self, x: Array) -> torch.Tensor:
         return to_torch(x, self.device)
@@ -138,8 +159,13 @@ class BackendUnderTest:
         for q, scale, history in adapter.delayed(map(self.tensor, steps), spec):
             yield from_backend(q, spec), to_numpy(scale).reshape(()), to_numpy(history)
 
-    def gemm(self, left: QuantizedArray, right: QuantizedArray, dtype: np.dtype) -> Array:
+    def gemm(
+        self, left: QuantizedArray, right: QuantizedArray, dtype: np.dtype, *, fast: bool = False
+    ) -> Array:
         a, b = self._to_backend(left), self._to_backend(right)
+        if fast:
+            adapter = self.require(protocol.SupportsFastGemm)
+            return to_numpy(adapter.fast_gemm(a, b, torch_dtype(dtype)))
         return to_numpy(self.require(protocol.SupportsGemm).gemm(a, b, torch_dtype(dtype)))
 
     def _to_backend(self, q: QuantizedArray) -> quant.Quantized:

@@ -244,6 +244,6 @@ def may_not_be_finite(
     one_sign = (np.abs(left.exact()) @ np.abs(right.exact()).T + np.abs(limits.product)) / 2
     overflows |= one_sign > (largest if mode.reduced_split else FLOAT32_MAX)
     # Whether an infinity turns into NaN depends on the order, but a NaN element always stays one.
-    has_nan = np.isnan(left.values).any(axis=1)[:, None] | np.isnan(right.values).any(axis=1)
+    has_nan = np.logical_or.outer(*(np.isnan(side.values).any(axis=1) for side in (left, right)))
     allowed = np.where(has_nan, np.isnan(got), overflows | ~np.isfinite(limits.exact))
     return allowed & ~np.isfinite(got)

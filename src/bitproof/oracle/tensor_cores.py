@@ -56,6 +56,14 @@ _MILD = 30
 _NAN = np.uint32(0x7FFFFFFF).view(f32)
 
 
+def gpu_family(capability: tuple[int, int] | None) -> str | None:
+    """The one of GPUS whose tensor cores a GPU of this compute capability has, if that is known."""
+    if capability == (8, 9):
+        return "ada"
+    families = {8: "a100", 9: "h100", 10: "b200", 11: "b200", 12: "b200"}
+    return families.get(capability[0]) if capability else None
+
+
 def unit_for(gpu: str, left: Operand, right: Operand) -> Unit | None:
     """The unit of this GPU that takes these operands, if it has one."""
     if gpu not in GPUS:

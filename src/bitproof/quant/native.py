@@ -54,15 +54,20 @@ def supports_recipe(recipe: Recipe, device: torch.device) -> bool:
     return all(supports(left, right, device) for left, right in ((x, w), (dy, w), (dy, x)))
 
 
-def gemm(left: Quantized, right: Quantized, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """As `matmul.emulate`, but the hardware chooses the order and the precision of the sum."""
+def gemm(
+    left: Quantized, right: Quantized, bias: Tensor | None, dtype: torch.dtype, fast: bool = False
+) -> Tensor:
+    """As `matmul.emulate`, but the hardware chooses the order and the precision of the sum.
+
+    `fast` asks for fast accumulation, which kernels with block scales do not have.
+    """
     # The kernels round a bias to 16 bits, so it is added here, to a float32 product.
     product_dtype = dtype if bias is None else torch.float32
     if left.spec.tile[1] is not None or _kernel_scales_rows(left.spec, right.spec, product_dtype):
-        product = _multiply(_operand(left), _operand(right, right=True), product_dtype)
+        product = _multiply(_operand(left), _operand(right, right=True), product_dtype, fast)
         product = _corner(product, left, right)
     else:
-        product = _multiply(_unscaled(left), _unscaled(right), torch.float32)
+        product = _multiply(_unscaled(left), _unscaled(right), torch.float32, fast)
         factors = left.block_factors().double() * right.block_factors().double().t()
         product = (_corner(product, left, right) * factors).float()
     product = (product if bias is None else product + bias.float()).to(dtype)
@@ -87,7 +92,7 @@ class _Operand:
     swizzled: bool = False
 
 
-def _multiply(a: _Operand, b: _Operand, dtype: torch.dtype) -> Tensor:
+def _multiply(a: _Operand, b: _Operand, dtype: torch.dtype, fast: bool) -> Tensor:
     def layout(operand: _Operand) -> tuple[list[Any], list[Any]]:
         orders = [F.SwizzleType.NO_SWIZZLE] * len(operand.scales)
         if operand.swizzled:
@@ -106,7 +111,7 @@ def _multiply(a: _Operand, b: _Operand, dtype: torch.dtype) -> Tensor:
         a_order,
         b_order,
         output_dtype=dtype,
-        use_fast_accum=False,
+        use_fast_accum=fast,
     )
 
 

@@ -5,7 +5,7 @@ so one that does not fit the installed torchao makes only its own cases skip. fl
 prototype: if it does not load, neither does the backend.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from importlib import import_module
 from types import ModuleType
 from typing import Any, Literal
@@ -59,6 +59,9 @@ class TorchAO:
     def is_native(self, recipe: Recipe, device: torch.device) -> bool:
         return support.is_native(recipe.input, device)
 
+    def fast_accumulation(self, recipe: Recipe) -> Collection[str]:
+        return float8.fast_accumulation() if isinstance(recipe.input, FloatScaling) else ()
+
     def quantize(self, x: Tensor, spec: Spec, columnwise: bool) -> Quantized:
         if x.numel() == 0:
             raise Unsupported("torchao takes no empty tensors")
@@ -86,6 +89,9 @@ class TorchAO:
         if isinstance(left.spec, NVFP4Scaling):
             raise Unsupported(_NO_NVFP4_GEMM)
         return _part_for(left.spec).gemm(left, right, dtype)
+
+    def fast_gemm(self, left: Quantized, right: Quantized, dtype: torch.dtype) -> Tensor:
+        return float8.gemm(left, right, dtype, fast=True)
 
     def linear(self, linear: nn.Linear, recipe: Recipe) -> nn.Module:
         if isinstance(recipe.input, MXScaling):

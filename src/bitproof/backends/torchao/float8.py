@@ -55,10 +55,21 @@ def dequantize(q: Quantized) -> Tensor:
     return _to_torchao(q, torch.float32, GemmInputRole.INPUT).to_original_precision()
 
 
-def gemm(left: Quantized, right: Quantized, dtype: torch.dtype) -> Tensor:
-    a = _to_torchao(left, dtype, GemmInputRole.INPUT)
-    b = _to_torchao(right, dtype, GemmInputRole.WEIGHT)
+def gemm(left: Quantized, right: Quantized, dtype: torch.dtype, fast: bool = False) -> Tensor:
+    a = _to_torchao(left, dtype, GemmInputRole.INPUT, fast)
+    b = _to_torchao(right, dtype, GemmInputRole.WEIGHT, fast)
     return torch.mm(a, b.t())
+
+
+def fast_accumulation() -> list[str]:
+    """The adapter leaves this to torchao's default config."""
+    config = Float8LinearConfig()
+    gemms = {
+        "fprop": config.gemm_config_output,
+        "dgrad": config.gemm_config_grad_input,
+        "wgrad": config.gemm_config_grad_weight,
+    }
+    return [name for name, its in gemms.items() if its.use_fast_accum]
 
 
 def linear(plain: nn.Linear, recipe: Recipe) -> nn.Module:
@@ -122,9 +133,10 @@ def _config(recipe: Recipe, device: torch.device, **options: bool) -> Any:
     )
 
 
-def _to_torchao(q: Quantized, dtype: torch.dtype, role: Any) -> Any:
+def _to_torchao(q: Quantized, dtype: torch.dtype, role: Any, fast: bool = False) -> Any:
     data = q.codes.view(FP8_DTYPES[q.spec.format])
-    mm = ScaledMMConfig(emulate=not is_native(q.spec, data.device), pad_inner_dim=True)
+    emulate = not is_native(q.spec, data.device)
+    mm = ScaledMMConfig(emulate=emulate, use_fast_accum=fast, pad_inner_dim=True)
     per_row = q.spec.tile == PER_ROW
     scale = q.scales["scale"] if per_row else q.scales["scale"][0, 0]
     axis = -1 if per_row else None

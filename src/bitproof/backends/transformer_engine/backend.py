@@ -1,6 +1,6 @@
 """The methods of the backend. `bitproof.backends.protocol` says what each must do."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -26,6 +26,10 @@ class TransformerEngine:
     def is_native(self, recipe: Recipe, device: torch.device) -> bool:
         """It emulates nothing: a recipe runs on tensor cores, or is unavailable."""
         return device.type == "cuda"
+
+    def fast_accumulation(self, recipe: Recipe) -> Collection[str]:
+        """Its default under delayed and current scaling, which the adapter does not change."""
+        return ["fprop"] if recipe.input.tile == (None, None) else []
 
     def quantize(self, x: Tensor, spec: Spec, columnwise: bool) -> Quantized:
         matrix = as_matrix(x)
@@ -61,15 +65,10 @@ class TransformerEngine:
             yield from_te(q, spec, (rows, columns), False), scale, history[:, 0]
 
     def gemm(self, left: Quantized, right: Quantized, dtype: torch.dtype) -> Tensor:
-        support.use_device_of(left.codes)
-        (m, depth), (n, _) = left.matrix_shape, right.matrix_shape
-        support.check_sizes("the rows of a GEMM's operands", (m, n), 16)
-        support.check_sizes("the length of a sum", (depth,), support.depth_unit(left.spec))
-        # cuBLAS is column-major, so it takes the operands in the other order.
-        product, *_ = general_gemm(
-            to_te(right), to_te(left), out_dtype=dtype, layout="TN", use_split_accumulator=True
-        )
-        return product
+        return _gemm(left, right, dtype, promote=True)
+
+    def fast_gemm(self, left: Quantized, right: Quantized, dtype: torch.dtype) -> Tensor:
+        return _gemm(left, right, dtype, promote=False)
 
     def linear(self, linear: nn.Linear, recipe: Recipe) -> nn.Module:
         return layers.Linear(linear, recipe)
@@ -119,6 +118,18 @@ class TransformerEngine:
 
     def shard(self, model: nn.Module, layers: Sequence[str], **options: Any) -> None:
         parallel.shard(model, layers, **options)
+
+
+def _gemm(left: Quantized, right: Quantized, dtype: torch.dtype, promote: bool) -> Tensor:
+    support.use_device_of(left.codes)
+    (m, depth), (n, _) = left.matrix_shape, right.matrix_shape
+    support.check_sizes("the rows of a GEMM's operands", (m, n), 16)
+    support.check_sizes("the length of a sum", (depth,), support.depth_unit(left.spec))
+    # cuBLAS is column-major, so it takes the operands in the other order.
+    product, *_ = general_gemm(
+        to_te(right), to_te(left), out_dtype=dtype, layout="TN", use_split_accumulator=promote
+    )
+    return product
 
 
 def _check_input(x: Tensor, spec: Spec) -> None:
