@@ -29,7 +29,7 @@ def adapter_members():
     members = {}
     for node in nodes:
         if isinstance(node, ast.ClassDef) and node.name in wanted:
-            heads = (re.match(r"(?:def )?([a-z]\w*)", ast.unparse(line)) for line in node.body)
+            heads = (re.match(r"(?:def )?+([a-z]\w*)", ast.unparse(line)) for line in node.body)
             members[node.name] = {head[1] for head in heads if head}
     assert members.keys() == wanted
     return members

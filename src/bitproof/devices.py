@@ -9,13 +9,14 @@ from pathlib import Path
 from traceback import extract_tb
 from typing import TYPE_CHECKING
 
-from bitproof.errors import BadInput, CannotRun, brief
+from bitproof.errors import BadInput, CannotRun, brief, unknown
 
 if TYPE_CHECKING:
     import torch
 
 # The GPUs that `--simulate` takes, and the compute capability of each.
 SIMULATED_GPUS = {"a100": (8, 0), "ada": (8, 9), "h100": (9, 0), "b200": (10, 0)}
+_SIMULATED_CUDA = "13.0"  # as in the CUDA image
 _simulated: str | None = None
 
 _DEV = Path("/dev")
@@ -101,6 +102,22 @@ def compute_capability(device: "torch.device") -> tuple[int, int] | None:
     if device.type == "cuda" and torch.version.cuda:  # ROCm's devices are called "cuda" too
         return torch.cuda.get_device_capability(device)
     return None
+
+
+def cuda_version(device: "torch.device") -> tuple[int, ...]:
+    """The major and minor version of the CUDA that serves a real or a simulated GPU."""
+    import torch
+
+    version = _SIMULATED_CUDA if simulated_gpu(device) else torch.version.cuda or "0.0"
+    return tuple(map(int, version.split(".")[:2]))
+
+
+def check_simulation(gpu: str | None, device: str) -> None:
+    """Refuse a `--simulate` that names no known GPU, or comes with a device other than the CPU."""
+    if gpu is not None and gpu not in SIMULATED_GPUS:
+        raise unknown("GPU", gpu, SIMULATED_GPUS)
+    if gpu and device != "cpu":
+        raise BadInput(f"--simulate {gpu} runs on a CPU, and not on {device}: give --device cpu")
 
 
 def simulated_gpu(device: "torch.device") -> str | None:

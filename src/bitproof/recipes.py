@@ -78,7 +78,8 @@ class _Spec:
                 )
                 value = tuple(value)
             object.__setattr__(self, item.name, value)
-            values[item.name] = value.name if isinstance(value, Format) else value
+            if value != item.default or not item.metadata.get("optional"):
+                values[item.name] = value.name if isinstance(value, Format) else value
         object.__setattr__(self, "key", json.dumps(values))
 
     @property
@@ -168,6 +169,9 @@ class NVFP4Scaling(_Spec):
     hadamard: bool = False  # applies to the columnwise copy only
     stochastic: bool = False  # round the elements at random, and not to nearest
     convention: Convention = "te"
+    # Under torchao's convention: divide by a constant as CUDA does, through its float32 reciprocal.
+    # An optional field is in `key` only if it is set, so that older keys stay the same.
+    reciprocal: bool = field(default=False, metadata={"optional": True})
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -69,6 +69,8 @@ class Trainings:
             "torch_compile": False,
             "deterministic": self.config.deterministic is not False,
         }
+        if options.simulate:
+            self.common["simulate"] = options.simulate
         self.exit_codes = {}  # of the finished runs, by name
         self.reference = None  # the gradient checks keep their expected values here
 

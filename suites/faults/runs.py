@@ -48,5 +48,7 @@ class Runs:
         command = [sys.executable, "-P", "-m", "bitproof", "check", *arguments]
         command += ["--results", results, "--seed", str(self.options.seed)]
         command += ["--backend", ",".join(backends), "--device", self.options.device]
+        if self.options.simulate and not {"xla", "--simulate"} & set(arguments):
+            command += ["--simulate", self.options.simulate]
         subprocess.run(command, check=False)
         return files.read(results)[arguments[0]]

@@ -9,6 +9,8 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeGuard, TypeVar
 
+from bitproof.devices import simulated_gpu
+
 if TYPE_CHECKING:
     import torch
     from torch import Tensor, nn
@@ -20,7 +22,7 @@ if TYPE_CHECKING:
     from bitproof.quant import Quantized
     from bitproof.recipes import DelayedScaling, Recipe, Spec
 
-Arithmetic = Literal["native", "emulated", "undeclared"]
+Arithmetic = Literal["native", "simulated", "emulated", "undeclared"]
 Capability = TypeVar("Capability")
 
 
@@ -164,7 +166,7 @@ class SupportsDefine(Protocol):
 
 class SupportsIsNative(Protocol):
     def is_native(self, recipe: Recipe, device: torch.device, /) -> bool:
-        """Whether the recipe's GEMMs run on low-precision hardware."""
+        """Whether the recipe's GEMMs run on low-precision hardware, real or simulated."""
 
 
 class SupportsFastAccumulation(Protocol):
@@ -224,6 +226,9 @@ def declared_fast(backend: object, recipe: Recipe) -> Collection[str] | None:
 
 def arithmetic_of(backend: object, recipe: Recipe | None, device: torch.device) -> Arithmetic:
     """How the backend runs a recipe's GEMMs. A CPU has no low-precision hardware to declare."""
+    simulated = simulated_gpu(device)
     if not offers(backend, SupportsIsNative):
-        return "emulated" if device.type == "cpu" else "undeclared"
-    return "native" if recipe and backend.is_native(recipe, device) else "emulated"
+        return "emulated" if device.type == "cpu" and not simulated else "undeclared"
+    if not (recipe and backend.is_native(recipe, device)):
+        return "emulated"
+    return "simulated" if simulated else "native"

@@ -18,6 +18,7 @@ from bitproof.report.stack import describe_device, describe_stack
 
 _HOW = {
     "native": "GEMMs run on low-precision hardware",
+    "simulated": "GEMMs run on a model of the GPU's tensor cores",
     "emulated": "exact codes and scales; GEMMs run in higher precision",
     "undeclared": "the backend has no is_native method",
 }

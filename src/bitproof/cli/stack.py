@@ -2,7 +2,8 @@
 
 from argparse import Namespace
 
-from bitproof.devices import open_device
+from bitproof import simulate
+from bitproof.devices import check_simulation, open_device
 from bitproof.harness.suites import SUITES
 from bitproof.judge.backend import BackendUnderTest, open_backends
 from bitproof.report import terminal
@@ -14,6 +15,9 @@ def open_stack(
 ) -> tuple[list[BackendUnderTest], dict[str, str]]:
     """The backends that load, and why the others do not. The defaults are those of `numerics`."""
     suite = SUITES["numerics"]
+    check_simulation(args.simulate, args.device)
+    if args.simulate:
+        simulate.install(args.simulate)
     device = open_device(args.device)
     backends, absent = open_backends(
         args.backend,

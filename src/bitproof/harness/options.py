@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from bitproof import cluster
 from bitproof.backends import BUILT_IN
 from bitproof.cluster import MAX_RANKS, Cluster
-from bitproof.devices import default_device
+from bitproof.devices import SIMULATED_GPUS, check_simulation, default_device
 from bitproof.errors import BadInput, unknown
 from bitproof.files import expand_user
 from bitproof.harness.suites import SUITES, Suite
@@ -26,6 +26,7 @@ class Options(BaseModel):
     backend: list[str] = []
     recipe: list[str] = []
     device: str = "cpu"
+    simulate: str | None = None
     level: Literal["quick", "full"] = "quick"
     seed: int = 0
     require: list[str] = []
@@ -76,7 +77,7 @@ class Options(BaseModel):
         if self.recipe and case.recipe:
             words += ["--recipe", case.recipe]
         for name, value in self.model_dump(exclude_defaults=True).items():
-            if name in ("device", "level", *_PATHS):
+            if name in ("device", "simulate", "level", *_PATHS):
                 words += [f"--{name}", str(value)]
         if self.ranks:
             words += ["--ranks", ",".join(map(str, self.ranks))]
@@ -114,6 +115,11 @@ def add_stack_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--device", default=default_device(), help="cpu, cuda, cuda:N or xla (default: %(default)s)"
     )
+    parser.add_argument(
+        "--simulate",
+        metavar="GPU",
+        help=f"{', '.join(SIMULATED_GPUS)}: on a CPU, take the paths that this GPU would",
+    )
 
 
 def results_folder(arguments: list[str]) -> Path:
@@ -142,7 +148,7 @@ def parser() -> argparse.ArgumentParser:
         const=["all"],
         metavar="NAME",
         help="fail if this backend or recipe is unavailable, or with 'native' if a GEMM is "
-        "emulated; alone, it requires every selected recipe of every selected backend",
+        "emulated or simulated; alone, it requires every selected recipe of every selected backend",
     )
     add("--results", metavar="DIR", help="reports go to DIR/SUITE (default: results)")
     add(
@@ -175,6 +181,9 @@ def parse(suite: str, arguments: list[str]) -> tuple[Options, list[str]]:
     if parsed.timeout is None:  # on XLA, a case may have to start the chips and compile a graph
         options.timeout = SUITES["xla" if options.has_xla_ranks else suite].timeouts[options.full]
     _settle_ranks(options)
+    check_simulation(options.simulate, options.device)
+    if options.simulate and not options.definition.simulates:
+        raise BadInput(f"{suite} needs the real device: leave out --simulate")
     options.backend = list(dict.fromkeys(options.backend))
     for name in options.recipe:
         if name not in RECIPES:

@@ -9,6 +9,7 @@ import pytest
 import torch
 from _pytest.mark import ParameterSet
 
+from bitproof import simulate
 from bitproof.backends import BUILT_IN
 from bitproof.backends.protocol import SupportsQuantize
 from bitproof.backends.runtime import Runtime
@@ -24,6 +25,11 @@ from bitproof.recipes import RECIPES, Recipe
 from bitproof.stored.findings import read_findings, stock_findings
 from bitproof.stored.golden.folder import read_golden
 from bitproof.stored.tensors import list_tensors, not_judged
+
+_SIMULATED = (
+    "the {} is simulated on a CPU. This run shows nothing of streams, NCCL, Triton or "
+    "Transformer Engine's kernels"
+)
 
 
 def param(
@@ -55,6 +61,9 @@ class Plan:
         self.golden = read_golden(options.golden) if options.golden else []
         self.worlds: list[int] = []
         self.xla_worlds: list[int] = []  # counts of XLA devices, which torchrun does not start
+        if options.simulate:
+            simulate.install(options.simulate)
+            self.warnings.append(_SIMULATED.format(options.simulate))
         device = self._choose_device()
         opened, self.absent = open_backends(
             options.backend, suite.backends, suite.methods, device, stock_findings()
@@ -120,6 +129,8 @@ class Plan:
             if name in known:
                 raise BadInput(f"--require {name}, but --backend or --recipe leaves it out")
             raise unknown("requirement", name, known)
+        if "native" in required and (gpu := self.options.simulate):
+            raise CannotRun(f"--require native, but the {gpu} is simulated")
         # An image lists the backends that it promises.
         promised = set(os.environ.get("BITPROOF_PROMISES", "").split(","))
         for name in sorted((required | promised) & self.absent.keys()):

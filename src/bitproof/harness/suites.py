@@ -26,6 +26,7 @@ class Suite:
     timeouts: tuple[float, float] = (600, 600)  # seconds for a case, at quick and at full level
     # When its ranks are XLA devices, which the cases start themselves, and not torchrun's.
     xla_ranks: Literal["never", "on_request", "always"] = "never"
+    simulates: bool = True  # it takes --simulate
     needs_trainer: bool = False  # it runs `bitproof train`, and so needs the `train` extra
     needs_layers: bool = False  # a backend that has only a recipe's quantizer cannot take part
     spreads_over_cores: bool = False  # it has many small cases, which several processes can share
@@ -70,9 +71,15 @@ SUITES = {
         methods=("xla_strategy",),
         timeouts=(300, 300),
         xla_ranks="always",
+        simulates=False,
     ),
     "bench": Suite(
-        "bench", takes=(), judges_backends=False, timeouts=(1800, 1800), needs_trainer=True
+        "bench",
+        takes=(),
+        judges_backends=False,
+        timeouts=(1800, 1800),
+        simulates=False,
+        needs_trainer=True,
     ),
     "faults": Suite(
         "faults", backends=("bitproof",), judges_backends=False, timeouts=(3600, 36_000)

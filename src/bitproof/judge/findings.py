@@ -11,6 +11,7 @@ from packaging.specifiers import SpecifierSet
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from bitproof.backends import BUILT_IN
+from bitproof.backends.protocol import Arithmetic
 from bitproof.devices import xla_platform
 from bitproof.errors import BadInput, unknown
 from bitproof.judge.masks import MASKS
@@ -27,6 +28,7 @@ class Finding(BaseModel):
     versions: str = ""
     package: str | None = None  # by default, the package with the backend's name
     devices: list[str] | None = None  # "cpu", "cuda" or "xla"; or only "xla:cpu" or "xla:tpu"
+    arithmetic: list[Arithmetic] | None = None  # `message` applies only to cases that ran so
     summary: str = Field(min_length=1, max_length=500)
     reproducer: str = ""  # needs no bitproof, and fails on its last line while the fault is there
     ranks: int = 1  # above 1, the reproducer runs under torchrun
@@ -43,7 +45,7 @@ class Finding(BaseModel):
     def _on_one_line(cls, text: str) -> str:
         return " ".join(text.split())
 
-    @field_validator("cases", "devices", mode="before")
+    @field_validator("cases", "devices", "arithmetic", mode="before")
     @classmethod
     def _one_or_many(cls, value: object) -> object:
         return [value] if isinstance(value, str) else value

@@ -58,6 +58,8 @@ def conclude(
 
 def _is_present(finding: Finding, case: Case, check: Check) -> bool:
     """Another backend's finding applies only if this case ran the function that has the fault."""
+    if finding.arithmetic and case.arithmetic not in finding.arithmetic:
+        return False
     return not finding.is_inherited_by(case.backend) or finding.function in check.calls
 
 

@@ -123,8 +123,10 @@ def _nvfp4(x: Array, spec: NVFP4Scaling) -> Scaled:
         scaled = x * spread(multiplier, spec.tile, x.shape)
         per_tensor = amax
     else:
-        per_tensor = amax / f32(NVFP4_RANGE)
-        sixth = block_amax / f32(E2M1.max)
+        per_tensor, sixth = (
+            value * (f32(1) / f32(constant)) if spec.reciprocal else value / f32(constant)
+            for value, constant in ((amax, NVFP4_RANGE), (block_amax, E2M1.max))
+        )
         # torchao's formula gives 0 / 0 here, and 0 * inf below. The spec keeps zeros as zeros.
         ratio = np.where((sixth == 0) & (per_tensor == 0), f32(0), sixth / per_tensor)
         block = cast(np.maximum(ratio, f32(2.0**E4M3.emin)), E4M3)

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from bitproof.devices import compute_capability, cuda_version
 from bitproof.formats import E2M1, E5M2
 from bitproof.quant.elements import FP8_DTYPES
 from bitproof.quant.layouts import swizzle
@@ -31,22 +32,20 @@ _BLACKWELL = (10, 0)
 
 def supports(left: Spec, right: Spec, device: torch.device) -> bool:
     """Whether this device has a kernel for operands of these specs."""
-    # ROCm has other scale layouts, and `scaled_mm` is new in torch 2.10.
-    if device.type != "cuda" or not torch.version.cuda or not hasattr(F, "scaled_mm"):
+    capability = compute_capability(device)
+    if capability is None or not hasattr(F, "scaled_mm"):  # that function is new in torch 2.10
         return False
     if not all(isinstance(s, NVFP4Scaling) or s.format in FP8_DTYPES for s in (left, right)):
         return False
     if left.format == right.format == E5M2:
         return False
-    capability = torch.cuda.get_device_capability(device)
     tiles = {left.tile, right.tile}
     if isinstance(left, MXScaling | NVFP4Scaling):
         return capability >= _BLACKWELL
     if tiles <= {_TENSOR, _ROW}:
         return capability >= _ADA
-    cuda = tuple(map(int, torch.version.cuda.split(".")[:2]))
     is_block = tiles in ({_STRIP}, {_STRIP, _SQUARE})
-    return is_block and capability[0] == _HOPPER[0] and cuda >= (12, 9)
+    return is_block and capability[0] == _HOPPER[0] and cuda_version(device) >= (12, 9)
 
 
 def supports_recipe(recipe: Recipe, device: torch.device) -> bool:
@@ -62,7 +61,9 @@ def gemm(
     `fast` asks for fast accumulation, which kernels with block scales do not have.
     """
     # The kernels round a bias to 16 bits, so it is added here, to a float32 product.
-    product_dtype = dtype if bias is None else torch.float32
+    # Transformer Engine asks cuBLAS for no float16 product of FP4, and neither does this.
+    widened = bias is not None or (left.spec.format == E2M1 and dtype == torch.float16)
+    product_dtype = torch.float32 if widened else dtype
     if left.spec.tile[1] is not None or _kernel_scales_rows(left.spec, right.spec, product_dtype):
         product = _multiply(_operand(left), _operand(right, right=True), product_dtype, fast)
         product = _corner(product, left, right)

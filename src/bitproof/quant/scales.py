@@ -75,8 +75,10 @@ def nvfp4_scales(
         multipliers = (decoded * encode.reciprocal()).reciprocal().clamp(max=FLOAT32_MAX)
         per_tensor = amax
     else:
-        per_tensor = divide(amax, NVFP4_RANGE, like=amax)
-        sixth = divide(block_amax, E2M1.max, like=block_amax)
+        per_tensor, sixth = (
+            value * (1 / constant) if spec.reciprocal else divide(value, constant, like=value)
+            for value, constant in ((amax, NVFP4_RANGE), (block_amax, E2M1.max))
+        )
         # For a tensor of zeros the ratio is 0 / 0, which must not become a NaN scale.
         ratio = (sixth / per_tensor).masked_fill((sixth == 0) & (per_tensor == 0), 0)
         block = kernels.encode(ratio.clamp(min=2.0**E4M3.emin), torch.ones_like(amax), WHOLE, E4M3)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import bitproof
 from bitproof.backends import BUILT_IN
-from bitproof.devices import xla_platform
+from bitproof.devices import SIMULATED_GPUS, simulated_gpu, xla_platform
 
 # Besides the package of each built-in backend, these can change a result.
 _LIBRARIES = ("libtpu", "numpy", "ml_dtypes", "llvmlite", "triton", "transformers")
@@ -34,6 +34,9 @@ def describe_device(name: str) -> str:
     import torch
 
     device = torch.device(name)
+    if gpu := simulated_gpu(device):
+        major, minor = SIMULATED_GPUS[gpu]
+        return f"{name} (simulated {gpu}, sm_{major}{minor})"
     if device.type == "cuda":
         major, minor = torch.cuda.get_device_capability(device)
         return f"{name} ({torch.cuda.get_device_name(device)}, sm_{major}{minor})"

@@ -51,6 +51,11 @@ def _parser() -> argparse.ArgumentParser:
         "--device", default=devices.default_device(), help="cpu, cuda or xla (default: %(default)s)"
     )
     add(
+        "--simulate",
+        metavar="GPU",
+        help=f"{', '.join(devices.SIMULATED_GPUS)}: its paths, on a CPU",
+    )
+    add(
         "--capture",
         type=expand_user,
         metavar="FILE",
@@ -66,6 +71,7 @@ def main(arguments: list[str]) -> int:
     files, overrides = flags.split(rest)
     if len(files) != 1:
         raise BadInput(f"expected one config file, not {' '.join(files) or 'none'}. See --help")
+    devices.check_simulation(args.simulate, args.device)
     path = expand_user(files[0])
     resolver = Resolver()
     try:
@@ -213,9 +219,8 @@ def _check_backend(config: Config, device: str, problems: list[str]) -> list[str
 
 
 def require_packages() -> None:
-    if absent := [
-        name for name in ("transformers", "datasets", "tensorboard") if not find_spec(name)
-    ]:
+    """`datasets` is not among them: files of JSON, CSV or text are read without it."""
+    if absent := [name for name in ("transformers", "tensorboard") if not find_spec(name)]:
         raise CannotRun(f"training needs {', '.join(absent)}: install bitproof's extra [train]")
 
 
@@ -281,7 +286,7 @@ def _train(
         ) from None
     if os.environ.get("RANK", "0") == "0":
         print("\n".join(data.report))
-    job = Job(config, data, args.device, base_model, resume, args.capture)
+    job = Job(config, data, args.device, base_model, resume, args.capture, args.simulate)
     if _under_torchrun():
         launch.run_rank(job)
     elif args.device == "xla":

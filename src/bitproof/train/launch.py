@@ -20,6 +20,7 @@ from torch.distributed.elastic.multiprocessing import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import elastic_launch
 
+from bitproof import simulate
 from bitproof.cluster import JOIN_SECONDS, Cluster
 from bitproof.errors import BadInput, BitproofError, CannotRun, Failed, brief
 from bitproof.parallel.xla import launch as xla_launch
@@ -34,6 +35,8 @@ _ERRORS = {kind.exit_code: kind for kind in (Failed, BadInput, CannotRun)}
 def run_rank(job: Job) -> None:
     """Trains as one rank, in a process whose environment torchrun has set."""
     quiet()
+    if job.simulate:
+        simulate.install(job.simulate)
     device = rank_device(job.device)
     backend = load_backend(job.config.backend, device)
     engine = Engine(job.config, device, backend)

@@ -46,6 +46,7 @@ class Job:
     base_model: Identity | None
     resume: Resume | None
     capture: Path | None
+    simulate: str | None = None  # the GPU that each rank simulates
 
 
 class Trainer:

@@ -8,11 +8,12 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from importlib.util import find_spec
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from bitproof.errors import BadInput, brief
+from bitproof.errors import BadInput, CannotRun, brief
 from bitproof.files import expand_user
 from bitproof.train import locations, tables
 from bitproof.train.config import Dataset, HeldOutDataset, PretrainingDataset
@@ -118,6 +119,7 @@ class _Source:
             raise BadInput(f"{path} has no split {min(absent)!r}, only {', '.join(splits)}")
         read = {name: splits[name]() for name in names}
         rows = {name: r if isinstance(r, _Numbered) else list(r) for name, r in read.items()}
+        _require_datasets(f"split {self.split!r} of {path}")
         from datasets import ReadInstruction
 
         try:
@@ -174,9 +176,15 @@ class _Numbered:
                 yield f"{self.name}, row {number}", row
 
 
+def _require_datasets(what: str) -> None:
+    if not find_spec("datasets"):
+        raise CannotRun(f"{what} needs the package datasets: install bitproof's extra [train]")
+
+
 @contextmanager
 def _datasets(name: str) -> Iterator[Any]:
     """Gives the `datasets` module, and turns its many exceptions into one message."""
+    _require_datasets(f"data set {name}")
     import datasets
 
     datasets.disable_progress_bars()

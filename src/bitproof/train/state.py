@@ -51,7 +51,7 @@ class Observed(BaseModel):
 
     ranks: int
     backend: str
-    arithmetic: str | None  # native, emulated or undeclared; null if nothing was quantized
+    arithmetic: str | None  # native, simulated, emulated or undeclared; null if not quantized
     layers: dict[str, LayerUse]
     gathered_bytes: int  # by one rank, in one forward pass
     compiled_graphs: int

@@ -6,6 +6,7 @@ prototype: if it does not load, neither does the backend.
 """
 
 from collections.abc import Collection, Sequence
+from functools import cache
 from importlib import import_module
 from types import ModuleType
 from typing import Any, Literal
@@ -27,10 +28,11 @@ from bitproof.recipes import FloatScaling, MXScaling, NVFP4Scaling, Recipe, Spec
 
 _NO_NVFP4_GEMM = "torchao's NVFP4 GEMM needs Blackwell, and this adapter does not drive it"
 # Each module of this package that imports a prototype, and what users know that prototype as.
-_PARTS = {"mx": "MXFP8", "mx_layer": "MXFP8 training", "nvfp4": "NVFP4"}
+_PARTS = {"mx": "MXFP8", "mx_layer": "MXFP8 training", "nvfp4": "NVFP4", "block": "block scaling"}
 _PART_OF_SPEC = {MXScaling: "mx", NVFP4Scaling: "nvfp4"}
 
 
+@cache
 def _import(part: str) -> ModuleType | str:
     """The module, or why it cannot be imported."""
     try:
@@ -39,22 +41,29 @@ def _import(part: str) -> ModuleType | str:
         return f"the {_PARTS[part]} of torchao {torchao.__version__} does not load: {brief(error)}"
 
 
-_IMPORTED = {part: _import(part) for part in _PARTS}
+_IMPORTED = {part: _import(part) for part in _PARTS if part != "block"}  # that one needs Triton
 
 
 def _part(name: str) -> ModuleType:
-    if isinstance(found := _IMPORTED[name], str):
+    if isinstance(found := _IMPORTED.get(name) or _import(name), str):
         raise Unsupported(found)
     return found
 
 
 def _part_for(spec: Spec) -> ModuleType:
+    if support.is_block(spec):
+        return _part("block")
     return float8 if isinstance(spec, FloatScaling) else _part(_PART_OF_SPEC[type(spec)])
 
 
 class TorchAO:
     rounds_before_bias = True
-    define = staticmethod(support.define)
+
+    def __init__(self, device: torch.device | str = "cpu") -> None:
+        self._device = torch.device(device)
+
+    def define(self, spec: Spec) -> Spec:
+        return support.define(spec, self._device)
 
     def is_native(self, recipe: Recipe, device: torch.device) -> bool:
         return support.is_native(recipe.input, device)
@@ -65,8 +74,15 @@ class TorchAO:
     def quantize(self, x: Tensor, spec: Spec, columnwise: bool) -> Quantized:
         if x.numel() == 0:
             raise Unsupported("torchao takes no empty tensors")
-        matrix = as_matrix(x).t() if columnwise else as_matrix(x)
-        codes, *scales = _part_for(spec).quantize(matrix, spec)
+        part = _part_for(spec)
+        given = as_matrix(x)
+        matrix = given.t() if columnwise else given
+        if support.is_block(spec):
+            codes, *scales = part.quantize(given, spec, columnwise)
+        elif isinstance(spec, MXScaling) and part.trains_with_kernels(given, spec):
+            codes, *scales = part.quantize_with_kernels(given, columnwise)
+        else:
+            codes, *scales = part.quantize(matrix, spec)
         named = dict(zip(spec.scale_names, scales, strict=True))
         return Quantized(codes.view(torch.uint8), named, spec, tuple(matrix.shape))
 
@@ -96,6 +112,8 @@ class TorchAO:
     def linear(self, linear: nn.Linear, recipe: Recipe) -> nn.Module:
         if isinstance(recipe.input, MXScaling):
             return _part("mx_layer").MXLinear(linear, recipe)
+        if support.is_block(recipe.input):
+            return _part("block").BlockLinear(linear)
         if not isinstance(recipe.input, FloatScaling):
             raise Unsupported(_NO_NVFP4_GEMM)
         return float8.linear(linear, recipe)
@@ -125,7 +143,7 @@ class TorchAO:
     ) -> None:
         if quantized_gather:
             support.check_gathers(recipe.weight)
-        if isinstance(recipe.input, FloatScaling):
+        if isinstance(recipe.input, FloatScaling) and not support.is_block(recipe.input):
             float8.convert(model, recipe, skip, quantized_gather)
             return
         for name, module in list(model.named_modules()):

@@ -21,7 +21,7 @@ from torchao.float8.float8_training_tensor import (
 from torchao.float8.float8_utils import to_fp8_saturated
 
 from bitproof.backends.protocol import Unsupported
-from bitproof.backends.torchao.support import PER_ROW, PER_TENSOR, is_native
+from bitproof.backends.torchao.support import PER_ROW, PER_TENSOR, check_columns, is_native
 from bitproof.formats import Format
 from bitproof.parallel.gather import Split, all_gather_rows
 from bitproof.quant import Quantized
@@ -56,6 +56,8 @@ def dequantize(q: Quantized) -> Tensor:
 
 
 def gemm(left: Quantized, right: Quantized, dtype: torch.dtype, fast: bool = False) -> Tensor:
+    if is_native(left.spec, left.codes.device):
+        check_columns(right.matrix_shape[0])
     a = _to_torchao(left, dtype, GemmInputRole.INPUT, fast)
     b = _to_torchao(right, dtype, GemmInputRole.WEIGHT, fast)
     return torch.mm(a, b.t())
@@ -73,6 +75,7 @@ def fast_accumulation() -> list[str]:
 
 
 def linear(plain: nn.Linear, recipe: Recipe) -> nn.Module:
+    _check_features(plain, recipe)
     return convert_to_float8_training(plain, config=_config(recipe, plain.weight.device))
 
 
@@ -98,6 +101,7 @@ def parallel_linear(
 ) -> nn.Module:
     if any(size % mesh.size() for size in plain.weight.shape):
         raise Unsupported("torch's tensor-parallel styles take only even shards")
+    _check_features(plain, recipe, *((mesh.size(), 1) if style == "column" else (1, mesh.size())))
     config = _config(recipe, plain.weight.device, pad_inner_dim=False)
     if style == "column":
         column = Float8ColwiseParallel if quantized_gather else ColwiseParallel
@@ -110,11 +114,20 @@ def parallel_linear(
 
 def convert(model: nn.Module, recipe: Recipe, skip: Sequence[str], quantized_gather: bool) -> None:
     device = next(model.parameters()).device
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Linear) and name not in skip:
+            _check_features(module, recipe)
     convert_to_float8_training(
         model,
         config=_config(recipe, device, enable_fsdp_float8_all_gather=quantized_gather),
         module_filter_fn=lambda _, name: name not in skip,
     )
+
+
+def _check_features(plain: nn.Linear, recipe: Recipe, down: int = 1, across: int = 1) -> None:
+    """`down` and `across` count the ranks over which the weight's two sides are split."""
+    if is_native(recipe.input, plain.weight.device):
+        check_columns(plain.out_features // down, plain.in_features // across)
 
 
 def _config(recipe: Recipe, device: torch.device, **options: bool) -> Any:
