@@ -3,7 +3,6 @@
 import json
 import subprocess
 import sys
-from functools import partial
 
 import numpy as np
 import pytest
@@ -13,11 +12,11 @@ from bitproof.backends import Unsupported
 from bitproof.formats import E4M3
 from bitproof.judge.check import Check, Mismatch
 from bitproof.judge.findings import Finding
+from bitproof.judge.gemm import EMULATED
 from bitproof.judge.quantizer import check_cast, check_quantized
 from bitproof.judge.results import Case
-from bitproof.judge.step import check_step
+from bitproof.judge.step import GEMMS, check_step
 from bitproof.judge.verdicts import conclude
-from bitproof.oracle import bounds
 from bitproof.oracle.steps import Parameters, unquantized_step
 
 RNG = np.random.default_rng(0)
@@ -47,8 +46,8 @@ def test_comparing_arrays_and_supervising_a_run_load_no_torch():
 
 
 def judge_step(check, got):
-    error = partial(bounds.summation_error, accumulator_bits=bounds.FLOAT32_BITS)
-    check_step(check, oracle.Linear("mxfp8"), X, PARAMETERS, DY, got, relative_error=error)
+    modes = dict.fromkeys(GEMMS, EMULATED)
+    check_step(check, oracle.Linear("mxfp8"), X, PARAMETERS, DY, got, modes=modes)
     return [str(mismatch) for mismatch in check.mismatches]
 
 
@@ -70,12 +69,12 @@ def test_each_wrong_result_of_a_step_is_collected_once():
     got["wgrad"][3, 5] *= 1.001
     del got["bgrad"]
     check = Check(keep_going=True)
-    y, bgrad, dgrad, wgrad = judge_step(check, got)
+    y, dgrad, wgrad, bgrad = judge_step(check, got)
     assert "not quantized" in y
     assert bgrad == "bgrad is missing"
     assert dgrad.startswith("dgrad has shape (47, 64)")
     assert wgrad.startswith("wgrad: 1 of 2048 are out of bounds. First at [3, 5]")
-    assert [m.map and m.map.name for m in check.mismatches] == ["y", None, None, "wgrad"]
+    assert [m.map and m.map.name for m in check.mismatches] == ["y", None, "wgrad", None]
     with pytest.raises(Mismatch, match="not quantized"):
         judge_step(Check(), got)
 

@@ -17,8 +17,10 @@ from bitproof.backends.protocol import SupportsConvert, SupportsShard
 from bitproof.harness.ranks.meshes import line, two_rows
 from bitproof.judge.arrays import DTYPES, to_numpy, torch_dtype
 from bitproof.judge.check import Mismatch
-from bitproof.oracle import bounds
+from bitproof.judge.gemm import Operand, skip_if_blind, tolerance
+from bitproof.judge.step import check_step
 from bitproof.oracle.bounds import Estimate
+from bitproof.oracle.steps import Parameters
 from bitproof.parallel.traffic import Traffic
 
 BATCH, HIDDEN = 32, 160
@@ -71,15 +73,14 @@ def train(backend, recipe, setup, mesh, w, steps, quantized_gather):
     return results, traffic.transfers
 
 
-def first_step(backend, recipe, mesh, w, x, dy):
-    """The oracle's y and dgrad of this rank's batch, and its shard of the mean wgrad."""
-    error = partial(bounds.summation_error, accumulator_bits=backend.least_bits(recipe))
-    operands = oracle.Linear(recipe).operands(x, w.astype(x.dtype), dy)
-    step = bounds.layer_step(operands, None, dy, error)
+def mean_wgrad(backend, recipe, mesh, w, x, dy):
+    """This rank's shard of the mean of the oracle's wgrad over all ranks."""
+    sides = map(Operand.of, oracle.Linear(recipe).operands(x, w, dy)["wgrad"])
+    own = tolerance(*sides, backend.layer_modes(recipe)["wgrad"], dy.dtype)
     world = mesh.size()
     replicas = world // mesh.size(-1)
-    total = summed_over_ranks(step["wgrad"], spans(len(w), mesh.size(-1)) * replicas, np.float32)
-    return step | {"wgrad": Estimate(total.value / world, total.slack / world).rounded(np.float32)}
+    total = summed_over_ranks(own, spans(len(w), mesh.size(-1)) * replicas, np.float32)
+    return Estimate(total.value / world, total.slack / world).rounded(np.float32)
 
 
 @pytest.mark.rows.with_args(fsdp_layers)
@@ -100,17 +101,30 @@ def test_fsdp(check, backend, recipe, row, rng):
     own = [step[dist.get_rank()] for step in batches]
     low, transfers = train(backend, recipe, row, mesh, w, own, quantized_gather=True)
     high, _ = train(backend, recipe, row, mesh, w, own, quantized_gather=False)
-    expected = first_step(backend, recipe, mesh, w, *own[0])
+    x, dy = own[0]
+    weight = w.astype(dtype)
+    wgrad = mean_wgrad(backend, recipe, mesh, weight, x, dy)
 
     for i, step in enumerate(high):
         for name, want in step.items():
             check.same_bits(f"step {i}: {name} against a {row.dtype} gather", low[i][name], want)
-    for name, want in expected.items():
-        check.within(f"{name} against the oracle", low[0][name], want)
+    judged = check_step(
+        check,
+        oracle.Linear(recipe),
+        x,
+        Parameters(weight),
+        dy,
+        low[0],
+        modes=backend.layer_modes(recipe),
+        only=("y", "dgrad"),
+        label=lambda name: f"{name} against the oracle",
+    )
+    check.within("wgrad against the oracle", low[0]["wgrad"], wgrad)
     bias = row.bias * (row.out + world) * dtype.itemsize
     check_bytes(
         check, transfers, recipe.weight, w.shape, mesh.size(-1), copies(recipe.weight), bias
     )
+    skip_if_blind(judged.values())
 
 
 class Tied(nn.Module):

@@ -12,7 +12,9 @@ from bitproof import oracle
 from bitproof.backends.protocol import SupportsParallelLinear
 from bitproof.harness.ranks.meshes import line
 from bitproof.judge.arrays import to_numpy
-from bitproof.oracle import BF16, bounds
+from bitproof.judge.gemm import Operand, check_gemm, skip_if_blind, tolerance
+from bitproof.oracle import BF16
+from bitproof.oracle.bounds import Estimate
 
 
 def pieces(style, x, w, dy, world):
@@ -45,16 +47,16 @@ def run(backend, recipe, mesh, style, w, steps, quantized_gather):
 
 
 def expected(backend, recipe, mesh, style, w, steps):
-    """The oracle's products of this rank's pieces, summed where the ranks sum them."""
-    error = partial(bounds.summation_error, accumulator_bits=backend.least_bits(recipe))
+    """For each step and GEMM, this rank's operands. Where ranks sum the products, an `Estimate`."""
     rank, world = mesh.get_local_rank(), mesh.size()
     name = "dgrad" if style == "column" else "y"  # the one result that ranks sum
     reference = oracle.Linear(recipe)
     results = []
     for x, dy in steps:
         operands = reference.operands(*pieces(style, x, w, dy, world)[rank])
-        step = bounds.layer_step(operands, None, dy, error)
-        results.append(step | {name: summed_over_ranks(step[name], spans(len(x), world), BF16)})
+        step = {gemm: tuple(map(Operand.of, pair)) for gemm, pair in operands.items()}
+        own = tolerance(*step[name], backend.layer_modes(recipe)[name], BF16)
+        results.append(step | {name: summed_over_ranks(own, spans(len(x), world), BF16)})
     return results
 
 
@@ -73,12 +75,21 @@ def test_sequence_parallel(check, backend, recipe, row, rng):
     low, transfers = run(backend, recipe, mesh, style, w, steps, quantized_gather=True)
     high, _ = run(backend, recipe, mesh, style, w, steps, quantized_gather=False)
 
+    modes = backend.layer_modes(recipe)
+    judged = []
     for i, want in enumerate(expected(backend, recipe, mesh, style, w, steps)):
         for name in want:
             check.same_bits(f"step {i}: {name} against a BF16 gather", low[i][name], high[i][name])
-            check.within(f"step {i}: {name} against the oracle", low[i][name], want[name])
+            label = f"step {i}: {name} against the oracle"
+            if isinstance(want[name], Estimate):
+                check.within(label, low[i][name], want[name])
+            elif low[i][name].size and want[name][0].depth:
+                judged.append(check_gemm(check, label, *want[name], low[i][name], modes[name]))
+            else:  # an empty shard has no sum to be blind to, but its shape and zeros count
+                check_gemm(check, label, *want[name], low[i][name], modes[name])
     if style == "column":  # for fprop, and again for wgrad
         check_bytes(check, transfers, recipe.input, (row.batch, row.hidden), world, 2)
     else:
         dy_spec = recipe.grad_output
         check_bytes(check, transfers, dy_spec, (row.batch, row.out), world, copies(dy_spec))
+    skip_if_blind(judged)

@@ -10,8 +10,8 @@ from torch import nn
 
 from bitproof import oracle
 from bitproof.judge.arrays import DTYPES, to_numpy
+from bitproof.judge.gemm import Operand, check_gemm, skip_if_blind
 from bitproof.judge.quantizer import check_quantizer
-from bitproof.oracle import bounds
 from bitproof.oracle.clipping import NORM_ERROR
 from bitproof.quant.ops import flatten
 
@@ -81,11 +81,11 @@ def test_linear(check, backend, recipe, peers, rng):
     }
     contenders["nn.Linear"] = stepping(lambda plain: plain)
     race(check, backend.device, contenders, rounds=7)
-    bits = backend.least_bits(recipe)
-    operands = oracle.quantize(x, recipe.input), oracle.quantize(w, recipe.weight)
-    want = bounds.product(*operands, bounds.summation_error(2048, bits)).rounded(x.dtype)
+    sides = map(Operand.of, (oracle.quantize(x, recipe.input), oracle.quantize(w, recipe.weight)))
     fresh = stepping(partial(backend.adapter.linear, recipe=recipe))  # delayed scales have moved
-    check.within("y", to_numpy(fresh()), want)
+    mode = backend.layer_modes(recipe)["y"]
+    plain = x.astype(np.float32) @ w.astype(np.float32).T
+    skip_if_blind([check_gemm(check, "y", *sides, to_numpy(fresh()), mode, unquantized=plain)])
 
 
 def test_clip(check, backend, rng):

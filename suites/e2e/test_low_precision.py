@@ -13,7 +13,6 @@ from bitproof.backends import Unsupported
 from bitproof.judge.arrays import to_numpy
 from bitproof.judge.check import Check, Mismatch
 from bitproof.judge.step import GEMMS, check_step
-from bitproof.oracle import bounds
 from bitproof.oracle.steps import Parameters
 from bitproof.recipes import is_stochastic, transposes
 from bitproof.train.state import UNUSED
@@ -118,10 +117,9 @@ def compare(check, backend, recipe, tensors, layer, w):
         Parameters(w, None if bias is None else bias.astype(x.dtype)),
         dy,
         {name: tensors[f"{layer}.{name}"] for name in compared},
-        relative_error=lambda terms: bounds.summation_error(terms, backend.least_bits(recipe)),
+        modes=backend.layer_modes(recipe),
         rounds_before_bias=backend.rounds_before_bias,
         only=compared,
-        against_unquantized=False,  # a real layer's gradient may be all zeros
         label=lambda name: f"{name} of {layer}",
     )
 

@@ -1,22 +1,21 @@
 """Gives each check its cases, by the arguments that it takes.
 
 A check takes `backend`, and one of `fmt`, `spec` and `recipe`. It then runs for each format, spec
-or recipe that each backend offers, in that backend's own definition.
+or recipe that each backend offers, in that backend's own definition. One that takes `kernel` runs
+for each recipe in each mode of accumulation that the backend has.
 """
 
 from dataclasses import replace
-from functools import partial
 
-import accumulator
 import numpy as np
 import pytest
 import torch
+from kernels import kernels_of
 from variants import label, nearest, variants
 
 from bitproof.backends.protocol import HasFormats
 from bitproof.harness.collection import PLAN
 from bitproof.harness.plan import param
-from bitproof.oracle.bounds import summation_error
 from bitproof.stored.golden.manifest import WrongChecksum
 from bitproof.stored.golden.reference import ORACLE
 
@@ -31,6 +30,9 @@ def pytest_generate_tests(metafunc):
     left_out = full_only and not plan.options.full
     if "stored" in takes:
         metafunc.parametrize(["backend", "recipe", "stored"], stored_tensors(plan))
+        return
+    if "model_gemm" in takes:
+        metafunc.parametrize(["backend", "kernel", "model_gemm"], model_gemms(plan))
         return
     for name, cases in CASES.items():
         if name in takes:
@@ -60,6 +62,29 @@ def specs(plan):
 
 def recipes(plan):
     return [param(s, recipe, backend=s.name, recipe=recipe.name) for s, recipe in plan.offered]
+
+
+def kernels(plan):
+    return [
+        param(backend, kernel, backend=backend.name, recipe=recipe.name, label=kernel.label)
+        for backend, recipe in plan.offered
+        for kernel in kernels_of(backend, recipe)
+    ]
+
+
+def model_gemms(plan):
+    """Each GEMM of the model runs on the kernel that a layer would use for it."""
+    rows = []
+    for backend, recipe in plan.offered:
+        modes = backend.layer_modes(recipe)
+        offered = kernels_of(backend, recipe)
+        for gemm in plan.model_gemms:
+            mode = modes["y" if gemm.name == "fprop" else gemm.name]
+            kernel = next((each for each in offered if each.mode == mode), offered[0])
+            label = f"{recipe.name}-{gemm.label}"
+            about = {"backend": backend.name, "recipe": recipe.name, "label": label}
+            rows.append(param(backend, kernel, gemm, **about))
+    return rows
 
 
 def stored_tensors(plan):
@@ -104,7 +129,14 @@ def goldens(plan):
     ]
 
 
-CASES = {"fmt": formats, "spec": specs, "recipe": recipes, "reason": reasons, "golden": goldens}
+CASES = {
+    "fmt": formats,
+    "spec": specs,
+    "recipe": recipes,
+    "kernel": kernels,
+    "reason": reasons,
+    "golden": goldens,
+}
 
 
 @pytest.fixture(autouse=True)
@@ -126,9 +158,3 @@ def poisoned_memory():
 def exact_recipe(recipe):
     """The recipe with stochastic rounding off. test_stochastic_layer has it on."""
     return replace(recipe, grad_output=nearest(recipe.grad_output))
-
-
-@pytest.fixture
-def relative_error(backend, recipe):
-    """The bound on a GEMM of a given length, from the measured width of the accumulator."""
-    return partial(summation_error, accumulator_bits=accumulator.bits_for_bounds(backend, recipe))

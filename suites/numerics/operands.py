@@ -39,3 +39,24 @@ def exactly_summable(rng, specs, sizes, bits):
         if (abs(left.exact()) @ abs(right.exact()).T).max() < 2**bits:
             return left, right
         density /= 2
+
+
+def draw(rng, shape, family):
+    if family == "heavy":
+        return rng.standard_t(3, shape).astype(np.float32)
+    x = rng.standard_normal(shape, np.float32)
+    return abs(x) if family == "positive" else x
+
+
+def repeated(pool, rows):
+    """The rows of `pool` over and over, since quantizing a large matrix in NumPy is slow.
+
+    `pool` holds whole tiles.
+    """
+    scales = {}
+    for scale in pool.spec.scales:
+        stored = pool.scales[scale.name]
+        count = -(-rows // scale.tile[0]) if scale.tile[0] else 1
+        scales[scale.name] = stored[np.arange(count) % len(stored)]
+    codes = pool.codes[np.arange(rows) % pool.shape[0]]
+    return oracle.QuantizedArray(codes, scales, pool.spec, (rows, pool.shape[1]))

@@ -1,13 +1,17 @@
-"""GEMMs are exact where every order of summation is, and within a derived bound elsewhere."""
+"""GEMMs are exact where every order of summation is, and elsewhere err as sound kernels do."""
 
 import accumulator
 import numpy as np
 import pytest
-from operands import exactly_summable
+from operands import draw, exactly_summable, repeated
 
 from bitproof import oracle
 from bitproof.judge.arrays import DTYPES
-from bitproof.oracle import bounds
+from bitproof.judge.gemm import Operand, check_gemm, skip_if_blind
+from bitproof.oracle import BF16
+from bitproof.oracle.bounds import FLOAT32_BITS
+from bitproof.oracle.matching import matching_schedule
+from bitproof.oracle.modes import LONGEST_INTERVAL
 
 SIZES = {
     "aligned": (160, 144, 384),
@@ -18,28 +22,55 @@ SIZES = {
 each_gemm = pytest.mark.parametrize("gemm", ["fprop", "dgrad", "wgrad"])
 
 
-def specs_of(recipe, gemm):
-    x, w, dy = recipe.specs
-    return {"fprop": (x, w), "dgrad": (dy, w), "wgrad": (dy, x)}[gemm]
+def quantized(rng, specs, sizes, family="normal"):
+    m, n, k = sizes
+    return [
+        oracle.quantize(draw(rng, (rows, k), family), spec)
+        for rows, spec in zip((m, n), specs, strict=True)
+    ]
 
 
-def test_accumulator(check, backend, recipe):
-    bits = accumulator.measured_bits(backend, recipe)
-    check.notes["accumulator_bits"] = str(bits)
-    lost = bounds.FLOAT32_BITS - bits
-    allowed = bounds.FLOAT32_BITS - backend.least_bits(recipe)
-    check.at_most("bits short of float32", lost, allowed, f"The accumulator keeps {bits} bits.")
+def test_accumulator(check, backend, kernel):
+    bits = accumulator.measured_bits(kernel)
+    check.notes["fast_accumulator_bits" if kernel.fast else "accumulator_bits"] = str(bits)
+    allowed = FLOAT32_BITS - backend.least_bits(kernel.recipe)
+    why = f"The accumulator keeps {bits} bits."
+    check.at_most("bits short of float32", FLOAT32_BITS - bits, allowed, why)
+    if bits == FLOAT32_BITS:
+        return
+    interval = accumulator.measured_interval(kernel)
+    how = f"every {interval} terms" if interval < accumulator.LONG else "never"
+    check.notes["promoted"] = how
+    if kernel.mode.accumulation == "promoted":
+        why = (
+            f"The kernel should promote its {bits}-bit sums to float32, and does so {how}. "
+            "If that is meant, the backend must declare fast accumulation."
+        )
+        check.at_most("terms between promotions", interval, LONGEST_INTERVAL, why)
+
+
+@pytest.mark.only(lambda kernel: kernel.mode.accumulation != "emulated")
+def test_schedule(check, backend, kernel, rng):
+    """Names the schedule that gives these very bits. That none does is reported, and no failure."""
+    left, right = quantized(rng, kernel.specs("fprop"), (128, 128, 1024), "heavy")
+    sides = [Operand.of(q).take(slice(32)) for q in (left, right)]
+    for name in ("fp32", "bf16"):  # some kernels give no more than bf16's bits
+        got = kernel(left, right, DTYPES[name])[:32, :32]
+        if found := matching_schedule(*sides, got, kernel.mode.gpu):
+            break
+    check.notes["schedule"] = f"{found[0]}; bit for bit in {name}" if found else "none matches"
+    skip_if_blind([kernel.judge(check, left, right, BF16)])
 
 
 @each_gemm
 @pytest.mark.parametrize("sizes", SIZES)
 @pytest.mark.usefixtures("poisoned_memory")
-def test_gemm_exact(check, backend, recipe, gemm, sizes, rng):
-    bits = accumulator.bits_for_bounds(backend, recipe)
-    left, right = exactly_summable(rng, specs_of(recipe, gemm), SIZES[sizes], bits)
+def test_gemm_exact(check, backend, kernel, gemm, sizes, rng):
+    bits = backend.least_bits(kernel.recipe)
+    left, right = exactly_summable(rng, kernel.specs(gemm), SIZES[sizes], bits)
     for dtype in ("fp32", "bf16"):
         want = (left.exact() @ right.exact().T).astype(np.float32).astype(DTYPES[dtype])
-        got = backend.gemm(left, right, DTYPES[dtype])
+        got = kernel(left, right, DTYPES[dtype])
         zero = np.zeros((), want.dtype)  # the sign of a zero sum depends on the order
         check.same_bits(f"{dtype} product", got + zero, want + zero)
     check.covers.add("gemm")
@@ -51,25 +82,50 @@ def test_gemm_exact(check, backend, recipe, gemm, sizes, rng):
     [("fp32", (3, 0.02)), ("bf16", (3, 0.02)), ("fp32", (2.0**-30, 2.0**20))],
     ids=["fp32", "bf16", "far_apart"],
 )
-def test_gemm_bounded(check, backend, recipe, gemm, dtype, magnitudes, relative_error, rng):
+def test_gemm_bounded(check, backend, kernel, gemm, dtype, magnitudes, rng):
     m, n, k = SIZES["aligned"]
     left, right = (
-        oracle.quantize((rng.standard_t(3, (rows, k)) * size).astype(np.float32), spec)
-        for rows, size, spec in zip((m, n), magnitudes, specs_of(recipe, gemm), strict=True)
+        # Delayed scaling is told a scale. With its first one, tiny values would all become zero.
+        oracle.quantize(draw(rng, (rows, k), "heavy") * np.float32(size), spec, scale=1 / size)
+        for rows, size, spec in zip((m, n), magnitudes, kernel.specs(gemm), strict=True)
     )
-    want = bounds.product(left, right, relative_error(k)).rounded(DTYPES[dtype])
-    check.within("product", backend.gemm(left, right, DTYPES[dtype]), want)
-    check.covers.add("gemm")
+    skip_if_blind([kernel.judge(check, left, right, DTYPES[dtype])])
 
 
-@pytest.mark.only(lambda recipe: recipe.input.format.nan_code is not None)
-def test_gemm_nan(check, backend, recipe, relative_error, rng):
-    """A NaN code spoils its own row or column of the product, and no other."""
+@pytest.mark.parametrize("depth", [4096, 16384])
+@pytest.mark.parametrize("family", ["normal", "heavy", "positive"])
+def test_gemm_long(check, backend, kernel, family, depth, rng):
+    """Sums as long as a real model's. What the hardware itself loses is reported."""
+    left, right = quantized(rng, kernel.specs("fprop"), (32, 32, depth), family)
+    # bf16's rounding can hide an error as small as that of a missing promotion.
+    dtypes = ("bf16", "fp32") if family == "normal" else ("bf16",)
+    judged = [kernel.judge(check, left, right, DTYPES[d], f"{d} product") for d in dtypes]
+    if judged[0].own_gain < -0.01:
+        loss = -judged[0].own_gain
+        check.notes["hardware"] = f"{kernel.mode} may lose {loss:.1%} of these sums"
+    skip_if_blind(judged)
+
+
+def test_gemm_model(check, backend, kernel, model_gemm, rng):
+    """The whole GEMM runs, since a library picks its kernel by the shape. A sample is compared."""
+    name, m, n, k, layer = model_gemm
+    check.notes["layer"] = layer
+    pools = quantized(rng, kernel.specs(name), (min(m, 384), min(n, 384), k))
+    got = kernel(repeated(pools[0], m), repeated(pools[1], n), BF16)
+    check.output("product", got, np.empty((m, n), BF16))
+    rows, columns = (np.union1d(rng.permutation(size)[:128], [0, size - 1]) for size in (m, n))
     left, right = (
-        oracle.quantize(rng.standard_normal((32, 256)).astype(np.float32), spec)
-        for spec in specs_of(recipe, "fprop")
+        Operand.of(pool).take(taken % pool.shape[0])
+        for pool, taken in zip(pools, (rows, columns), strict=True)
     )
+    sample = got[np.ix_(rows, columns)]
+    skip_if_blind([check_gemm(check, "a sample of the product", left, right, sample, kernel.mode)])
+
+
+@pytest.mark.only(lambda kernel: kernel.recipe.input.format.nan_code is not None)
+def test_gemm_nan(check, backend, kernel, rng):
+    """A NaN code spoils its own row or column of the product, and no other."""
+    left, right = quantized(rng, kernel.specs("fprop"), (32, 32, 256))
     for q in (left, right):
         q.codes[rng.integers(32), rng.integers(256)] = q.spec.format.nan_code
-    want = bounds.product(left, right, relative_error(256)).rounded(np.float32)
-    check.within("product", backend.gemm(left, right, DTYPES["fp32"]), want)
+    skip_if_blind([kernel.judge(check, left, right, DTYPES["fp32"])])

@@ -11,6 +11,7 @@ from steps import batches, parameters
 from bitproof import oracle
 from bitproof.judge.arrays import DTYPES
 from bitproof.judge.check import Check, Mismatch
+from bitproof.judge.gemm import skip_if_blind
 from bitproof.judge.layer import Layer
 from bitproof.judge.step import check_step
 from bitproof.oracle import BF16
@@ -20,13 +21,14 @@ from bitproof.recipes import DelayedScaling
 from bitproof.stored.golden.dumps import draw_like_transformer_engine
 
 
-def judge_steps(check, layer, recipe, data, relative_error, *, micro_batches=False):
+def judge_steps(check, layer, recipe, data, *, micro_batches=False):
     """Run and judge each step. After each, yield so that the caller can update the weights.
 
     Under delayed scaling, a layer may keep the codes of a weight that has not changed. The scale
     that encoded them is then as valid as the one in force.
     """
     reference = oracle.Linear(recipe)
+    judged = {}  # a GEMM is blind if it is so in every step, as a first delayed one can be
     last_weight = None
     encoded_with = {}  # for y and dgrad, the scale of the weight in the step before
     for i, (x, dy) in enumerate(data):
@@ -37,7 +39,7 @@ def judge_steps(check, layer, recipe, data, relative_error, *, micro_batches=Fal
             parameters=before,
             dy=dy,
             got=layer.step(x, dy, accumulate=micro_batches),
-            relative_error=relative_error,
+            modes=layer.backend.layer_modes(recipe),
             rounds_before_bias=layer.backend.rounds_before_bias,
             only=("y", "dgrad") if micro_batches else None,
         )
@@ -52,10 +54,12 @@ def judge_steps(check, layer, recipe, data, relative_error, *, micro_batches=Fal
         last_weight = before.weight
         encoded_with = dict.fromkeys(("y", "dgrad"), reference.weight_scale) | reference.kept_scales
         try:
-            judge(check, reference)
+            step = judge(check, reference)
         except Mismatch as mismatch:
             raise Mismatch(f"step {i}: {mismatch}") from None
+        judged |= {gemm: now for gemm, now in step.items() if not now.blind or gemm not in judged}
         yield i
+    skip_if_blind(judged.values())
 
 
 def fits(judge, reference, gemm, weight_scale):
@@ -67,9 +71,9 @@ def fits(judge, reference, gemm, weight_scale):
     return not trial.mismatches
 
 
-def train(check, layer, recipe, data, relative_error):
+def train(check, layer, recipe, data):
     optimizer = torch.optim.SGD(layer.parameters.values(), lr=2.0**-8)
-    for i in judge_steps(check, layer, recipe, data, relative_error):
+    for i in judge_steps(check, layer, recipe, data):
         if i % 2:  # update as fused optimizers and FSDP do, which moves no version counter
             for parameter in layer.parameters.values():
                 parameter.data.sub_(parameter.grad, alpha=2.0**-8)
@@ -79,38 +83,54 @@ def train(check, layer, recipe, data, relative_error):
 
 @pytest.mark.parametrize("bias", [True, False], ids=["bias", "no_bias"])
 @pytest.mark.parametrize("dtype", ["bf16", "fp16", "fp32"])
-def test_linear(check, backend, exact_recipe, dtype, bias, relative_error, rng):
+def test_linear(check, backend, exact_recipe, dtype, bias, rng):
     layer = Layer(backend, exact_recipe, *parameters(rng, DTYPES[dtype], bias=bias))
-    train(check, layer, exact_recipe, batches(rng, DTYPES[dtype]), relative_error)
+    train(check, layer, exact_recipe, batches(rng, DTYPES[dtype]))
 
 
 @pytest.mark.parametrize(("dtype", "bias"), [("bf16", True), ("fp32", False)], ids=["bf16", "fp32"])
 @pytest.mark.parametrize("norm", ["LayerNorm", "RMSNorm"])
-def test_layernorm_linear(check, backend, exact_recipe, norm, dtype, bias, relative_error, rng):
+def test_layernorm_linear(check, backend, exact_recipe, norm, dtype, bias, rng):
     dtype = DTYPES[dtype]
     layer = Layer(backend, exact_recipe, *parameters(rng, dtype, bias=bias, norm=norm))
     data = [((x + 0.5).astype(dtype), dy) for x, dy in batches(rng, dtype)]  # a mean to remove
     data[2] = (data[2][0] * 2.0**-9).astype(dtype), data[2][1]  # a variance below eps
-    train(check, layer, exact_recipe, data, relative_error)
+    train(check, layer, exact_recipe, data)
 
 
 @pytest.mark.parametrize("sizes", [(128, 128, 128), (30, 150, 41)], ids=["square", "ragged"])
-def test_linear_leading_dims(check, backend, exact_recipe, sizes, relative_error, rng):
+def test_linear_leading_dims(check, backend, exact_recipe, sizes, rng):
     layer = Layer(backend, exact_recipe, *parameters(rng, BF16, sizes))
     data = [[v.reshape(2, sizes[0] // 2, -1) for v in pair] for pair in batches(rng, BF16, sizes)]
-    train(check, layer, exact_recipe, data[:2], relative_error)
+    train(check, layer, exact_recipe, data[:2])
 
 
-def test_linear_strides(check, backend, exact_recipe, relative_error, rng):
+@pytest.mark.parametrize(
+    ("gemm", "depth"), [("y", 4096), ("y", 16384), ("dgrad", 4096), ("wgrad", 4096)], ids=str
+)
+def test_linear_long(check, backend, exact_recipe, gemm, depth, rng):
+    """One of the layer's GEMMs has a sum as long as in a real model, in the layer's own mode."""
+    sizes = [32] * 3
+    sizes[{"wgrad": 0, "y": 1, "dgrad": 2}[gemm]] = depth
+    given = parameters(rng, BF16, sizes, bias=False)
+    ((x, dy),) = batches(rng, BF16, sizes, steps=[(1, 1)])
+    got = Layer(backend, exact_recipe, *given).step(x, dy)
+    modes = backend.layer_modes(exact_recipe)
+    reference = oracle.Linear(exact_recipe)
+    judged = check_step(check, reference, x, given, dy, got, modes=modes, only=[gemm])
+    skip_if_blind(judged.values())
+
+
+def test_linear_strides(check, backend, exact_recipe, rng):
     """Inputs with the strides of a transpose, and of a slice of a fused projection."""
     layer = Layer(backend, exact_recipe, *parameters(rng, BF16))
     (x, dy), (x2, dy2), *_ = batches(rng, BF16)
     data = [(np.asfortranarray(x), np.asfortranarray(dy))]
     data.append([np.hstack([v, -v])[:, : v.shape[1]] for v in (x2, dy2)])
-    train(check, layer, exact_recipe, data, relative_error)
+    train(check, layer, exact_recipe, data)
 
 
-def test_linear_magnitudes(check, backend, exact_recipe, relative_error, rng):
+def test_linear_magnitudes(check, backend, exact_recipe, rng):
     """As in a real model: outlier channels, tiny gradients, and rows of zeros for padding."""
     layer = Layer(backend, exact_recipe, *parameters(rng, BF16))
     data = batches(rng, BF16)[:2]
@@ -118,15 +138,15 @@ def test_linear_magnitudes(check, backend, exact_recipe, relative_error, rng):
         x[:, rng.integers(x.shape[1], size=3)] *= 64
         dy *= 2.0**-24
         x[-40:] = dy[-40:] = 0
-    train(check, layer, exact_recipe, data, relative_error)
+    train(check, layer, exact_recipe, data)
 
 
 @pytest.mark.only(lambda recipe: isinstance(recipe.weight, DelayedScaling))
-def test_micro_batches(check, backend, exact_recipe, relative_error, rng):
+def test_micro_batches(check, backend, exact_recipe, rng):
     """The weight's scale moves between micro-batches, while the weight itself stays."""
     layer = Layer(backend, exact_recipe, *parameters(rng, BF16))
     data = batches(rng, BF16)
-    list(judge_steps(check, layer, exact_recipe, data, relative_error, micro_batches=True))
+    list(judge_steps(check, layer, exact_recipe, data, micro_batches=True))
 
 
 @pytest.mark.usefixtures("poisoned_memory")
@@ -140,29 +160,29 @@ def test_linear_empty(check, backend, exact_recipe, rng):
         check.same_bits(name, abs(got[name]), np.zeros_like(like))
 
 
-def test_autocast(check, backend, exact_recipe, relative_error, rng):
+def test_autocast(check, backend, exact_recipe, rng):
     """Float32 parameters that hold bf16 values, so that casting them or not changes nothing."""
     w, bias, _ = parameters(rng, BF16)
     layer = Layer(backend, exact_recipe, w.astype(np.float32), bias.astype(np.float32))
     layer.call = torch.autocast(backend.device.type, torch.bfloat16)(layer.module.__call__)
-    train(check, layer, exact_recipe, batches(rng, BF16)[:1], relative_error)
+    train(check, layer, exact_recipe, batches(rng, BF16)[:1])
 
 
 @pytest.mark.only(lambda recipe: recipe.name in ("delayed", "current", "mxfp8"))
-def test_traced(check, backend, exact_recipe, relative_error, rng):
+def test_traced(check, backend, exact_recipe, rng):
     """Under torch.compile's tracing and its autograd, with no code generated."""
     torch.compiler.reset()
     layer = Layer(backend, exact_recipe, *parameters(rng, BF16))
     layer.call = torch.compile(layer.module, backend="aot_eager")
-    train(check, layer, exact_recipe, batches(rng, BF16)[:2], relative_error)
+    train(check, layer, exact_recipe, batches(rng, BF16)[:2])
 
 
 @pytest.mark.full
-def test_compiled(check, backend, exact_recipe, relative_error, rng):
+def test_compiled(check, backend, exact_recipe, rng):
     torch.compiler.reset()
     layer = Layer(backend, exact_recipe, *parameters(rng, BF16))
     layer.call = torch.compile(layer.module)
-    train(check, layer, exact_recipe, batches(rng, BF16), relative_error)
+    train(check, layer, exact_recipe, batches(rng, BF16))
 
 
 @pytest.mark.only(lambda recipe: recipe.name == "block")

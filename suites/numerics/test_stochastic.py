@@ -107,7 +107,7 @@ def test_stochastic_fresh_bits(check, backend, recipe, rng):
 
 
 @stochastic_recipes
-def test_stochastic_layer(check, backend, recipe, relative_error, rng):
+def test_stochastic_layer(check, backend, recipe, rng):
     """Averaged over many steps, the gradients are those of an unrounded dy."""
     repeats = 256
     spec = recipe.grad_output
@@ -124,7 +124,8 @@ def test_stochastic_layer(check, backend, recipe, relative_error, rng):
         gap = abs(high - low)
         largest = abs(high) @ abs(b)
         slack = bounds.hoeffding(gap**2 @ b**2 / repeats, x.size) + RESOLUTION * (gap @ abs(b))
-        slack += bounds.Estimate(largest, relative_error(32) * largest).rounded(BF16).slack
+        relative_error = bounds.summation_error(32, backend.least_bits(recipe))
+        slack += bounds.Estimate(largest, relative_error * largest).rounded(BF16).slack
         mean = np.mean([step[name].astype(np.float64) for step in steps], axis=0)
         check.within(
             f"mean {name}", mean, bounds.Estimate((low + chance * (high - low)) @ b, slack)

@@ -37,6 +37,7 @@ class Options(BaseModel):
     golden: Path | None = None
     config: Path | None = None
     findings: Path | None = None
+    model: str | None = None
     ranks: list[int] = []
     cluster: Cluster = Cluster()
 
@@ -77,7 +78,7 @@ class Options(BaseModel):
         if self.recipe and case.recipe:
             words += ["--recipe", case.recipe]
         for name, value in self.model_dump(exclude_defaults=True).items():
-            if name in ("device", "simulate", "level", *_PATHS):
+            if name in ("device", "simulate", "level", "model", *_PATHS):
                 words += [f"--{name}", str(value)]
         if self.ranks:
             words += ["--ranks", ",".join(map(str, self.ranks))]
@@ -162,6 +163,7 @@ def parser() -> argparse.ArgumentParser:
     add("--case", action="append", metavar="GLOB", help="only the cases with this id")
     add("--tensors", metavar="PATH", help="numerics: also quantize this safetensors file or folder")
     add("--golden", metavar="DIR", help="numerics: also compare with these golden files")
+    add("--model", metavar="NAME_OR_DIR", help="numerics: also run the GEMM shapes of this model")
     add("--config", metavar="FILE", help="e2e-fp8: check this training config instead")
     add("--findings", metavar="FILE", help="known findings of your own")
     cluster.add_arguments(made)
@@ -172,6 +174,8 @@ def parse(suite: str, arguments: list[str]) -> tuple[Options, list[str]]:
     """The options, and the arguments that are left for pytest."""
     parsed, rest = parser().parse_known_args(arguments)
     given = {name: value for name, value in vars(parsed).items() if value is not None}
+    if given.get("model") == "":
+        raise BadInput("--model is empty")
     for name in given.keys() & _PATHS:
         if not given[name]:
             raise BadInput(f"--{name} is empty")
@@ -201,7 +205,11 @@ def drop_unused(options: Options) -> list[str]:
     They are no error, since nox gives the same options to each of several sessions.
     """
     suite = options.definition
-    unused = [name for name in ("tensors", "golden", "config", "ranks") if name not in suite.takes]
+    unused = [
+        name
+        for name in ("tensors", "golden", "model", "config", "ranks")
+        if name not in suite.takes
+    ]
     warnings = []
     for name in unused if suite.has_recipes else [*unused, "recipe"]:
         if getattr(options, name):

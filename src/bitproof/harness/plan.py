@@ -16,6 +16,7 @@ from bitproof.backends.runtime import Runtime
 from bitproof.devices import open_device, require_shared_gpu, xla_warnings
 from bitproof.errors import BadInput, CannotRun, unknown
 from bitproof.harness import worlds
+from bitproof.harness.model_shapes import model_gemms
 from bitproof.harness.options import Options
 from bitproof.judge.backend import BackendUnderTest, open_backends
 from bitproof.judge.findings import with_own
@@ -59,6 +60,7 @@ class Plan:
         self.tensors = list_tensors(options.tensors) if options.tensors else []
         self.warnings = not_judged(options.tensors, self.tensors) if options.tensors else []
         self.golden = read_golden(options.golden) if options.golden else []
+        self.model_gemms = model_gemms(options.model, options.full) if options.model else []
         self.worlds: list[int] = []
         self.xla_worlds: list[int] = []  # counts of XLA devices, which torchrun does not start
         if options.simulate:

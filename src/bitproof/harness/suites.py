@@ -10,7 +10,7 @@ from bitproof.errors import CannotRun
 from bitproof.judge.results import Coverage
 
 # Each option that names files of the user's, and the check that judges them.
-FILE_CHECKS = {"tensors": "tensor", "golden": "golden"}
+FILE_CHECKS = {"tensors": "tensor", "golden": "golden", "model": "gemm_model"}
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Suite:
     folder: str  # under suites/
     backends: tuple[str, ...] = ("bitproof", "torchao", "transformer_engine")  # without --backend
     methods: tuple[str, ...] = ("quantize",)  # a backend needs one of these
-    takes: tuple[str, ...] = ("ranks",)  # of --tensors, --golden, --config and --ranks
+    takes: tuple[str, ...] = ("ranks",)  # of --tensors, --golden, --model, --config and --ranks
     needs: Coverage = "values"  # what shows that a backend, or one of its recipes, was checked
     judges_backends: bool = True  # otherwise they are only its peers or its tools
     one_world: bool = False  # it runs on the largest of --ranks alone
@@ -40,7 +40,7 @@ class Suite:
 
 SUITES = {
     "numerics": Suite(
-        "numerics", takes=("tensors", "golden"), needs="quantizer", spreads_over_cores=True
+        "numerics", takes=("tensors", "golden", "model"), needs="quantizer", spreads_over_cores=True
     ),
     "grad-norm": Suite(
         "grad_norm",

@@ -1,9 +1,11 @@
 """Holds the result of a GEMM to the errors that sound kernels make on the same operands."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
+from bitproof.backends import Unsupported
 from bitproof.judge.check import Check, Mismatch
 from bitproof.oracle import Array
 from bitproof.oracle.bounds import Estimate
@@ -11,7 +13,16 @@ from bitproof.oracle.limits import Limits, limits_of, may_not_be_finite, toleran
 from bitproof.oracle.modes import EMULATED, Mode
 from bitproof.oracle.operand import Blocks, Operand, check_pair
 
-__all__ = ["EMULATED", "Blocks", "Judged", "Mode", "Operand", "check_gemm", "tolerance"]
+__all__ = [
+    "EMULATED",
+    "Blocks",
+    "Judged",
+    "Mode",
+    "Operand",
+    "check_gemm",
+    "skip_if_blind",
+    "tolerance",
+]
 
 _WHOLE_UP_TO = 2**30  # products; beyond this, only some rows and columns are compared
 _SAMPLED_SIDE = 256
@@ -28,6 +39,13 @@ class Judged:
     own_gain: float = 0.0  # -0.07 if that schedule loses 7% of the product
 
 
+def skip_if_blind(judged: Iterable[Judged]) -> None:
+    """End a case as skipped, if one of its passes showed nothing."""
+    for each in judged:
+        if each.blind:
+            raise Unsupported(each.blind)
+
+
 @np.errstate(all="ignore")
 def check_gemm(
     check: Check,
@@ -38,14 +56,16 @@ def check_gemm(
     mode: Mode,
     *,
     bias: Array | None = None,
+    dtype: np.dtype | None = None,
     rounds_before_bias: bool = False,
     unquantized: Array | None = None,
 ) -> Judged:
-    """Compare `got`, in the dtype that the kernel wrote, with left @ right^T + bias.
+    """Compare `got` with left @ right^T + bias.
 
     This bounds each element, the norm of the error, and the gain. It gives one mismatch at most.
-    `bias` is anything that broadcasts to the output. `unquantized` is the result, with the bias,
-    from the operands as they were before quantization.
+    `bias` is anything that broadcasts to the output. `dtype` is the one that the kernel wrote, by
+    default that of `got`. `unquantized` is the result, with the bias, from the operands as they
+    were before quantization.
 
     If the limits would pass zeros or `unquantized`, a pass adds no coverage, and `blind` says why.
     The caller must then not call the case green. A failure is real either way.
@@ -62,8 +82,15 @@ def check_gemm(
         left, right, got = left.take(taken[0]), right.take(taken[1]), got[at]
         bias = None if bias is None else np.broadcast_to(bias, shape)[at]
         unquantized = None if unquantized is None else unquantized[at]
+    dtype = got.dtype if dtype is None else dtype
     limits = limits_of(
-        left, right, mode, got.dtype, bias, rounds_before_bias=rounds_before_bias, got=got
+        left,
+        right,
+        mode,
+        dtype,
+        bias,
+        rounds_before_bias=rounds_before_bias,
+        got=got,
     )
     want = limits.estimate()
     if not np.isfinite(got).all():

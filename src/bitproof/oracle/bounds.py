@@ -1,10 +1,10 @@
 """How far a correct stack may be from the exact result, derived from the operands.
 
+These are worst cases, for short float32 sums. `limits` has the limits of a GEMM at any length.
 docs/numerics.md gives the derivations.
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import ml_dtypes
@@ -16,7 +16,7 @@ from bitproof.oracle.norm import Norm, row_mean
 from bitproof.oracle.tensor import QuantizedArray
 
 FLOAT32_BITS = 24
-# The narrowest accumulator accepted of FP8 tensor cores. Hopper's are reported to keep about 14.
+# The narrowest accumulator accepted of FP8 tensor cores. Ada's and Hopper's keep 14.
 TENSOR_CORE_BITS = 13
 UNIT = 2.0**-FLOAT32_BITS  # relative error of one float32 rounding
 # Float32 roundings around a sum: up to three to form and apply each operand's scale, one for the
@@ -104,25 +104,6 @@ def _norm_gradients(norm: Norm, x: Array, grad: Estimate) -> dict[str, Estimate]
         "beta_grad": loose.sum(axis=0),
     }
     return {name: Estimate(v, slack[name]) for name, v in norm.backward(x, grad.value).items()}
-
-
-def layer_step(
-    operands: dict[str, tuple[QuantizedArray, QuantizedArray]],
-    bias: Array | None,
-    dy: Array,
-    relative_error: Callable[[int], float],
-    *,
-    rounds_before_bias: bool = False,
-) -> dict[str, Estimate]:
-    """y, dgrad, wgrad and bgrad of a linear layer, with their tolerances.
-
-    `relative_error` gives the error of a GEMM from the length of its sums.
-    """
-    step = {name: product(a, b, relative_error(a.shape[1])) for name, (a, b) in operands.items()}
-    if bias is not None:
-        step["y"] = (step["y"].rounded(dy.dtype) if rounds_before_bias else step["y"]).plus(bias)
-        step["bgrad"] = column_sum(dy)
-    return {name: estimate.rounded(dy.dtype) for name, estimate in step.items()}
 
 
 def through_norm(step: dict[str, Estimate], norm: Norm, x: Array) -> dict[str, Estimate]:

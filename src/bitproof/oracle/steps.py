@@ -10,6 +10,7 @@ from bitproof.oracle.bounds import Estimate
 from bitproof.oracle.elements import Array
 from bitproof.oracle.layers import Linear
 from bitproof.oracle.norm import Norm
+from bitproof.oracle.tensor import QuantizedArray
 
 
 class Parameters(NamedTuple):
@@ -26,19 +27,19 @@ def expected_step(
     parameters: Parameters,
     dy: Array,
     ln_out: Array | None,
-    relative_error: Callable[[int], float],
-    rounds_before_bias: bool = False,
+    product: Callable[[QuantizedArray, QuantizedArray], Estimate],
 ) -> dict[str, Estimate]:
     """Each result of the quantized step, with its tolerance. This advances delayed scaling.
 
-    A norm's last bit is not portable, and one such bit can flip a code. So the backend's own
-    `ln_out` is held to a bound, and then serves as the input of the GEMMs.
+    `product` gives a GEMM with the tolerance of its float32 sum. If there is a norm, its output
+    `ln_out` is taken as given, and feeds the GEMMs.
     """
     weight, bias, norm = parameters
     operands = reference.operands(x if ln_out is None else ln_out, weight, dy)
-    step = bounds.layer_step(
-        operands, bias, dy, relative_error, rounds_before_bias=rounds_before_bias
-    )
+    step = {name: product(left, right) for name, (left, right) in operands.items()}
+    if bias is not None:
+        step |= {"y": step["y"].plus(bias), "bgrad": bounds.column_sum(dy)}
+    step = {name: estimate.rounded(dy.dtype) for name, estimate in step.items()}
     return bounds.through_norm(step, norm, x) if norm else step
 
 
@@ -60,14 +61,3 @@ def distance(value: Array, unquantized: Array) -> float:
     """How far a result is from the unquantized one, relative to the norm of the latter."""
     gap = value.astype(np.float64) - unquantized
     return float(np.linalg.norm(gap) / np.linalg.norm(unquantized))
-
-
-def distance_range(want: Estimate, unquantized: Array) -> tuple[float, float]:
-    """The least and the greatest `distance` that a correctly quantized result can have.
-
-    However loose the tolerance is, the least is half of the oracle's own distance. That half is a
-    choice: it asks that a result be nearer to the oracle's than to the unquantized one.
-    """
-    right = distance(want.value, unquantized)
-    slack = np.linalg.norm(want.slack) / np.linalg.norm(unquantized)
-    return max(right - slack, right / 2), right + slack

@@ -21,8 +21,10 @@ from bitproof.formats import element_format
 from bitproof.judge.arrays import to_numpy
 from bitproof.judge.backend import BackendUnderTest
 from bitproof.judge.check import Check
+from bitproof.judge.gemm import EMULATED, Mode, Operand, skip_if_blind, tolerance
 from bitproof.judge.layer import Layer
-from bitproof.oracle import Array, bounds
+from bitproof.judge.step import GEMMS, check_step
+from bitproof.oracle import Array, QuantizedArray, bounds
 from bitproof.oracle.norm import Norm
 from bitproof.oracle.steps import Parameters, expected_step
 from bitproof.recipes import RECIPES, Recipe
@@ -38,6 +40,7 @@ _SCALINGS = {
     "ScalingType.PER_TENSOR": "current",
     "ScalingType.VECTOR_TILED_X_AND_G_BLOCK_TILED_W": "block",
 }
+_ANY_GPU = Mode("fast")  # a dump names neither its GPU nor its mode
 
 
 @dataclass(frozen=True)
@@ -58,32 +61,48 @@ class Dump:
         if not isinstance(implementation, BackendUnderTest):
             for name, estimate in self._estimates(self.expected).items():
                 check.within(name, self.expected[name], estimate)
+            if self.from_gpu:
+                self._check_step(check, self.expected, dict.fromkeys(GEMMS, _ANY_GPU))
             return
         if implementation.recipe(self.definition) != self.definition:
             raise Unsupported(f"{implementation.name} documents another definition of this recipe")
         w, bias = self.inputs["w"], self.inputs.get("bias")
         layer = Layer(implementation, self.definition, w, bias, self.norm)
         got = layer.step(self.inputs["x"], self.inputs["dy"])
-        theirs = self._estimates(self.expected)
-        for name, estimate in self._estimates(got).items():
+        modes = implementation.layer_modes(self.definition)
+        if self.from_gpu or set(modes.values()) != {EMULATED}:
+            self._check_step(check, got, modes, implementation.rounds_before_bias)
+        else:
+            for name, estimate in self._estimates(got).items():
+                check.within(name, got[name], estimate)
+        for name, theirs in self._estimates(self.expected).items():
             want = self.expected[name]
-            check.within(name, got[name], estimate)
-            sound = np.abs(want.astype(np.float64) - theirs[name].value) <= theirs[name].slack
+            sound = np.abs(want.astype(np.float64) - theirs.value) <= theirs.slack
             check.same_bits(f"{name} against the dump", np.where(sound, want, got[name]), want)
         equal = all(got[name].tobytes() == want.tobytes() for name, want in self.expected.items())
         check.notes["bitwise"] = "yes" if equal else "no"
 
-    def _estimates(self, step: dict[str, Array]) -> dict[str, bounds.Estimate]:
-        on_gpu = partial(bounds.summation_error, accumulator_bits=bounds.TENSOR_CORE_BITS)
-        estimates = expected_step(
-            oracle.Linear(self.definition),
-            self.inputs["x"],
-            Parameters(self.inputs["w"], self.inputs.get("bias"), self.norm),
-            self.inputs["dy"],
-            step.get("ln_out"),
-            on_gpu if self.from_gpu else lambda terms: GEMM_BOUND,
+    def _given(self) -> tuple[oracle.Linear, Array, Parameters, Array]:
+        parameters = Parameters(self.inputs["w"], self.inputs.get("bias"), self.norm)
+        return oracle.Linear(self.definition), self.inputs["x"], parameters, self.inputs["dy"]
+
+    def _check_step(
+        self, check: Check, step: dict[str, Array], modes: dict[str, Mode], rounds: bool = False
+    ) -> None:
+        names = list(self.expected)
+        judged = check_step(
+            check, *self._given(), step, modes=modes, rounds_before_bias=rounds, only=names
         )
+        skip_if_blind(judged.values())
+
+    def _estimates(self, step: dict[str, Array]) -> dict[str, bounds.Estimate]:
+        product = _on_gpu if self.from_gpu else partial(bounds.product, relative_error=GEMM_BOUND)
+        estimates = expected_step(*self._given(), step.get("ln_out"), product)
         return {name: estimates[name] for name in self.expected}
+
+
+def _on_gpu(left: QuantizedArray, right: QuantizedArray) -> bounds.Estimate:
+    return tolerance(Operand.of(left), Operand.of(right), _ANY_GPU, np.float32)
 
 
 def read_dumps(files: list[Path]) -> list[Dump]:

@@ -11,6 +11,7 @@ from bitproof.formats import Format
 from bitproof.judge.arrays import DTYPES
 from bitproof.judge.backend import BackendUnderTest
 from bitproof.judge.check import Check, Mismatch
+from bitproof.judge.gemm import Mode, Operand, check_gemm, skip_if_blind
 from bitproof.judge.quantizer import check_quantizer
 from bitproof.oracle import Array, QuantizedArray, bounds
 from bitproof.oracle.tensor import as_matrix
@@ -47,7 +48,8 @@ class Vector:
         if isinstance(self.params, params.Linear) and isinstance(implementation, BackendUnderTest):
             recipe = implementation.recipe(self.params.as_recipe())
             if implementation.arithmetic(recipe) != "emulated":
-                self._bound(check, self.compute(implementation, implementation.define))
+                products = self.compute(implementation, implementation.define)
+                self._bound(check, products, implementation.gemm_mode(recipe))
                 return
         try:
             self._compare(check, self.compute(implementation, implementation.define))
@@ -131,17 +133,18 @@ class Vector:
             return False
         return True
 
-    def _bound(self, check: Check, products: dict[str, Array]) -> None:
-        """The vector holds a float32 sum, whose last bits tensor cores do not promise."""
+    def _bound(self, check: Check, products: dict[str, Array], mode: Mode) -> None:
+        """The vector holds a float32 sum, whose last bits tensor cores do not promise.
+
+        So the vector is held to the oracle, and the backend to the limits of its own mode.
+        """
+        self._compare(check, self.compute(ORACLE, ORACLE.define))
+        judged = []
         for name, got in products.items():
-            left, right = self._operands(name, ORACLE, ORACLE.define)
-            want = self.expected[name]
-            error = bounds.summation_error(left.shape[1], bounds.TENSOR_CORE_BITS) + GEMM_BOUND
-            slack = bounds.product(left, right, error).slack
-            near = bounds.Estimate(want.astype(np.float64), slack)
-            check.output(name, got, want)
-            # The vector was rounded to the output dtype once, and so was the backend's result.
-            check.within(name, got, near.rounded(want.dtype).rounded(want.dtype))
+            left, right = map(Operand.of, self._operands(name, ORACLE, ORACLE.define))
+            check.output(name, got, self.expected[name])
+            judged.append(check_gemm(check, f"{name} of the backend", left, right, got, mode))
+        skip_if_blind(judged)
 
     def _compare(self, check: Check, outputs: dict[str, Array]) -> None:
         for name, want in self.expected.items():
