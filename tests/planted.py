@@ -9,6 +9,9 @@ import torch
 import bitproof
 from bitproof.backends import Unsupported
 from bitproof.backends.runtime import Runtime
+from bitproof.judge.backend import from_backend
+from bitproof.oracle.operand import Operand
+from bitproof.oracle.schedules import multiply, usual_schedule
 
 
 class TruncatingCast(Runtime):
@@ -24,18 +27,15 @@ class WrongPastOneWave(Runtime):
 
 
 class FourteenBitTensorCores(Runtime):
-    """No fault: it says that it is native, and keeps what Hopper is reported to keep."""
+    """No fault: it says that it is native, declares no mode, and sums as Hopper's fast one."""
 
     def is_native(self, recipe, device):
         return True
 
     def gemm(self, left, right, dtype):
-        a, b = left.dequantize(), right.dequantize()
-        total = torch.zeros(len(a), len(b))
-        for k in range(0, a.shape[1], 32):
-            total += a[:, k : k + 32] @ b[:, k : k + 32].t()
-            total = (total.view(torch.int32) & -(1 << 10)).view(torch.float32)
-        return total.to(dtype)
+        a, b = (Operand.of(from_backend(q, q.spec)) for q in (left, right))
+        product = multiply(a, b, usual_schedule("h100", a, b, fast=True))
+        return torch.from_numpy(product).to(dtype)
 
 
 # The next four break the run itself, in the first cast.

@@ -67,10 +67,12 @@ def test_a_failure_saves_its_smallest_input(run, row):
 
 def test_narrow_tensor_cores_are_measured_and_pass(tmp_path):
     backend = ("--backend", "planted:FourteenBitTensorCores", "--recipe", "current")
-    run = run_suite(tmp_path, *backend, "--require", "native", "--case=gemm*", "--case=accum*")
+    cases = (f"--case={name}/*" for name in ("gemm_[ebn]*", "accumulator", "schedule"))
+    run = run_suite(tmp_path, *backend, "--require", "native", *cases)
     assert run.code == 0, run.output
     assert {case.arithmetic for case in run.report.cases} == {"native"}
     assert "14-bit sums" in run.output
+    assert "bits match the tensor cores of h100, not promoted" in run.output
 
 
 def test_a_layer_may_keep_its_weight_codes_between_micro_batches(tmp_path):

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from bitproof.backends.protocol import SupportsFastGemm
+from bitproof.backends.protocol import has_fast_gemm
 from bitproof.judge.backend import BackendUnderTest
 from bitproof.judge.gemm import Operand, check_gemm
 from bitproof.recipes import Recipe
@@ -37,7 +37,7 @@ class Kernel:
 def kernels_of(backend, recipe):
     """Only tensor cores have fast accumulation, and not with scales that change along K."""
     has_fast = (
-        backend.offers(SupportsFastGemm)
+        has_fast_gemm(backend.adapter)
         and backend.arithmetic(recipe) != "emulated"
         and recipe.input.tile[1] is None
     )

@@ -58,7 +58,9 @@ def test_schedule(check, backend, kernel, rng):
         got = kernel(left, right, DTYPES[name])[:32, :32]
         if found := matching_schedule(*sides, got, kernel.mode.gpu):
             break
-    check.notes["schedule"] = f"{found[0]}; bit for bit in {name}" if found else "none matches"
+    check.notes["schedule"] = (
+        f"{name} bits match {found[0]}" if found else "no modelled schedule gives these bits"
+    )
     skip_if_blind([kernel.judge(check, left, right, BF16)])
 
 
@@ -101,8 +103,8 @@ def test_gemm_long(check, backend, kernel, family, depth, rng):
     dtypes = ("bf16", "fp32") if family == "normal" else ("bf16",)
     judged = [kernel.judge(check, left, right, DTYPES[d], f"{d} product") for d in dtypes]
     if judged[0].own_gain < -0.01:
-        loss = -judged[0].own_gain
-        check.notes["hardware"] = f"{kernel.mode} may lose {loss:.1%} of these sums"
+        loss = f"{-judged[0].own_gain:.0%} of a sum of {depth} {family} terms"
+        check.notes["hardware"] = f"{kernel.mode} may lose {loss}"
     skip_if_blind(judged)
 
 

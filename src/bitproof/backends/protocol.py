@@ -209,19 +209,26 @@ def define_spec(backend: object, spec: Spec) -> Spec:
 
 
 def declared_fast(backend: object, recipe: Recipe) -> Collection[str] | None:
-    """The GEMMs that the backend declares to use fast accumulation, or None if it does not say.
+    """The GEMMs that the backend declares to use fast accumulation, or None if it does not say."""
+    about = {"gemm", "linear", "layernorm_linear", "parallel_linear", "convert"}
+    if offers(backend, SupportsFastAccumulation) and _stands(backend, "fast_accumulation", about):
+        return backend.fast_accumulation(recipe)
+    return None
 
-    What a base class declares is void once a subclass has replaced the methods that it is about.
-    """
-    if not offers(backend, SupportsFastAccumulation):
-        return None
+
+def has_fast_gemm(backend: object) -> bool:
+    return offers(backend, SupportsFastGemm) and _stands(backend, "fast_gemm", {"gemm"})
+
+
+def _stands(backend: object, member: str, about: set[str]) -> bool:
+    """A base class's member is void once a subclass has replaced the methods that it is about."""
     for owner in (backend, *type(backend).__mro__):
         own = getattr(owner, "__dict__", {})
-        if "fast_accumulation" in own:
-            break
-        if own.keys() & {"gemm", "linear", "layernorm_linear", "parallel_linear", "convert"}:
-            return None
-    return backend.fast_accumulation(recipe)
+        if member in own:
+            return True
+        if own.keys() & about:
+            return False
+    return True
 
 
 def arithmetic_of(backend: object, recipe: Recipe | None, device: torch.device) -> Arithmetic:

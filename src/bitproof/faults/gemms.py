@@ -1,15 +1,20 @@
 """Faults in the product of two quantized operands."""
 
+from collections.abc import Callable, Collection
 from dataclasses import replace
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from bitproof.backends.runtime import Runtime
 from bitproof.faults import planted
 from bitproof.quant import Quantized
+from bitproof.recipes import Recipe
 
 FP8 = "--recipe delayed"
+HOPPER = "--recipe current --simulate h100"
+_LONG = 4096  # terms in a sum
+_Gemm = Callable[[Quantized, Quantized, torch.dtype], Tensor]
 
 
 @planted("numerics", FP8, says="keeps 8 bits|product: ")
@@ -59,3 +64,69 @@ class SwallowsNaN(Runtime):
 
     def gemm(self, left: Quantized, right: Quantized, dtype: torch.dtype) -> Tensor:
         return super().gemm(left, right, dtype).nan_to_num()
+
+
+class _InLongSums(Runtime):
+    """In both modes, a long sum is `spoilt`."""
+
+    def fast_accumulation(self, recipe: Recipe) -> Collection[str]:
+        return ()
+
+    def gemm(self, left: Quantized, right: Quantized, dtype: torch.dtype) -> Tensor:
+        return self._run(super().gemm, left, right, dtype)
+
+    def fast_gemm(self, left: Quantized, right: Quantized, dtype: torch.dtype) -> Tensor:
+        return self._run(super().fast_gemm, left, right, dtype)
+
+    def _run(self, sound: _Gemm, left: Quantized, right: Quantized, dtype: torch.dtype) -> Tensor:
+        if left.shape[1] < _LONG:
+            return sound(left, right, dtype)
+        return self.spoilt(sound, left, right).to(dtype)
+
+    def spoilt(self, sound: _Gemm, left: Quantized, right: Quantized) -> Tensor:
+        raise NotImplementedError
+
+
+@planted("numerics", HOPPER, says="out of bounds")
+class LongSumsGiveZeros(_InLongSums):
+    """A sum of 4096 products or more comes out as zero."""
+
+    def spoilt(self, sound: _Gemm, left: Quantized, right: Quantized) -> Tensor:
+        return torch.zeros_like(sound(left, right, torch.float32))
+
+
+@planted("numerics", HOPPER, says="out of bounds")
+class LongSumsTooLarge(_InLongSums):
+    """A sum of 4096 products or more comes out 1% too large."""
+
+    def spoilt(self, sound: _Gemm, left: Quantized, right: Quantized) -> Tensor:
+        return 1.01 * sound(left, right, torch.float32)
+
+
+@planted("numerics", HOPPER, says="out of bounds")
+class LongSumsLoseTheirTail(_InLongSums):
+    """A sum of 4096 products or more leaves out the last 16."""
+
+    def spoilt(self, sound: _Gemm, left: Quantized, right: Quantized) -> Tensor:
+        codes = left.codes.clone()
+        codes[:, -16:] = 0
+        return sound(replace(left, codes=codes), right, torch.float32)
+
+
+@planted("numerics", HOPPER, says="too close")
+class WideLayersUnquantized(Runtime):
+    """A layer with 4096 inputs or more is left in high precision."""
+
+    def linear(self, linear: nn.Linear, recipe: Recipe) -> nn.Module:
+        return linear if linear.in_features >= _LONG else super().linear(linear, recipe)
+
+
+@planted("numerics", HOPPER, says="should promote|out of bounds", source="NVIDIA/cutlass#1641")
+class NeverPromotes(Runtime):
+    """A kernel that should promote its narrow sums to float32 keeps one accumulator throughout."""
+
+    def fast_accumulation(self, recipe: Recipe) -> Collection[str]:
+        return ()
+
+    def gemm(self, left: Quantized, right: Quantized, dtype: torch.dtype) -> Tensor:
+        return self.fast_gemm(left, right, dtype)

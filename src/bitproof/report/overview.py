@@ -95,6 +95,16 @@ def skips(cases: list[Case]) -> list[tuple[str, int]]:
     return Counter(case.message for case in cases if case.verdict == "skipped").most_common()
 
 
+def tensor_cores(cases: list[Case]) -> list[tuple[str, int]]:
+    """The schedules that match a backend's GEMMs and what they lose, with counts of cases."""
+    found: dict[str, list[str]] = defaultdict(list)
+    for case in cases:
+        for note in ("schedule", "hardware"):
+            if note in case.notes:
+                found[f"{case.backend}: {case.notes[note]}"].append(case.recipe or "any recipe")
+    return sorted((f"{fact} ({', '.join(of)})", len(of)) for fact, of in found.items())
+
+
 def known(cases: list[Case]) -> list[tuple[str, int]]:
     """Each finding that showed, as `id: summary`, and in how many cases."""
     lines = (case.message.splitlines() for case in cases if case.verdict == "known")

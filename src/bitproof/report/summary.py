@@ -48,7 +48,12 @@ def _blocks(name: str, report: Report) -> Iterator[str]:
         yield f"**{case.verdict}** {_code(case.id)}\n\n{message}"
     if failures[_FAILURES:]:
         yield f"{len(failures) - _FAILURES} more failures are in report.html."
-    for title, found in (("known finding", overview.known), ("skipped", overview.skips)):
+    lists = {
+        "tensor cores": overview.tensor_cores,
+        "known finding": overview.known,
+        "skipped": overview.skips,
+    }
+    for title, found in lists.items():
         if rows := [[str(count), _cell(text)] for text, count in found(report.cases)[:_ROWS]]:
             yield _table(["cases", title], rows)
 

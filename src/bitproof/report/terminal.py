@@ -108,7 +108,12 @@ def _grid(cases: list[Case]) -> Table:
 
 
 def print_details(out: Console, cases: list[Case], *, failures: int) -> None:
-    """Why cases were skipped, which known findings showed, and the first failures."""
+    """What the tensor cores do, why cases were skipped, known findings, and first failures."""
+    facts = overview.tensor_cores(cases)
+    if facts:
+        out.print("Tensor cores", style="bold")
+    for fact, count in facts:
+        out.print(f"{count:6}  {clean(fact, 200)}")
     skips = overview.skips(cases)
     if skips:
         out.print("Skipped", style="bold")
