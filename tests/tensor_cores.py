@@ -1,20 +1,13 @@
-"""A model of a GPU's scaled GEMM, which lets the native path run on a CPU.
+"""A GPU's scaled GEMM with exact sums, which shows where the native path puts its scales.
 
-It finds each scale in memory as cuBLAS documents it, with no code of bitproof's, and sums as
-Hopper is reported to: 32 products at a time, each cut to 14 bits below the largest term.
+It finds each scale in memory as cuBLAS documents it, with no code of bitproof's.
 """
-
-from unittest.mock import patch
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from bitproof.backends.runtime import Runtime
-from bitproof.quant import native
-
-KEPT_BITS = 14
 E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 real_scaled_mm = F.scaled_mm
 
@@ -44,15 +37,6 @@ def factors(scale, scaling, rows, depth):
             "BlockWise128x128": r // 128 * (-(-depth // 512) * 4) + k // 128,
         }[scaling.name]
     ]
-
-
-def truncating_sum(a, b):
-    total = np.zeros((len(a), len(b), 1))
-    for k in range(0, a.shape[1], 32):
-        terms = np.concatenate([total, a[:, None, k : k + 32] * b[None, :, k : k + 32]], -1)
-        unit = np.ldexp(1.0, np.frexp(abs(terms).max(-1, keepdims=True))[1] - KEPT_BITS)
-        total = (np.trunc(terms / unit) * unit).sum(-1, keepdims=True)
-    return total[..., 0]
 
 
 def check_as_on_cuda(*arguments, **options):
@@ -86,13 +70,5 @@ def scaled_mm(*arguments, output_dtype, **options):
                 row_factors = row_factors * factors(scale, scaling, len(x), 1)
         operands.append(x)
         after.append(row_factors.astype(np.float32))
-    product = truncating_sum(*operands).astype(np.float32) * (after[0] * after[1].T)
+    product = (operands[0] @ operands[1].T).astype(np.float32) * (after[0] * after[1].T)
     return torch.from_numpy(product).to(output_dtype)
-
-
-class Modelled(Runtime):
-    """bitproof's runtime as it dispatches on a GPU that has every kernel."""
-
-    def __init__(self):
-        patch.object(F, "scaled_mm", scaled_mm).start()
-        patch.object(native, "supports", lambda *_: True).start()

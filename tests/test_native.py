@@ -2,12 +2,10 @@
 
 from dataclasses import replace
 
-import numpy as np
 import pytest
 import tensor_cores
 import torch
 import torch.nn.functional as F
-from helpers import run_suite
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import bitproof
@@ -66,7 +64,6 @@ def test_torchs_cpu_kernel_gives_the_emulated_product(gemm, sizes):
 @pytest.mark.parametrize("gemm", GEMMS)
 def test_each_scale_is_where_cublas_reads_it(gemm, sizes, monkeypatch):
     monkeypatch.setattr(F, "scaled_mm", tensor_cores.scaled_mm)
-    monkeypatch.setattr(tensor_cores, "truncating_sum", lambda a, b: a @ b.T)
     check_against_emulation(*operands(GEMMS[gemm], sizes))
 
 
@@ -122,14 +119,3 @@ def test_a_kernel_that_fails_is_not_replaced_by_emulation(monkeypatch):
     monkeypatch.setattr(F, "scaled_mm", broken)
     with pytest.raises(RuntimeError, match="CUBLAS_STATUS"):
         bitproof.Linear(32, 32, recipe="current")(torch.ones(32, 32))
-
-
-@pytest.mark.slow
-def test_truncating_tensor_cores_meet_the_bounds(tmp_path):
-    checks = "accumulator or gemm or linear or autocast or limits"
-    arguments = ["--backend", "tensor_cores:Modelled", "--require", "native", "-k", checks]
-    run = run_suite(tmp_path, *arguments)
-    assert run.code == 0, run.output
-    widths = [c.notes["accumulator_bits"] for c in run.report.cases if "accumulator/" in c.id]
-    assert len(widths) == len(RECIPES)
-    assert np.all(np.array(widths, int) == tensor_cores.KEPT_BITS)

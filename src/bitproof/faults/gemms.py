@@ -130,3 +130,12 @@ class NeverPromotes(Runtime):
 
     def gemm(self, left: Quantized, right: Quantized, dtype: torch.dtype) -> Tensor:
         return self.fast_gemm(left, right, dtype)
+
+
+@planted("numerics", HOPPER, says="out of bounds")
+class FastKernelDropsAScale(Runtime):
+    """With fast accumulation, the right operand's scale is not applied."""
+
+    def fast_gemm(self, left: Quantized, right: Quantized, dtype: torch.dtype) -> Tensor:
+        ones = {name: torch.ones_like(scale) for name, scale in right.scales.items()}
+        return super().fast_gemm(left, replace(right, scales=ones), dtype)
