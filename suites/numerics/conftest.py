@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from kernels import kernels_of
+from gemm_kernels import kernels_of
 from variants import label, nearest, variants
 
 from bitproof.backends.protocol import HasFormats

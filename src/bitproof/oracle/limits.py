@@ -129,8 +129,8 @@ def limits_of(
         results = modes.sound_results(mode, left.part(0, stop), right.part(0, stop), dtype)
         errors = np.concatenate([errors, _weighted(results - a[:, :stop] @ b[:, :stop].T, w)])
     noise = modes.noise(mode, left, right, dtype) * np.maximum(peaks - 1, 1)
-    worst = np.abs(errors).max(axis=0)
-    element = max(_ELEMENT_MARGIN * worst.max(initial=0), _NOISE_MARGIN * noise.max(initial=0))
+    worst = np.abs(errors).max(initial=0)
+    element = max(_ELEMENT_MARGIN * worst, _NOISE_MARGIN * noise.max(initial=0))
     noise *= w > 0
 
     power = float(np.sum(signal**2)) or math.inf
@@ -139,7 +139,8 @@ def limits_of(
     repeats = np.count_nonzero(w) / max(distinct, 1)
     own = math.sqrt(np.sum(errors**2, axis=(1, 2)).max())
     norm = _MEAN_MARGIN * max(own, math.sqrt(np.sum(noise**2))) + element * math.sqrt(repeats)
-    scatter = math.sqrt(repeats * np.sum(np.square(np.maximum(worst, noise) * signal)))
+    variances = np.sum(np.square(np.concatenate([errors, noise[None]]) * signal), axis=(1, 2))
+    scatter = math.sqrt(repeats * variances.max())
     room = _DEVIATIONS * scatter / power + 2 * modes.float32_noise(left.depth)
     gains /= power
     return Limits(
