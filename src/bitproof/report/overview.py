@@ -102,7 +102,9 @@ def tensor_cores(cases: list[Case]) -> list[tuple[str, int]]:
         for note in ("schedule", "hardware"):
             if note in case.notes:
                 found[f"{case.backend}: {case.notes[note]}"].append(case.recipe or "any recipe")
-    return sorted((f"{fact} ({', '.join(of)})", len(of)) for fact, of in found.items())
+    return sorted(
+        (f"{fact} ({', '.join(dict.fromkeys(of))})", len(of)) for fact, of in found.items()
+    )
 
 
 def known(cases: list[Case]) -> list[tuple[str, int]]:
