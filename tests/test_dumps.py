@@ -1,12 +1,20 @@
 """`bitproof verify` on folders laid out like Transformer Engine's tensor dumps."""
 
 import zipfile
+from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
 import bitproof
+from bitproof import oracle
 from bitproof.cli import main
+from bitproof.judge.check import Check, Mismatch
+from bitproof.oracle.operand import Operand
+from bitproof.oracle.schedules import multiply, usual_schedule
+from bitproof.stored.golden.dumps import read_dumps
+from bitproof.stored.golden.reference import ORACLE
 
 E4, E5 = torch.float8_e4m3fn, torch.float8_e5m2
 SCALINGS = {
@@ -94,6 +102,23 @@ def test_a_broken_dump_is_named(tmp_path, capsys, damage, message):
     code, output = verify(capsys, tmp_path)
     assert code == 2
     assert message in output
+
+
+def test_a_dump_from_a_gpu_gets_the_limits_of_tensor_cores(tmp_path):
+    dump(tmp_path, "current", bias=False, dtype=torch.float32)
+    (found,) = read_dumps(sorted(tmp_path.iterdir()))
+    operands = oracle.Linear("current").operands(*(found.inputs[n] for n in ("x", "w", "dy")))
+    left, right = map(Operand.of, operands["y"])
+    y = multiply(left, right, usual_schedule("h100", left, right, fast=True))
+
+    def judge(y, from_gpu):
+        changed = replace(found, expected=found.expected | {"y": y}, from_gpu=from_gpu)
+        changed.judge(Check(), ORACLE)
+
+    judge(y, from_gpu=True)
+    for wrong, from_gpu in ((y, False), (y * np.float32(1.001), True)):
+        with pytest.raises(Mismatch, match="out of bounds"):
+            judge(wrong, from_gpu)
 
 
 def test_a_dump_from_a_gpu_needs_one(tmp_path, capsys, monkeypatch):
