@@ -4,6 +4,7 @@ import os
 import resource
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import mock_xla
@@ -15,6 +16,7 @@ from bitproof import devices
 from bitproof.errors import BadInput, CannotRun
 from bitproof.harness import plan, worlds
 from bitproof.harness.options import parse
+from bitproof.harness.ranks.xla import XlaRanks
 from bitproof.parallel import norms
 from bitproof.quant.xla import why_inexact
 from bitproof.train import command, engine
@@ -226,3 +228,17 @@ def test_numerics_refuses_an_xla_device_with_no_true_float64(monkeypatch):
     monkeypatch.setattr(xla, "_in_float64", lambda func, args, kwargs: func(*args, **kwargs))
     with pytest.raises(CannotRun, match="cannot be held to the oracle's bits on this device"):
         plan.Plan(given)
+
+
+def _process_id(rank):
+    return os.getpid()
+
+
+@pytest.mark.xla
+def test_stopped_xla_ranks_have_ended_before_others_start():
+    ranks = XlaRanks(timeout=60)
+    (rank,) = ranks.run(1, _process_id)
+    host = ranks.host
+    ranks.close()
+    assert not Path(f"/proc/{rank}").exists()
+    assert host.exitcode == 1  # it ended by itself, and was not killed after a wait
