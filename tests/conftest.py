@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 import torch
 from helpers import SHARED
@@ -5,6 +7,11 @@ from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    recordings = SHARED / "recorded-gemms"
+    parser.addoption("--gemms", type=Path, default=recordings, help="recordings of test-gpu")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -4,6 +4,7 @@ import json
 from argparse import Namespace
 
 import numpy as np
+import torch
 
 from bitproof.backends import Unsupported
 from bitproof.cli.stack import open_stack
@@ -45,6 +46,7 @@ def run(args: Namespace) -> int:
     kernels = _cpu_kernels()
     if args.json:
         found = {"schema_version": 1, "stack": stack, "backends": offers, "cpu_kernels": kernels}
+        found["gpus"] = torch.cuda.device_count()
         print(json.dumps(found, indent=1))
         return 0
     out = terminal.console()
@@ -78,9 +80,11 @@ def _cpu_kernels() -> dict[str, bool | str]:
 
 def _offer(backend: BackendUnderTest, recipe: Recipe) -> dict[str, str]:
     """Find out how a backend runs a recipe, by trying one quantization and one step of a layer."""
-    if reason := backend.why_no_recipe(recipe):
+    if reason := (backend.why_no_recipe if backend.quantizes else backend.why_no_gemm)(recipe):
         return {"status": "unavailable", "reason": reason}
     status = backend.arithmetic(recipe)
+    if not backend.quantizes:
+        return {"status": status, "reason": f"GEMM only: {backend.name} has no quantizer"}
     ones = np.ones((128, 128), BF16)
     try:
         backend.quantize(ones, backend.define(recipe.input))
