@@ -14,6 +14,15 @@ from bitproof.oracle.operand import Operand
 from bitproof.oracle.schedules import multiply, usual_schedule
 
 
+class LeftEager(Runtime):
+    """Its layers hide from torch.compile, as Transformer Engine's do."""
+
+    def linear(self, linear, recipe):
+        layer = super().linear(linear, recipe)
+        layer.forward = torch.compiler.disable(layer.forward)
+        return layer
+
+
 class TruncatingCast(Runtime):
     def cast(self, x, fmt, stochastic):
         return super().cast(x, fmt, stochastic) & 0xFE

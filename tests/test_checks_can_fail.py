@@ -82,3 +82,10 @@ def test_a_layer_may_keep_its_weight_codes_between_micro_batches(tmp_path):
     assert run.code == 0, run.output
     micro_batches = [case for case in run.report.cases if case.check == "micro_batches"]
     assert [case.notes.keys() for case in micro_batches] == [{"weight"}] * 2
+
+
+@pytest.mark.long
+def test_a_layer_that_is_not_traced_does_not_pass_as_traced(tmp_path):
+    run = run_suite(tmp_path, "--backend=planted:LeftEager,bitproof", "--case=traced/*-delayed")
+    assert [case.verdict for case in run.report.cases] == ["skipped", "passed"]
+    assert "ran eagerly" in run.report.cases[0].message

@@ -26,7 +26,9 @@ GROUPS = {
         "F12": "scale_layout/{}-block-258x9",
         "F13": "linear/{}-current-fp32-no_bias",
         "F14": "recompute/{}-delayed-non_reentrant",
+        "F41": "gemm_any_scale/{}-block-fprop",
         "F42": "micro_batches/{}-delayed",
+        "F43": "gemm_output_scale/{}-current-fprop",
     },
     "all-gather --ranks 4": {
         "F15": "gather/{}-current-input-whole_blocks-4ranks",

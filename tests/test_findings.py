@@ -2,6 +2,7 @@
 
 import re
 import traceback
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -9,13 +10,15 @@ import torch
 from helpers import ROOT
 from ranks import on_ranks
 
+from bitproof import oracle, simulate
 from bitproof.backends import Unsupported
 from bitproof.errors import BadInput
 from bitproof.faults.quantizers import SkipsNaN
 from bitproof.judge.backend import BackendUnderTest
 from bitproof.judge.check import Check, Mismatch
 from bitproof.judge.findings import findings_for, with_own
-from bitproof.judge.quantizer import check_quantizer
+from bitproof.judge.gemm import Mode, Operand, check_gemm
+from bitproof.judge.quantizer import check_quantized, check_quantizer
 from bitproof.judge.results import Case
 from bitproof.judge.verdicts import conclude
 from bitproof.recipes import MXScaling
@@ -26,9 +29,10 @@ OWN = (ROOT / "examples/my_findings.toml").read_text()
 DOCS = (ROOT / "docs/findings.md").read_text()
 
 
-def failing_line(reproducer):
+def failing_line(reproducer, simulated):
     try:
-        exec(compile(reproducer, "reproducer", "exec"), {})
+        with simulate.installed("h100") if simulated else nullcontext():
+            exec(compile(reproducer, "reproducer", "exec"), {})
     except (AssertionError, RuntimeError) as error:
         frames = traceback.extract_tb(error.__traceback__)
         return next(frame.lineno for frame in frames if frame.filename == "reproducer")
@@ -45,7 +49,8 @@ def failing_line(reproducer):
 )
 def test_the_reproducer_fails_on_its_last_line(finding):
     assert "bitproof" not in finding.reproducer
-    lines = on_ranks(finding.ranks, failing_line, finding.reproducer)
+    simulated = "simulated" in (finding.arithmetic or ())
+    lines = on_ranks(finding.ranks, failing_line, finding.reproducer, simulated)
     assert set(lines) - {None} == {len(finding.reproducer.splitlines())}
 
 
@@ -101,6 +106,32 @@ def test_transformer_engines_mx_fault_is_excused_in_blocks_with_a_nan():
     check = Check()
     check_quantizer(check, backend, x, MXScaling())
     assert (check.findings, check.measures["rowwise"].error) == ({"te-mx-amax-skips-nan"}, 32)
+
+
+def test_transformer_engines_lost_sign_is_excused_only_for_zeros():
+    findings = findings_for(stock_findings(), "transformer_engine", "cuda")
+    x = np.ones((1, 32), np.float32)
+    x[0, :2] = -0.0, -1
+    got = oracle.quantize(x + np.float32(0), MXScaling())
+    check = Check()
+    check_quantized(check, x, got, findings=findings)
+    assert check.findings == {"te-mx-negative-zero"}
+    with pytest.raises(Mismatch, match=r"First at \[0, 1\]"):
+        check_quantized(Check(), x, oracle.quantize(abs(x), MXScaling()), findings=findings)
+
+
+@pytest.mark.parametrize(
+    ("gain", "arithmetic", "verdict"),
+    [(1, "simulated", "known"), (1, "emulated", "failed"), (1.01, "simulated", "failed")],
+)
+def test_a_rounding_to_bf16_is_excused_only_on_tensor_cores(gain, arithmetic, verdict):
+    x = np.random.default_rng(0).standard_normal((32, 256), np.float32)
+    side = Operand.of(oracle.quantize(x, "rowwise"))
+    got = (gain * side.exact() @ side.exact().T).astype(oracle.BF16).astype(np.float32)
+    check = Check(keep_going=True)
+    check_gemm(check, "product", side, side, got, Mode("promoted", "h100"))
+    case = Case(id="gemm_bounded/torchao-rowwise-fp32-fprop", arithmetic=arithmetic)
+    assert conclude(case, check, None, TORCHAO).verdict == verdict
 
 
 def test_another_error_in_an_expected_case_is_not_excused():

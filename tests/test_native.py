@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import bitproof
+from bitproof import simulate
 from bitproof.formats import E5M2
 from bitproof.quant import Quantized, native
 from bitproof.quant.matmul import emulate
@@ -44,13 +45,14 @@ def operands(specs, sizes):
     ]
 
 
-def check_against_emulation(left, right):
+def check_against_emulation(left, right, cut=0.0):
+    """`cut` is what a narrow accumulator may lose, as a share of the sum of magnitudes."""
     size = left.dequantize().abs() @ right.dequantize().abs().t()
     bias = torch.randn(right.shape[0])
     for given, dtype in ((None, torch.float32), (None, torch.bfloat16), (bias, torch.bfloat16)):
         got, want = native.gemm(left, right, given, dtype), emulate(left, right, given, dtype)
         assert (got.dtype, got.shape, got.is_contiguous()) == (dtype, want.shape, True)
-        slack = (left.shape[1] + 8) * 2.0**-23 * size + torch.finfo(dtype).eps * want.abs()
+        slack = ((left.shape[1] + 8) * 2.0**-23 + cut) * size + torch.finfo(dtype).eps * want.abs()
         assert ((got.float() - want.float()).abs() <= slack).all()
 
 
@@ -65,6 +67,23 @@ def test_torchs_cpu_kernel_gives_the_emulated_product(gemm, sizes):
 def test_each_scale_is_where_cublas_reads_it(gemm, sizes, monkeypatch):
     monkeypatch.setattr(F, "scaled_mm", tensor_cores.scaled_mm)
     check_against_emulation(*operands(GEMMS[gemm], sizes))
+
+
+@pytest.mark.parametrize("sizes", [(131, 17, 151), (1, 260, 640), (3, 5, 0)], ids=str)
+@pytest.mark.parametrize("gemm", GEMMS)
+def test_a_simulated_gpu_takes_each_call_and_reads_the_same_scales(gemm, sizes):
+    on_hopper = GEMMS[gemm][0].tile[1] == 128
+    with simulate.installed("h100" if on_hopper else "b200"):
+        check_against_emulation(*operands(GEMMS[gemm], sizes), cut=2.0**-9 * on_hopper)
+
+
+def test_cublas_is_asked_for_no_float16_product_of_fp4(monkeypatch):
+    asked = []
+    real = F.scaled_mm
+    monkeypatch.setattr(F, "scaled_mm", lambda *a, **k: asked.append(k) or real(*a, **k))
+    with simulate.installed("b200"):
+        y = native.gemm(*operands(GEMMS["nvfp4-fprop"], (16, 16, 32)), None, torch.float16)
+    assert (y.dtype, [call["output_dtype"] for call in asked]) == (torch.float16, [torch.float32])
 
 
 @pytest.mark.parametrize("name", RECIPES)

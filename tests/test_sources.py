@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import sys
 from collections import Counter
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
@@ -11,7 +12,8 @@ import datasets
 import pytest
 from sample_model import make_config
 
-from bitproof.errors import BadInput
+from bitproof.errors import BadInput, CannotRun
+from bitproof.train.command import require_packages
 from bitproof.train.config import Dataset, HeldOutDataset, PretrainingDataset
 from bitproof.train.resolve import load_config
 from bitproof.train.samples import prepare
@@ -217,3 +219,14 @@ def test_only_as_much_of_a_corpus_is_read_as_the_steps_need(config, folder):
     path = folder({"a.jsonl": lines({"text": f"ant bee {i}"} for i in range(9)) + "{oops\n"})
     data = corpus(config, path / "a.jsonl", skip=2, sample_packing=False, max_steps=3)
     assert data.tokenizer.decode(data.train.tokens) == "".join(f"ant bee {i}" for i in range(2, 8))
+
+
+def test_only_what_reads_through_datasets_needs_it(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "datasets", None)
+    (tmp_path / "rows.jsonl").write_text('{"output": "a"}\n')
+    require_packages()
+    file = Dataset(path=str(tmp_path / "rows.jsonl"), type="alpaca")
+    assert [row for _, row in read_rows(file, ["output"])] == [{"output": "a"}]
+    for other in ({"path": "org/data"}, {"split": "train[:1]"}):
+        with pytest.raises(CannotRun, match="needs the package datasets"):
+            list(read_rows(file.model_copy(update=other), ["output"]))

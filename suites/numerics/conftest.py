@@ -67,7 +67,7 @@ def recipes(plan):
 def kernels(plan):
     return [
         param(backend, kernel, backend=backend.name, recipe=recipe.name, label=kernel.label)
-        for backend, recipe in plan.offered
+        for backend, recipe in [*plan.offered, *plan.bare_gemms]
         for kernel in kernels_of(backend, recipe)
     ]
 
@@ -75,7 +75,7 @@ def kernels(plan):
 def model_gemms(plan):
     """Each GEMM of the model runs on the kernel that a layer would use for it."""
     rows = []
-    for backend, recipe in plan.offered:
+    for backend, recipe in [*plan.offered, *plan.bare_gemms]:
         modes = backend.layer_modes(recipe)
         offered = kernels_of(backend, recipe)
         for gemm in plan.model_gemms:
@@ -106,7 +106,7 @@ def reasons(plan):
     """Each recipe that a backend lacks, and each variant that it refuses of one that it has."""
     rows = [
         param(None, reason, backend=backend, recipe=recipe)
-        for (backend, recipe), reason in plan.unavailable.items()
+        for (backend, recipe), reason in (plan.unavailable | plan.no_bare_gemm).items()
     ]
     for backend, recipe in plan.offered:
         refused = {

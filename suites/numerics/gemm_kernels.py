@@ -1,8 +1,13 @@
 """A backend's GEMM for one recipe, in one mode of accumulation."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
-from bitproof.backends.protocol import has_fast_gemm
+import numpy as np
+
+from bitproof import oracle
+from bitproof.backends.protocol import Unsupported, has_fast_gemm
+from bitproof.judge.arrays import DTYPES
 from bitproof.judge.backend import BackendUnderTest
 from bitproof.judge.gemm import Operand, check_gemm
 from bitproof.recipes import Recipe
@@ -21,6 +26,16 @@ class Kernel:
     @property
     def mode(self):
         return self.backend.gemm_mode(self.recipe, fast=self.fast)
+
+    @cached_property
+    def dtypes(self):
+        """The outputs to ask for, the widest first. Some kernels give only 16 bits."""
+        ones = np.ones((128, 128), np.float32)
+        try:
+            self(*(oracle.quantize(ones, spec) for spec in self.specs("fprop")), DTYPES["fp32"])
+        except Unsupported:
+            return ("bf16",)
+        return "fp32", "bf16"
 
     def specs(self, gemm):
         x, w, dy = self.recipe.specs

@@ -1,5 +1,7 @@
 """GEMMs are exact where every order of summation is, and elsewhere err as sound kernels do."""
 
+from functools import partial
+
 import accumulator
 import numpy as np
 import pytest
@@ -7,7 +9,7 @@ from operands import draw, exactly_summable, repeated
 
 from bitproof import oracle
 from bitproof.judge.arrays import DTYPES
-from bitproof.judge.gemm import Operand, check_gemm, skip_if_blind
+from bitproof.judge.gemm import Operand, blaming_bf16, check_gemm, skip_if_blind
 from bitproof.oracle import BF16
 from bitproof.oracle.bounds import FLOAT32_BITS
 from bitproof.oracle.matching import matching_schedule
@@ -54,7 +56,7 @@ def test_schedule(check, backend, kernel, rng):
     """Names the schedule that gives these very bits. That none does is reported, and no failure."""
     left, right = quantized(rng, kernel.specs("fprop"), (128, 128, 1024), "heavy")
     sides = [Operand.of(q).take(slice(32)) for q in (left, right)]
-    for name in ("fp32", "bf16"):  # some kernels give no more than bf16's bits
+    for name in kernel.dtypes:  # some kernels give no more than bf16's bits
         got = kernel(left, right, DTYPES[name])[:32, :32]
         if found := matching_schedule(*sides, got, kernel.mode.gpu):
             break
@@ -70,11 +72,12 @@ def test_schedule(check, backend, kernel, rng):
 def test_gemm_exact(check, backend, kernel, gemm, sizes, rng):
     bits = backend.least_bits(kernel.recipe)
     left, right = exactly_summable(rng, kernel.specs(gemm), SIZES[sizes], bits)
-    for dtype in ("fp32", "bf16"):
+    for dtype in kernel.dtypes:
         want = (left.exact() @ right.exact().T).astype(np.float32).astype(DTYPES[dtype])
         got = kernel(left, right, DTYPES[dtype])
         zero = np.zeros((), want.dtype)  # the sign of a zero sum depends on the order
-        check.same_bits(f"{dtype} product", got + zero, want + zero)
+        with blaming_bf16(partial(np.array_equal, got, want.astype(BF16).astype(want.dtype))):
+            check.same_bits(f"{dtype} product", got + zero, want + zero)
     check.covers.add("gemm")
 
 
@@ -100,7 +103,7 @@ def test_gemm_long(check, backend, kernel, family, depth, rng):
     """Sums as long as a real model's. What the hardware itself loses is reported."""
     left, right = quantized(rng, kernel.specs("fprop"), (32, 32, depth), family)
     # bf16's rounding can hide an error as small as that of a missing promotion.
-    dtypes = ("bf16", "fp32") if family == "normal" else ("bf16",)
+    dtypes = kernel.dtypes[::-1] if family == "normal" else ("bf16",)
     judged = [kernel.judge(check, left, right, DTYPES[d], f"{d} product") for d in dtypes]
     if judged[0].own_gain < -0.01:
         loss = f"{-judged[0].own_gain:.0%} of a sum of {depth} {family} terms"
@@ -130,4 +133,4 @@ def test_gemm_nan(check, backend, kernel, rng):
     left, right = quantized(rng, kernel.specs("fprop"), (32, 32, 256))
     for q in (left, right):
         q.codes[rng.integers(32), rng.integers(256)] = q.spec.format.nan_code
-    skip_if_blind([kernel.judge(check, left, right, DTYPES["fp32"])])
+    skip_if_blind([kernel.judge(check, left, right, DTYPES[kernel.dtypes[0]])])

@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from compiling import compiled
 from steps import batches, parameters
 
 from bitproof import oracle
@@ -171,18 +172,16 @@ def test_autocast(check, backend, exact_recipe, rng):
 @pytest.mark.only(lambda recipe: recipe.name in ("delayed", "current", "mxfp8"))
 def test_traced(check, backend, exact_recipe, rng):
     """Under torch.compile's tracing and its autograd, with no code generated."""
-    torch.compiler.reset()
     layer = Layer(backend, exact_recipe, *parameters(rng, BF16))
-    layer.call = torch.compile(layer.module, backend="aot_eager")
-    train(check, layer, exact_recipe, batches(rng, BF16)[:2])
+    with compiled(layer, "aot_eager"):
+        train(check, layer, exact_recipe, batches(rng, BF16)[:2])
 
 
 @pytest.mark.full
 def test_compiled(check, backend, exact_recipe, rng):
-    torch.compiler.reset()
     layer = Layer(backend, exact_recipe, *parameters(rng, BF16))
-    layer.call = torch.compile(layer.module)
-    train(check, layer, exact_recipe, batches(rng, BF16))
+    with compiled(layer, "inductor"):
+        train(check, layer, exact_recipe, batches(rng, BF16))
 
 
 @pytest.mark.only(lambda recipe: recipe.name == "block")

@@ -77,6 +77,13 @@ class SupportsFastGemm(Protocol):
         """As `gemm`, with fast accumulation. Called only for native recipes with no block scale."""
 
 
+class SupportsGemmToFp8(Protocol):
+    def gemm_to_fp8(
+        self, left: Quantized, right: Quantized, fmt: Format, scale: Tensor, /
+    ) -> Tensor:
+        """The codes of (left @ right^T) * scale. All three scales are those of a whole tensor."""
+
+
 class SupportsLinear(Protocol):
     def linear(self, linear: nn.Linear, recipe: Recipe, /) -> nn.Module:
         """A quantized layer that holds the same Parameter objects."""

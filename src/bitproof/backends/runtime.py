@@ -70,6 +70,9 @@ class Runtime:
             raise Unsupported("only tensor cores have fast accumulation")
         return native.gemm(left, right, None, dtype, fast=True)
 
+    def gemm_to_fp8(self, left: Quantized, right: Quantized, fmt: Format, scale: Tensor) -> Tensor:
+        return quant.cast(self.gemm(left, right, torch.float32) * scale, fmt)
+
     def linear(self, linear: nn.Linear, recipe: Recipe) -> nn.Module:
         quant.convert(linear, recipe)
         return linear

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from bitproof.backends.runtime import Runtime
 from bitproof.faults import planted
+from bitproof.formats import Format
 from bitproof.quant import Quantized
 from bitproof.recipes import Recipe
 
@@ -56,6 +57,42 @@ def _round_scales(q: Quantized) -> Quantized:
         for name, scale in q.scales.items()
     }
     return replace(q, scales=scales)
+
+
+@planted(
+    "numerics", "--recipe block", says="out of bounds", id="F41", source="sgl-project/sglang#39193"
+)
+class DropsScaleMantissas(Runtime):
+    """A GEMM that needs powers of two is given any float32 block scales, and keeps only their
+    exponents.
+    """
+
+    def gemm(self, left: Quantized, right: Quantized, dtype: torch.dtype) -> Tensor:
+        return super().gemm(_exponents_only(left), _exponents_only(right), dtype)
+
+
+def _exponents_only(q: Quantized) -> Quantized:
+    if q.spec.tile[1] != 128:
+        return q
+    scales = {
+        name: (scale.view(torch.int32) & 0x7F800000).view(torch.float32)
+        for name, scale in q.scales.items()
+    }
+    return replace(q, scales=scales)
+
+
+@planted(
+    "numerics",
+    "--recipe current",
+    says="output scale was not applied",
+    id="F43",
+    source="pytorch/pytorch#190449",
+)
+class IgnoresOutputScale(Runtime):
+    """The scale of an FP8 result is accepted, and never applied."""
+
+    def gemm_to_fp8(self, left: Quantized, right: Quantized, fmt: Format, scale: Tensor) -> Tensor:
+        return super().gemm_to_fp8(left, right, fmt, torch.ones_like(scale))
 
 
 @planted("numerics", FP8, says="expected nan")

@@ -98,8 +98,12 @@ def scope_of(
     suite = options.definition
     require = set(options.require)
 
+    with_recipes = [name for name, kind in needs.items() if kind != "casts"]
+    # Where no backend has a quantizer, all that there is of a recipe is its GEMM.
+    of_a_recipe: Coverage = suite.needs if with_recipes else "gemm"
+
     def demand(backend: str | None, recipe: str | None, *, required: bool = False) -> Demand:
-        kind = needs[backend] if backend else suite.needs
+        kind = needs[backend] if backend else of_a_recipe if recipe else suite.needs
         under_recipe = suite.has_recipes and kind != "casts"
         return Demand(
             backend=backend, recipe=recipe, needs=kind, under_recipe=under_recipe, required=required
@@ -108,7 +112,6 @@ def scope_of(
     if not suite.judges_backends:
         return Scope(demands=[Demand(needs=suite.needs)], narrowed=narrowed)
     named = [name for name in needs if name in options.backend or require & {"all", name}]
-    with_recipes = [name for name, kind in needs.items() if kind != "casts"]
     pairs = [(name, recipe) for name in with_recipes for recipe in options.recipes]
     planned = {(case.backend, case.recipe) for case in cases}
 
@@ -121,6 +124,8 @@ def scope_of(
     ]
     if "native" in require and suite.needs == "quantizer":
         demands += [Demand(backend=name, needs="gemm", required=True) for name in with_recipes]
+        if not with_recipes:
+            demands.append(Demand(needs="gemm", required=True))
     for option in (option for option in FILE_CHECKS if getattr(options, option)):
         of_each = [Demand(backend=name, option=option, needs=None) for name in named]
         demands += of_each or [Demand(option=option, needs=None)]

@@ -11,7 +11,7 @@ from _pytest.mark import ParameterSet
 
 from bitproof import simulate
 from bitproof.backends import BUILT_IN
-from bitproof.backends.protocol import SupportsQuantize
+from bitproof.backends.protocol import SupportsGemm
 from bitproof.backends.runtime import Runtime
 from bitproof.devices import open_device, require_shared_gpu, xla_warnings
 from bitproof.errors import BadInput, CannotRun, unknown
@@ -79,20 +79,25 @@ class Plan:
             for name, reason in self.absent.items()
             for recipe in self.recipes
         }
+        # The same two for a backend with GEMMs and no quantizer. `--require` asks nothing of these.
+        self.bare_gemms: list[tuple[BackendUnderTest, Recipe]] = []
+        self.no_bare_gemm: dict[tuple[str, str], str] = {}
         for backend in opened:
             backend.findings = with_own(backend.findings, own_findings, backend.name, device.type)
             if device.type == "xla" and not self.xla_worlds:
                 _require_exact(backend)
-            if backend.offers(SupportsQuantize):
+            if backend.quantizes:
                 self._probe_recipes(backend)
+            elif backend.offers(SupportsGemm):
+                self._probe_gemms(backend)
             self.warnings += backend.warnings()
         self._enforce_requirements()
 
     def needs(self) -> dict[str, Coverage]:
-        """For each backend, what shows that it was checked. torch-xla has casts and no recipes."""
+        """For each backend, what shows that it was checked. Some have no quantizer."""
         suite = self.options.definition
         return {
-            name: "casts" if suite.has_recipes and not b.offers(SupportsQuantize) else suite.needs
+            name: "casts" if suite.has_recipes and not b.quantizes else suite.needs
             for name, b in self.backends.items()
         }
 
@@ -123,6 +128,13 @@ class Plan:
             else:
                 self.offered.append((backend, backend.recipe(recipe)))
 
+    def _probe_gemms(self, backend: BackendUnderTest) -> None:
+        for recipe in self.recipes:
+            if reason := backend.why_no_gemm(recipe):
+                self.no_bare_gemm[backend.name, recipe.name] = reason
+            else:
+                self.bare_gemms.append((backend, backend.recipe(recipe)))
+
     def _enforce_requirements(self) -> None:
         required = set(self.options.require)
         known = ["all", "native", *BUILT_IN, *RECIPES, *self.options.backend]
@@ -142,7 +154,7 @@ class Plan:
             idle = name not in offering and name in (*required, *self.options.backend)
             if idle or required & {"all", recipe}:
                 raise CannotRun(f"{recipe} on {name} is required but unavailable: {reason}")
-        for backend, offered in self.offered if "native" in required else []:
+        for backend, offered in [*self.offered, *self.bare_gemms] if "native" in required else []:
             if (how := backend.arithmetic(offered)) != "native":
                 raise CannotRun(f"--require native, but {offered.name} on {backend.name} is {how}")
 

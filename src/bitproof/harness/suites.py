@@ -40,7 +40,11 @@ class Suite:
 
 SUITES = {
     "numerics": Suite(
-        "numerics", takes=("tensors", "golden", "model"), needs="quantizer", spreads_over_cores=True
+        "numerics",
+        backends=("bitproof", "torchao", "torch", "transformer_engine"),
+        takes=("tensors", "golden", "model"),
+        needs="quantizer",
+        spreads_over_cores=True,
     ),
     "grad-norm": Suite(
         "grad_norm",

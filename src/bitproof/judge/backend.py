@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from bitproof import quant
+from bitproof import oracle, quant
 from bitproof.backends import Unsupported, load, protocol
 from bitproof.backends.loading import for_device, is_installed
 from bitproof.backends.protocol import Arithmetic, Capability, offers
@@ -54,6 +54,11 @@ class BackendUnderTest:
     def offers(self, capability: type) -> bool:
         return offers(self.adapter, capability)
 
+    @property
+    def quantizes(self) -> bool:
+        """Whether it has a quantizer. torch and torch-xla take part without one."""
+        return self.offers(protocol.SupportsQuantize)
+
     def require(self, capability: type[Capability]) -> Capability:
         """The adapter, typed as the protocol. If it lacks that, the case is skipped."""
         if offers(self.adapter, capability):
@@ -92,6 +97,16 @@ class BackendUnderTest:
             return self.why_no_spec(self.recipe(recipe).input)
         except Unsupported as reason:
             return str(reason)
+
+    def why_no_gemm(self, recipe: Recipe) -> str | None:
+        """Why the backend has no GEMM for a recipe, on operands that the oracle has quantized."""
+
+        def probe() -> None:
+            ones = np.ones((_PROBE, _PROBE), np.float32)
+            x, w, _ = self.recipe(recipe).specs
+            self.gemm(oracle.quantize(ones, x), oracle.quantize(ones, w), DTYPES["bf16"])
+
+        return _refusal(probe)
 
     def why_no_layer(self, recipe: Recipe) -> str | None:
         """Why the backend has no layer for a recipe, though it may have the quantizer."""
@@ -168,6 +183,13 @@ class BackendUnderTest:
             return to_numpy(adapter.fast_gemm(a, b, torch_dtype(dtype)))
         return to_numpy(self.require(protocol.SupportsGemm).gemm(a, b, torch_dtype(dtype)))
 
+    def gemm_to_fp8(
+        self, left: QuantizedArray, right: QuantizedArray, fmt: Format, scale: float
+    ) -> Array:
+        a, b = self._to_backend(left), self._to_backend(right)
+        factor = self.tensor(np.array(scale, np.float32))
+        return to_numpy(self.require(protocol.SupportsGemmToFp8).gemm_to_fp8(a, b, fmt, factor))
+
     def _to_backend(self, q: QuantizedArray) -> quant.Quantized:
         scales = {name: self.tensor(np.ascontiguousarray(s)) for name, s in q.scales.items()}
         return quant.Quantized(self.tensor(q.codes), scales, q.spec, q.shape)
@@ -216,8 +238,9 @@ def open_backends(
         if name == "torch_xla" and device.type != "xla":
             raise BadInput("the torch_xla backend needs --device xla")
         try:
-            # torch-xla has no quantizer, and takes part with its casts.
-            adapter = load(name, ("cast",) if name == "torch_xla" else methods, device)
+            # These two have no quantizer, and take part with what they have.
+            bare = name == "torch_xla" or (name == "torch" and name in defaults)
+            adapter = load(name, ("cast",) if bare else methods, device)
         except CannotRun as error:
             if asked or (is_installed(name) and not skip_broken):
                 raise

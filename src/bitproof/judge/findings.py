@@ -28,7 +28,7 @@ class Finding(BaseModel):
     versions: str = ""
     package: str | None = None  # by default, the package with the backend's name
     devices: list[str] | None = None  # "cpu", "cuda" or "xla"; or only "xla:cpu" or "xla:tpu"
-    arithmetic: list[Arithmetic] | None = None  # `message` applies only to cases that ran so
+    arithmetic: list[Arithmetic] | None = None  # it is expected only in cases that ran so
     summary: str = Field(min_length=1, max_length=500)
     reproducer: str = ""  # needs no bitproof, and fails on its last line while the fault is there
     ranks: int = 1  # above 1, the reproducer runs under torchrun

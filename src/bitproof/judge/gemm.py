@@ -1,13 +1,14 @@
 """Holds the result of a GEMM to the errors that sound kernels make on the same operands."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
 
 from bitproof.backends import Unsupported
 from bitproof.judge.check import Check, Mismatch
-from bitproof.oracle import Array
+from bitproof.oracle import BF16, Array
 from bitproof.oracle.bounds import Estimate
 from bitproof.oracle.limits import Limits, limits_of, may_not_be_finite, tolerance
 from bitproof.oracle.modes import EMULATED, Mode
@@ -98,13 +99,30 @@ def check_gemm(
         want = Estimate(np.where(excused, got.astype(np.float64), want.value), want.slack)
     blind = _why_blind(name, limits, unquantized)
     covered = set(check.covers)
-    with check.comparison():
+
+    def right_as_bf16() -> bool:
+        if dtype == BF16 or not np.array_equal(np.isfinite(got), np.isfinite(limits.exact)):
+            return False
+        return limits_of(left, right, mode, BF16, bias, rounds_before_bias=True).passes(got)
+
+    with check.comparison(), blaming_bf16(right_as_bf16):
         check.within(name, got, want, taken)
         _check_sample(check, name, got, limits, mode)
         check.covers.add("gemm")
     if blind:
         check.covers &= covered
     return Judged(blind, None if taken else want, limits.own_norm, limits.own_gain)
+
+
+@contextmanager
+def blaming_bf16(explains: Callable[[], bool]) -> Iterator[None]:
+    """Say so in a mismatch, if a detour through bf16 would explain it."""
+    try:
+        yield
+    except Mismatch as mismatch:
+        if explains():
+            mismatch.args = (f"{mismatch}. That is within one rounding of the product to bf16",)
+        raise
 
 
 def _check_sample(check: Check, name: str, got: Array, limits: Limits, mode: Mode) -> None:

@@ -38,6 +38,17 @@ def mx_block_with_nan(x: Array, want: QuantizedArray) -> Array | bool:
     return spread(np.isnan(tile_amax(x, want.spec.tile, skip_nan=False)), want.spec.tile, x.shape)
 
 
+def mx_negative_zero(x: Array, want: QuantizedArray) -> Array | bool:
+    return isinstance(want.spec, MXScaling) and (x == 0) & np.signbit(x)
+
+
+def block_not_finite(x: Array, want: QuantizedArray) -> Array | bool:
+    if not (isinstance(want.spec, FloatScaling) and want.spec.tile[1]):
+        return False
+    infinite = np.isinf(tile_amax(x, want.spec.tile, skip_nan=True))
+    return np.isnan(x) | spread(infinite, want.spec.tile, x.shape)
+
+
 def pow2_boundary(x: Array, want: QuantizedArray) -> Array | bool:
     if not (isinstance(want.spec, FloatScaling) and want.spec.pow2):
         return False
@@ -61,6 +72,8 @@ MASKS = {
         mx_smallest_scale,
         mx_rceil_boundary,
         mx_block_with_nan,
+        mx_negative_zero,
+        block_not_finite,
         pow2_boundary,
         nvfp4_zero_tensor_scale,
         nvfp4_multiplier_overflow,
