@@ -17,6 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from bitproof.errors import BadInput
 from bitproof.parallel.gather import QuantizedShard, Split, all_gather_rows, reduce_scatter_rows
 from bitproof.parallel.grad_norm import to_local_if_dtensor
+from bitproof.parallel.weights import with_local
 from bitproof.quant import Linear, Quantized, gemm, quantize
 from bitproof.quant.delayed import DelayedState
 from bitproof.quant.derivatives import first_order
@@ -74,7 +75,7 @@ class ParallelLinear(Linear):
 
     def _forward(self, input: Tensor) -> Tensor:
         check_input(input)
-        weight = to_local_if_dtensor(self.weight)
+        weight = _Local.apply(self.weight)
         bias = None if self.bias is None else to_local_if_dtensor(self.bias)
         check_devices(input=input, weight=weight, bias=bias)
         group = self.mesh.get_group()
@@ -92,6 +93,22 @@ class ParallelLinear(Linear):
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, parallel={'column' if self.column else 'row'}"
+
+
+class _Local(torch.autograd.Function):
+    """`to_local`, with a gradient that has the weight's own strides.
+
+    In torch 2.9 that of an uneven split has others, and is then gathered whole on every rank.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor) -> Tensor:
+        ctx.weight = weight
+        return to_local_if_dtensor(weight).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return with_local(ctx.weight, grad)
 
 
 @dataclass(frozen=True)
