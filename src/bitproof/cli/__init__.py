@@ -33,6 +33,8 @@ def _parser() -> argparse.ArgumentParser:
         "train", help="fine-tune a model from an axolotl-style config", add_help=False
     )
 
+    commands.add_parser("audit", help="judge the first steps of a training command", add_help=False)
+
     doctor = commands.add_parser("doctor", help="show versions, and what each backend offers")
     doctor.add_argument("--json", action="store_true", help="print JSON")
     add_stack_arguments(doctor)
@@ -60,8 +62,8 @@ def main(argv: list[str] | None = None) -> int:
     if argv in (["check", "-h"], ["check", "--help"]):
         argv = ["check", next(iter(SUITES)), "--help"]
     try:
-        if argv[:1] == ["train"]:  # argparse would take a leading flag of the trainer's for its own
-            args = argparse.Namespace(command="train", arguments=argv[1:])
+        if argv[:1] in (["train"], ["audit"]):  # argparse would take their flags for its own
+            args = argparse.Namespace(command=argv[0], arguments=argv[1:])
         else:
             args = _parser().parse_args(argv)
         return import_module(f"{__name__}.{args.command}").run(args)

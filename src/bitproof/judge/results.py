@@ -85,6 +85,7 @@ class Case(BaseModel):
     findings: list[str] = []  # ids of the known findings that showed
     symptom: str = ""  # the failure that one of them excused by its message
     gone: list[str] = []  # ids of the findings that were expected here, and did not show
+    follows: str | None = None  # the id of an earlier failure that this one is grouped under
     repeat: str | None = None  # the command that repeats a failure
     vector: str | None = None  # folder of the smallest failing input, relative to the report
     map: Map | None = None

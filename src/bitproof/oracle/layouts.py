@@ -10,10 +10,15 @@ def swizzle(scales: Array) -> Array:
     rows, columns = scales.shape
     tiles_down, tiles_across = -(-rows // 128), -(-columns // 4)
     r, c = np.indices(scales.shape)
-    tile = (r // 128) * tiles_across + c // 4
     flat = np.zeros(tiles_down * tiles_across * 512, scales.dtype)
-    flat[tile * 512 + (r % 32) * 16 + (r % 128 // 32) * 4 + c % 4] = scales
+    flat[swizzled_position(r, c, columns)] = scales
     return flat
+
+
+def swizzled_position(r: Array, c: Array, columns: int) -> Array:
+    """Where the scale of each row and block lies, in a matrix with this many blocks to a row."""
+    tile = (r // 128) * -(-columns // 4) + c // 4
+    return tile * 512 + (r % 32) * 16 + (r % 128 // 32) * 4 + c % 4
 
 
 def transpose_scales(scales: Array) -> Array:

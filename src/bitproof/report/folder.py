@@ -17,15 +17,15 @@ PAGES = ("report.html", "summary.md")  # what `bitproof report` makes of the rep
 _VECTOR_FILES = ("manifest.json", "inputs.safetensors", "outputs.safetensors")
 
 
+class InUse(BadInput):
+    """Another run holds the folder."""
+
+
 @contextmanager
 def claim(folder: Path, inputs: Sequence[Path]) -> Iterator[None]:
     """Lock the folder and clear it. `inputs` are what the run will read, and they stay."""
-    with ExitStack() as held:
+    with lock(folder):
         try:
-            folder.mkdir(parents=True, exist_ok=True)
-            handle = os.open(folder, os.O_RDONLY)
-            held.callback(os.close, handle)
-            _lock(handle, folder)
             clear(folder, inputs)
         except OSError as error:
             raise files.cannot_write(folder, error) from error
@@ -35,16 +35,25 @@ def claim(folder: Path, inputs: Sequence[Path]) -> Iterator[None]:
             _remove_pages(folder)
 
 
-def _lock(handle: int, folder: Path) -> None:
+@contextmanager
+def lock(folder: Path) -> Iterator[None]:
     """The lock is on the folder itself, so it leaves no file that another user could not open."""
-    try:
-        fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise BadInput(
-            f"another run is writing to {folder}. Wait for it, or choose another --results DIR"
-        ) from None
-    except OSError:  # some cluster file systems are mounted without locks
-        return
+    with ExitStack() as held:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            handle = os.open(folder, os.O_RDONLY)
+        except OSError as error:
+            raise files.cannot_write(folder, error) from error
+        held.callback(os.close, handle)
+        try:
+            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InUse(
+                f"another run is writing to {folder}. Wait for it, or choose another --results DIR"
+            ) from None
+        except OSError:  # some cluster file systems are mounted without locks
+            pass
+        yield
 
 
 def clear(folder: Path, inputs: Sequence[Path] = ()) -> None:

@@ -1,11 +1,46 @@
 """The contents of report.json. results/report.schema.json is generated from these classes."""
 
 from collections import Counter
-from typing import Literal
+from typing import Literal, Self
 
 from pydantic import BaseModel
 
 from bitproof.judge.results import Case, Verdict
+
+
+class Quantization(BaseModel):
+    """What quantizing did to one tensor of a layer, in the worst call."""
+
+    error: float  # the norm of the change, relative to that of the tensor
+    underflow: float  # the share of its nonzero elements that became zero
+    saturation: float  # the share that was clipped
+
+    def worst(self, other: Self) -> Self:
+        return self.model_copy(update={name: max(getattr(other, name), own) for name, own in self})
+
+
+class LayerPrecision(BaseModel):
+    gemms: dict[str, str] = {}  # for y, dgrad and wgrad, the formats of the operands
+    roles: dict[str, Quantization] = {}  # for the input, the weight and the gradient
+
+    def worst(self, other: Self) -> Self:
+        roles = {role: own.worst(other.roles.get(role, own)) for role, own in self.roles.items()}
+        update = {"gemms": other.gemms | self.gemms, "roles": other.roles | roles}
+        return self.model_copy(update=update)
+
+
+class Survey(BaseModel):
+    """What an audit saw of a run, apart from its verdicts."""
+
+    steps: list[int] = []
+    ranks: int = 1
+    flops: dict[str, int] = {}  # of GEMMs, by precision
+    weights: dict[str, int] = {}  # elements, by the precision in which the forward pass uses them
+    left_out: list[str] = []  # weights in high precision, where others are quantized
+    layers: dict[str, LayerPrecision] = {}
+    gradients: dict[str, str] = {}  # for each optimizer, what its first gradient was
+    lost_updates: float | None = None  # the share of elements that had a gradient, and stayed
+    unseen: list[str] = []  # what could not be judged
 
 
 class Report(BaseModel):
@@ -26,6 +61,7 @@ class Report(BaseModel):
     level: str = "quick"
     stack: dict[str, str] = {}
     cases: list[Case] = []
+    survey: Survey | None = None  # of an audit
 
     def counts(self) -> Counter[Verdict]:
         return Counter(case.verdict for case in self.cases)

@@ -39,6 +39,8 @@ def verdict(reports: dict[str, Report]) -> str:
 
 
 def settings(report: Report) -> dict[str, str]:
+    if report.survey:  # an audit has no level, and no seed of its own
+        return report.stack
     return report.stack | {"level": report.level, "seed": str(report.seed)}
 
 
@@ -117,7 +119,7 @@ def failures(cases: list[Case]) -> list[Case]:
     """The failed cases, taken from each check and backend in turn, so the first few are varied."""
     kinds: dict[tuple[str, str | None], list[Case]] = defaultdict(list)
     for case in cases:
-        if case.failed:
+        if case.failed and not case.follows:
             kinds[case.check, case.backend].append(case)
     return [case for turn in zip_longest(*kinds.values()) for case in turn if case]
 

@@ -4,7 +4,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from bitproof.printable import clean
-from bitproof.report import charts, overview
+from bitproof.report import charts, overview, survey
 from bitproof.report.model import Report
 
 MAX_TEXT = 3000  # characters of any one value on the page
@@ -21,7 +21,8 @@ def html(reports: dict[str, Report]) -> str:
     )
     environment.filters["number"] = overview.number
     template = environment.get_template("page.html.jinja")
-    return template.render(reports=reports, overview=overview, charts=charts, drawn=_drawn)
+    helpers = {"overview": overview, "charts": charts, "survey": survey, "drawn": _drawn}
+    return template.render(reports=reports, **helpers)
 
 
 def _bounded(value: object) -> object:

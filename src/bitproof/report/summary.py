@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from bitproof.judge.results import Case
 from bitproof.printable import clean
-from bitproof.report import overview
+from bitproof.report import overview, survey
 from bitproof.report.model import Report
 
 MAX_BYTES = 60_000  # a GitHub comment takes 65,536 characters, and a job summary 1 MiB
@@ -41,6 +41,10 @@ def _blocks(name: str, report: Report) -> Iterator[str]:
         yield "Warnings:\n\n" + _fenced(clean("\n".join(report.warnings)))
     if report.cases:
         yield _grid(report.cases)
+    if report.survey:
+        facts = [f"{name}: {text}" for name, text in survey.facts(report.survey).items()]
+        unseen = [f"not seen: {text}" for text in report.survey.unseen]
+        yield _fenced(clean("\n".join([*facts, *unseen]), 4000))
     failures = overview.failures(report.cases)
     for case in failures[:_FAILURES]:
         repeat = f"\nRepeat: {clean(case.repeat, 600)}" if case.repeat else ""

@@ -12,10 +12,12 @@ from rich.text import Text
 
 from bitproof.judge.results import Case
 from bitproof.printable import clean
-from bitproof.report import overview
-from bitproof.report.model import Report
+from bitproof.report import overview, survey
+from bitproof.report.model import Report, Survey
 
 _LOG_INTERVAL = 15.0  # seconds between progress lines where there is no terminal
+_STRIP = 40  # characters in the picture of an audit's layers
+_MARKS = {False: "▁▂▄▆█", True: ".:+*#"}  # its shades, by whether the terminal has only ASCII
 _STYLES = {"bad": "bold red", "good": "green", "known": "yellow", "dim": "dim"}
 
 
@@ -79,8 +81,11 @@ def summarize(report: Report, folder: Path) -> None:
         backends = sorted({case.backend or "" for case in report.cases})
         shown = dict.fromkeys(("device", "torch", *backends))
         stack = [f"{name} {report.stack[name]}" for name in shown if name in report.stack]
-        out.print(f"\n{report.session}, {report.level}, seed {report.seed}: {', '.join(stack)}")
+        level = "" if report.survey else f", {report.level}, seed {report.seed}"
+        out.print(f"\n{report.session}{level}: {', '.join(stack)}")
         out.print(_grid(report.cases))
+        if report.survey:
+            _print_survey(out, report.survey)
         if rows := overview.speeds(report.cases):
             speeds = table(*overview.SPEED_COLUMNS)
             for row in rows:
@@ -96,6 +101,22 @@ def summarize(report: Report, folder: Path) -> None:
             f"{report.status.upper()} in {report.seconds:.0f} s: {overview.tally(report.cases)}",
             style="bold green" if report.status == "passed" else "bold red",
         )
+
+
+def _print_survey(out: Console, found: Survey) -> None:
+    for name, text in survey.facts(found).items():
+        out.print(f"{name + ':':26}{text}")
+    if rows := survey.strips(found, _STRIP):
+        out.print("\nQuantization, from the first layer to the last", style="bold")
+        marks = _MARKS[out.options.ascii_only]
+        for name, shades, worst in rows:
+            strip = "".join(" " if shade is None else marks[shade] for shade in shades)
+            out.print(f"  {name:22}{strip}  at most {worst}")
+    if found.unseen:
+        out.print("\nNot seen", style="bold")
+    for text in found.unseen:
+        out.print(f"  {text}", style="dim")
+    out.print()
 
 
 def _grid(cases: list[Case]) -> Table:
@@ -126,7 +147,7 @@ def print_details(out: Console, cases: list[Case], *, failures: int) -> None:
         )
     for finding, count in known:
         out.print(f"{count:6}  {finding}", style="yellow")
-    failed = [case for case in cases if case.failed]
+    failed = [case for case in cases if case.failed and not case.follows]
     for case in failed[:failures]:
         out.print(f"\n{case.verdict.upper()} {case.id}", style="bold red")
         out.print(indent(clean(case.message, 2000), "  "))

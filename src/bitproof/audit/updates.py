@@ -1,0 +1,278 @@
+"""Samples an optimizer before and after its step, and hands both to the judge."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from bitproof.audit.operators import numpy_dtype
+from bitproof.audit.record import Tally
+from bitproof.audit.sampling import Array, local, same, sample_local
+from bitproof.judge.check import Check, Mismatch
+from bitproof.judge.ledger import Ledger, require
+from bitproof.judge.updates import Update, check_any_rule, check_rule, mistake_in
+from bitproof.oracle.optimizers import SGD, WEIGHT, Adam
+
+_STOCK = {inspect.unwrap(kind.step) for kind in (torch.optim.SGD, torch.optim.Adam)}
+_MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer")
+_LOST = 0.5  # a 16-bit parameter that loses more than this share of its updates gets a warning
+
+
+@dataclass
+class _Snapshot:
+    values: dict[str, Array]  # the weight and the moments
+    dtypes: dict[str, np.dtype]
+    count: float | None  # of steps
+    has_state: bool
+
+
+@dataclass
+class _Begun:
+    parameter: Tensor
+    name: str
+    group: dict[str, Any]
+    before: _Snapshot
+    gradient: Array | None
+    stale: bool  # no backward pass has reached it since the step before
+
+
+@dataclass
+class _Last:
+    update: Update
+    count: float | None
+
+
+def gradient_scale(optimizer: Optimizer) -> float:
+    """Under GradScaler, a fused kernel takes the loss scale out by itself."""
+    scale = getattr(optimizer, "grad_scale", None)
+    return 1.0 if scale is None else float(scale)
+
+
+def will_skip(optimizer: Optimizer) -> bool:
+    """Likewise, it leaves everything as it is if a gradient overflowed."""
+    return bool(getattr(optimizer, "found_inf", False))
+
+
+class Updates:
+    """The steps of one optimizer."""
+
+    def __init__(self, ledger: Ledger, tally: Tally, *, fresh: bool) -> None:
+        self.ledger = ledger
+        self.tally = tally
+        self.fresh = fresh  # it was made under watch, and has taken no real step
+        self._begun: list[_Begun] = []
+        self._last: dict[int, _Last] = {}
+        self._idle_steps = 0
+
+    def forget(self) -> None:
+        self._last.clear()
+        self.fresh = False
+
+    def loaded(self) -> None:
+        self._last.clear()
+
+    def begin(
+        self,
+        optimizer: Optimizer,
+        name_of: Callable[[Tensor], str | None],
+        reached: Callable[[Tensor], bool],
+        *,
+        own: bool,
+    ) -> None:
+        """`name_of` gives None for a parameter that is not followed.
+
+        Without `own`, another optimizer has taken the gradients, and this one steps for it.
+        """
+        scale = gradient_scale(optimizer)
+        self._begun = []
+        for group in optimizer.param_groups:
+            settings = dict(group)
+            for parameter in group["params"]:
+                if (name := name_of(parameter)) is None:
+                    continue
+                before = _snapshot(optimizer, parameter)
+                gradient = _like(parameter, parameter.grad)
+                if before is None or (gradient is None and parameter.grad is not None):
+                    self.ledger.cannot_see("updates of sparse or quantized tensors", name)
+                elif before.values[WEIGHT].size:
+                    gradient = None if gradient is None else gradient / scale
+                    stale = own and not reached(parameter)
+                    self._begun.append(_Begun(parameter, name, settings, before, gradient, stale))
+
+    def end(self, optimizer: Optimizer) -> None:
+        self._check_first_step(optimizer)
+        moved = pushed = False
+        for begun in self._begun:
+            if (after := _snapshot(optimizer, begun.parameter)) is None:
+                continue
+            gradient = np.zeros(after.values[WEIGHT].shape)
+            gradient = gradient if begun.gradient is None else begun.gradient
+            update = Update(begun.before.values, after.values, gradient, after.dtypes)
+            with self.ledger.case("update", begun.name) as check:
+                self._check_since_last_step(check, begun)
+                self._check_step(check, optimizer, begun, update, after.count)
+            self._last[id(begun.parameter)] = _Last(update, after.count)
+            moved |= bool(update.change.any())
+            pushed |= bool(gradient.any()) and bool(begun.group.get("lr", 1))
+        self._idle_steps = self._idle_steps + 1 if pushed and not moved else 0
+        if self._idle_steps >= 2:
+            self.ledger.warn("an optimizer's steps change no weight", type(optimizer).__name__)
+        self._begun = []
+        self.fresh = False
+
+    def _check_first_step(self, optimizer: Optimizer) -> None:
+        """Adam's moments are zero before its first step, and only then."""
+        adam = [begun for begun in self._begun if "exp_avg_sq" in begun.before.values]
+        if not (self.fresh and adam):
+            return
+        empty = not any(begun.before.values["exp_avg_sq"].any() for begun in adam)
+        count = max(begun.before.count or 0 for begun in adam)
+        problem = (
+            f"its step count is {count:g} before its first real step, while its moments are zero, "
+            "so its bias correction is wrong. Was a dummy step counted, or the count alone restored?"
+        )
+        # A sample may miss the few rows of an embedding that have moments.
+        if any(begun.gradient is not None and begun.gradient.any() for begun in adam):
+            with self.ledger.case("update", type(optimizer).__name__) as check:
+                require(check, "the first step counts as the first", not (empty and count), problem)
+
+    def _check_since_last_step(self, check: Check, begun: _Begun) -> None:
+        if (last := self._last.get(id(begun.parameter))) is None:
+            return
+        before, was = begun.before, last.update
+        if was.change.any():
+            undone = same(before.values[WEIGHT], was.before[WEIGHT])
+            problem = "the last update was undone: the weight is back to what it was before it"
+            require(check, "the last update is kept", not undone, problem)
+        moments = [name for name in _MOMENTS if name in was.after and was.after[name].any()]
+        if not all(same(before.values.get(name), was.after[name]) for name in moments):
+            self.ledger.warn("the optimizer's state changes between its steps", begun.name)
+        elif moments and before.count is not None and last.count is not None:
+            problem = f"its step count went from {last.count:g} to {before.count:g} between steps"
+            require(check, "the step count is kept", before.count == last.count, problem)
+
+    def _check_step(
+        self, check: Check, optimizer: Optimizer, begun: _Begun, update: Update, count: float | None
+    ) -> None:
+        last = self._last.get(id(begun.parameter))
+        old_gradient = last is not None and same(update.gradient, last.update.gradient)
+        if begun.stale and not begun.parameter.requires_grad:
+            if old_gradient or not update.gradient.any():
+                problem = "it is frozen, and the optimizer changed it"
+                require(check, "a frozen weight stays", not update.change.any(), problem)
+        elif begun.stale and old_gradient and update.gradient.any():
+            raise Mismatch("the gradient of the step before is applied again")
+        if begun.gradient is None:
+            return
+        maximize = bool(begun.group.get("maximize"))
+        check_any_rule(check, update, first=not begun.before.has_state, maximize=maximize)
+        exact = self._replay(check, optimizer, begun, update, count)
+        if exact is None and count is not None and begun.before.count is not None:
+            steps = count - begun.before.count
+            require(check, "the step counts once", steps <= 1, f"it counts {steps:g} steps for one")
+        self._count_lost(begun, update, update.gradient if exact is None else exact)
+
+    def _replay(
+        self, check: Check, optimizer: Optimizer, begun: _Begun, update: Update, count: float | None
+    ) -> Array | None:
+        """The exact change of the weight, if the optimizer follows a rule that the oracle has."""
+        kind = type(optimizer).__name__
+        rule = _rule(optimizer, begun, update)
+        if rule is None:
+            self.ledger.cannot_see("the rules of these optimizers, beyond what holds for all", kind)
+            return None
+        hooked = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+        stock = inspect.unwrap(type(optimizer).step) in _STOCK and not hooked
+        try:
+            exact = check_rule(check if stock else Check(), update, rule)
+        except Mismatch as mismatch:
+            mistake = mistake_in(update, rule)
+            inherits = isinstance(optimizer, torch.optim.SGD | torch.optim.Adam)
+            named = f"the update is not {type(rule).__name__}'s" + (f": {mistake}" if mistake else "")
+            if stock or (inherits and mistake and not hooked):
+                raise Mismatch(f"{named}. {mismatch}") from None
+            self.ledger.warn(f"{named}. If that is meant, its rule was not judged", kind)
+            return None
+        if not stock:
+            check_rule(check, update, rule)
+        if isinstance(rule, Adam) and count is not None:
+            problem = f"its step count went from {rule.count - 1:g} to {count:g}"
+            require(check, "the step counts once", count == rule.count, problem)
+        return exact
+
+    def _count_lost(self, begun: _Begun, update: Update, intended: Array) -> None:
+        meant = (intended != 0) & (update.gradient != 0)
+        if not (meant.any() and begun.group.get("lr", 1)):
+            return
+        share = float(np.mean(update.change[meant] == 0))
+        size = begun.parameter.numel()
+        self.tally.updates += size
+        self.tally.lost_updates += share * size
+        dtype = update.dtypes[WEIGHT]
+        if dtype.itemsize < 4 and share > _LOST:
+            text = (
+                f"most updates are rounded away, since the optimizer steps {dtype.name} weights "
+                "and not float32 master weights"
+            )
+            self.ledger.warn(text, begun.name)
+
+
+def _rule(optimizer: Optimizer, begun: _Begun, update: Update) -> SGD | Adam | None:
+    """Another class gets a rule if its name, its settings and its state all suggest one."""
+    group = begun.group
+    names = "".join(kind.__name__ for kind in type(optimizer).__mro__[:-2])
+    common = {"lr": float(group.get("lr") or 0), "maximize": bool(group.get("maximize"))}
+    decay = float(group.get("weight_decay") or 0)
+    if isinstance(optimizer, torch.optim.SGD):
+        momentum, dampening = (float(group[name]) for name in ("momentum", "dampening"))
+        return SGD(
+            **common,  # type: ignore[arg-type]
+            momentum=momentum,
+            dampening=dampening,
+            weight_decay=decay,
+            nesterov=group["nesterov"],
+        )
+    is_adam = isinstance(optimizer, torch.optim.Adam) or names.endswith(("Adam", "AdamW"))
+    is_adam &= not names.endswith(("NAdam", "RAdam"))
+    if not (is_adam and {"exp_avg", "exp_avg_sq"} <= update.after.keys()):
+        return None
+    if "eps" not in group or len(group.get("betas", ())) != 2:
+        return None
+    return Adam(
+        **common,  # type: ignore[arg-type]
+        betas=(float(group["betas"][0]), float(group["betas"][1])),
+        eps=float(group["eps"]),
+        count=(begun.before.count or 0) + 1,
+        weight_decay=decay,
+        decoupled=bool(group.get("decoupled_weight_decay", "AdamW" in names)),
+        amsgrad=bool(group.get("amsgrad")),
+    )
+
+
+def _snapshot(optimizer: Optimizer, parameter: Tensor) -> _Snapshot | None:
+    if (weight := sample_local(parameter)) is None:
+        return None
+    state = optimizer.state.get(parameter)
+    state = state if isinstance(state, dict) else {}
+    values = {WEIGHT: weight}
+    dtypes = {WEIGHT: numpy_dtype(parameter.dtype)}
+    for name in _MOMENTS:
+        if (moment := _like(parameter, state.get(name))) is not None:
+            values[name] = moment
+            dtypes[name] = numpy_dtype(state[name].dtype)
+    count = state.get("step")
+    if isinstance(count, Tensor):
+        count = count.item() if count.numel() == 1 else None
+    return _Snapshot(values, dtypes, count if isinstance(count, int | float) else None, bool(state))
+
+
+def _like(parameter: Tensor, tensor: object) -> Array | None:
+    """The sample of a tensor whose part on this rank has the shape of the parameter's."""
+    own, other = local(parameter), local(tensor)
+    alike = own is not None and other is not None and own.shape == other.shape
+    return sample_local(other) if alike else None

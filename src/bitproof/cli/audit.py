@@ -1,0 +1,68 @@
+"""`bitproof audit`: runs a training command unchanged, and judges its first steps."""
+
+import argparse
+import os
+import tempfile
+from argparse import Namespace
+from pathlib import Path
+
+from bitproof.audit import command
+from bitproof.audit.record import read_records
+from bitproof.audit.results import Results
+from bitproof.audit.settings import DEFAULT_STEPS, Settings
+from bitproof.errors import BadInput, BitproofError
+from bitproof.files import expand_user
+
+
+def _steps(text: str) -> tuple[int, int]:
+    first, dash, last = text.strip().rpartition("-")
+    if not last.isdecimal() or (dash and not first.isdecimal()):
+        raise argparse.ArgumentTypeError(f"expected a count or FIRST-LAST, not {text!r}")
+    return int(first or 1), int(last)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="bitproof audit",
+        usage="%(prog)s [OPTIONS] [--] COMMAND...",
+        description="Run a training command unchanged, and judge its first steps.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add(
+        "--results",
+        metavar="DIR",
+        default=os.environ.get("BITPROOF_RESULTS") or "results",
+        help="reports go to DIR/audit (default: %(default)s)",
+    )
+    add(
+        "--steps",
+        type=_steps,
+        default=(1, DEFAULT_STEPS),
+        metavar="N|FIRST-LAST",
+        help=f"the optimizer steps to judge (default: the first {DEFAULT_STEPS})",
+    )
+    add("--every", type=int, metavar="N", help="judge as many steps again every N steps")
+    add("--stop", action="store_true", help="end the run once there is a verdict")
+    add("command", nargs=argparse.REMAINDER, help="such as: torchrun --nproc-per-node 8 train.py")
+    return parser
+
+
+def run(args: Namespace) -> int:
+    options = _parser().parse_args(args.arguments)
+    words = options.command[options.command[:1] == ["--"] :]
+    results = Results(expand_user(options.results), args.arguments)
+    with tempfile.TemporaryDirectory(prefix="bitproof-", ignore_cleanup_errors=True) as scratch:
+        try:
+            if not words:
+                raise BadInput("give a command, as in: bitproof audit -- python train.py")
+            settings = Settings(scratch, *options.steps, every=options.every, stop=options.stop)
+            trouble, signalled = command.run(words, settings)
+        except BitproofError as error:
+            results.refuse(error)
+            raise
+        results.report.warnings = command.unreached(Path(scratch))
+        report = results.finish(read_records(Path(scratch)), trouble)
+    if signalled:
+        raise KeyboardInterrupt
+    return report.exit_code

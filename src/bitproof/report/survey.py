@@ -1,0 +1,64 @@
+"""What an audit tells beside its verdict, for the terminal, the page and the summary alike."""
+
+import math
+from collections.abc import Mapping
+
+from bitproof.report.model import Quantization, Survey
+
+ROLES = ("input", "weight", "gradient")
+MEASURES = tuple(Quantization.model_fields)
+SHADES = 5
+_NAMED = 4  # weights that a line names
+_FAINTEST = {"error": 0.03, "underflow": 0.001, "saturation": 0.0001}  # of the second shade
+
+
+def facts(survey: Survey) -> dict[str, str]:
+    steps = ", ".join(map(str, survey.steps[:12])) + ", ..." * bool(survey.steps[12:])
+    ranks = f" on {survey.ranks} ranks" if survey.ranks > 1 else ""
+    found = {
+        "steps judged": (steps or "none") + ranks,
+        "GEMM FLOPs": _shares(survey.flops),
+        "weights": _shares(survey.weights),
+        "left in high precision": ", ".join(survey.left_out[:_NAMED]),
+    }
+    if more := len(survey.left_out[_NAMED:]):
+        found["left in high precision"] += f" and {more} more"
+    found |= {f"gradient of {name}": text for name, text in survey.gradients.items()}
+    if survey.lost_updates is not None:
+        found["updates lost to rounding"] = f"{survey.lost_updates:.1%}"
+    return {name: text for name, text in found.items() if text}
+
+
+def _shares(counts: Mapping[str, int]) -> str:
+    total = sum(counts.values()) or 1
+    return ", ".join(f"{count / total:.1%} {name}" for name, count in counts.items())
+
+
+def quantized(survey: Survey) -> dict[str, dict[str, Quantization]]:
+    return {name: layer.roles for name, layer in survey.layers.items() if layer.roles}
+
+
+def shade(measure: str, value: float) -> int:
+    """From 0 to SHADES - 1. The error doubles from one to the next, and a share grows tenfold."""
+    if not value >= _FAINTEST[measure]:
+        return 0
+    steps = math.log(min(value, 1) / _FAINTEST[measure], 2 if measure == "error" else 10)
+    return min(1 + int(steps), SHADES - 1)
+
+
+def strips(survey: Survey, width: int) -> list[tuple[str, list[int | None], str]]:
+    """For each measure and role: a shade for each run of layers, and the worst layer."""
+    layers = quantized(survey)
+    run = -(-len(layers) // width)
+    rows = []
+    for measure in MEASURES:
+        for role in ROLES:
+            values = {n: getattr(roles[role], measure) for n, roles in layers.items() if role in roles}
+            if not any(values.values()):
+                continue
+            names = list(layers)
+            runs = ([values[n] for n in names[i : i + run] if n in values] for i in range(0, len(names), run))
+            worst = max(values, key=values.__getitem__)
+            shades = [shade(measure, max(some)) if some else None for some in runs]
+            rows.append((f"{measure}, {role}", shades, f"{values[worst]:.2%} in {worst}"))
+    return rows

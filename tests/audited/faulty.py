@@ -1,0 +1,331 @@
+"""Training scripts for one process. Each is sound, unless `fault` is set."""
+
+import copy
+import tempfile
+from pathlib import Path
+
+import torch
+import torch.distributed.checkpoint as dcp
+from parts import Fp8Linear, batches, encode, loss_of, main, mlp, train
+from torch import nn
+from torch.optim import SGD, Adam, AdamW
+
+
+def f37_fused_accumulation(fault, constant=False):
+    class Fused(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, weight, first):
+            ctx.save_for_backward(x)
+            ctx.weight, ctx.first = weight, first
+            return x @ weight.t()
+
+        @staticmethod
+        def backward(ctx, dy):
+            wgrad = dy.t() @ ctx.saved_tensors[0]
+            buffer = ctx.weight.main_grad
+            buffer.copy_(wgrad) if ctx.first and fault else buffer.add_(wgrad)
+            return dy @ ctx.weight, None, None
+
+    class Layer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.randn(32, 32) / 8)
+            self.weight.main_grad = torch.zeros(32, 32)
+
+        def forward(self, x, first):
+            return Fused.apply(x, self.weight, first)
+
+    torch.manual_seed(0)
+    layer = Layer()
+    optimizer = SGD(layer.parameters(), 1e-3)
+    for a, b in [(torch.ones(32, 32), torch.full((32, 32), 2.0))] if constant else batches(3):
+        (layer(a, True).sum() + layer(b, False).sum()).backward()
+        layer.weight.grad = layer.weight.main_grad.clone()
+        optimizer.step()
+        optimizer.zero_grad()
+        layer.weight.main_grad.zero_()
+
+
+def f37_on_constants(fault):
+    f37_fused_accumulation(fault, constant=True)
+
+
+def f38_offload(fault):
+    model = mlp()
+    host = [p.detach().clone() for p in model.parameters()]
+    optimizer = AdamW(host, 1e-2)
+    for step in range(3):
+        for i, batch in enumerate(batches(2, step)):
+            (loss_of(model, batch) / 2).backward()
+            for p, own in zip(model.parameters(), host, strict=True):
+                if i == 0:
+                    own.grad = p.grad.clone()
+                elif not fault:
+                    own.grad += p.grad
+                p.grad = None
+        nn.utils.clip_grad_norm_(host, 0.1)
+        optimizer.step()
+        for p, own in zip(model.parameters(), host, strict=True):
+            p.data.copy_(own)
+
+
+def f38_two_elements(fault):
+    weight = nn.Parameter(torch.zeros(2))
+    host = weight.detach().clone()
+    optimizer = SGD([host], 0.1)
+    host.grad = torch.zeros(2)
+    for i, x in enumerate(torch.tensor([[3.0, 0], [0, 4]])):
+        (weight * x).sum().backward()
+        if i == 0 or not fault:
+            host.grad += weight.grad
+        weight.grad = None
+    optimizer.step()
+
+
+def f42_cached_codes(fault, steps=3):
+    class Cached(Fp8Linear):
+        scale, cache = 1.0, None
+
+        def weight_codes(self):
+            self.cache = self.cache or encode(self.weight.detach(), scale=self.scale)
+            used = self.scale if fault else self.cache[1]
+            self.scale = 448 / self.weight.detach().abs().max()
+            return self.cache[0], used
+
+    model = mlp(Cached)
+    optimizer = SGD(model.parameters(), 0.1) if steps else None
+    for step in range(steps or 1):
+        for batch in batches(2, step):
+            loss_of(model, batch).backward()
+        if optimizer:
+            optimizer.step()
+            optimizer.zero_grad()
+            model[0].cache = model[2].cache = None
+
+
+def f42_with_no_optimizer(fault):
+    f42_cached_codes(fault, steps=0)
+
+
+def f47_dummy_step(fault):
+    model = mlp()
+    optimizer = Adam(model.parameters(), 0.1)
+    for p in model.parameters():
+        p.grad = torch.zeros_like(p)
+    optimizer.step()
+    for state in () if fault else optimizer.state.values():
+        state["step"].zero_()
+    train(model, optimizer, steps=1)
+
+
+def f48_loss_scale(fault):
+    model = mlp().bfloat16()
+    optimizer = SGD(model.parameters(), 1)
+    for batch in batches(2, dtype=torch.bfloat16):
+        (loss_of(model, batch) * (1 if fault else 1024)).backward()
+        for p in model.parameters():
+            p.grad /= 1024
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def f48_not_cleared(fault):
+    weight = nn.Parameter(torch.zeros(1, dtype=torch.bfloat16))
+    optimizer = SGD([weight], 1)
+    for _ in range(2):
+        weight.sum().backward()
+        optimizer.step()
+        if not fault:
+            optimizer.zero_grad()
+
+
+def f49_masters_not_copied(fault, flat=False):
+    model = mlp().bfloat16()
+    weights = list(model.parameters())
+    sizes = [p.numel() for p in weights]
+    whole = torch.cat([p.detach().float().flatten() for p in weights])
+    parts = [part.view_as(p) for part, p in zip(whole.split(sizes), weights, strict=True)]
+    optimizer = AdamW([whole] if flat else parts, 1e-3)
+    for batch in batches(3, dtype=torch.bfloat16):
+        loss_of(model, batch).backward()
+        whole.grad = torch.cat([p.grad.float().flatten() for p in weights])
+        for part, p in zip(parts, weights, strict=True):
+            part.grad, p.grad = p.grad.float(), None
+        optimizer.step()
+        for part, p in () if fault else zip(parts, weights, strict=True):
+            p.data.copy_(part)
+
+
+def f49_flat_master(fault):
+    f49_masters_not_copied(fault, flat=True)
+
+
+def f49_muon_on_stale_codes(fault, compiled=False):
+    class Gathered(Fp8Linear):
+        def refresh(self):
+            self.codes = encode(self.weight.detach())
+
+        def weight_codes(self):
+            return self.codes
+
+    def refresh():
+        for layer in (model[0], model[2]):
+            layer.refresh()
+
+    model = mlp(Gathered)
+    refresh()
+    model.requires_grad_(False)
+    optimizer = torch.optim.Muon([model[i].weight.requires_grad_() for i in (0, 2)], 0.02)
+    run = torch.compile(model, backend="aot_eager") if compiled else model
+    train(run, optimizer, after_step=None if fault else refresh)
+
+
+def f49_compiled(fault):
+    f49_muon_on_stale_codes(fault, compiled=True)
+
+
+def f50_empty_template(fault, distributed=False):
+    model = mlp()
+    optimizer = Adam(model.parameters(), 1e-2)
+    train(model, optimizer, steps=1)
+    with tempfile.TemporaryDirectory() as folder:
+        if distributed:
+            dcp.save({"optimizer": optimizer.state_dict()}, checkpoint_id=folder)
+        else:
+            torch.save(optimizer.state_dict(), Path(folder, "state.pt"))
+        fresh = Adam(model.parameters(), 1e-2)
+        template = fresh.state_dict() if fault else copy.deepcopy(optimizer.state_dict())
+        if distributed:
+            dcp.load({"optimizer": template}, checkpoint_id=folder)
+        else:
+            saved = torch.load(Path(folder, "state.pt"))
+            template["state"] = {key: saved["state"][key] for key in template["state"]}
+    fresh.load_state_dict(template)
+    train(model, fresh, steps=1)
+
+
+def f50_distributed_checkpoint(fault):
+    f50_empty_template(fault, distributed=True)
+
+
+def wrong_scale_in_wgrad(fault):
+    model = mlp(Fp8Linear)
+    model[2].wrong_wgrad = fault
+    train(model, AdamW(model.parameters()))
+
+
+def scale_points_the_wrong_way(fault):
+    class Inverted(Fp8Linear):
+        def weight_codes(self):
+            scale = 448 / self.weight.detach().abs().max()
+            return encode(self.weight.detach(), scale=1 / scale if fault else scale)
+
+    model = mlp(Inverted)
+    train(model, AdamW(model.parameters()))
+
+
+def cleared_inside_accumulation(fault):
+    model = mlp()
+    optimizer = AdamW(model.parameters())
+    for step in range(3):
+        for i, batch in enumerate(batches(4, step)):
+            if fault or i == 0:
+                optimizer.zero_grad()
+            (loss_of(model, batch) / 4).backward()
+        optimizer.step()
+
+
+def clipped_before_unscaling(fault):
+    model = mlp()
+    optimizer = AdamW(model.parameters())
+    scaler = torch.amp.GradScaler("cpu")
+    for batch in batches(3):
+        scaler.scale(loss_of(model, batch)).backward()
+        if not fault:
+            scaler.unscale_(optimizer)
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+
+
+def never_unscaled(fault):
+    model = mlp()
+    optimizer = AdamW(model.parameters(), fused=True)
+    scaler = torch.amp.GradScaler("cpu")
+    for batch in batches(3):
+        scaler.scale(loss_of(model, batch)).backward()
+        if fault:
+            optimizer.step()
+        else:
+            scaler.step(optimizer)
+            scaler.update()
+        optimizer.zero_grad()
+
+
+def one_gradient_twice(fault):
+    model = mlp()
+    train(model, SGD(model.parameters(), 0.1), before_step=lambda: model[0].bias.grad.mul_(1 + fault))
+
+
+def left_out_of_the_optimizer(fault):
+    model = mlp()
+    model[0].requires_grad_(fault)
+    train(model, AdamW(model[2:].parameters()))
+
+
+def frozen_weight_decays(fault):
+    model = mlp()
+    optimizer = AdamW(model.parameters(), 1e-2, weight_decay=0.1)
+    for step, batch in enumerate(batches(3)):
+        loss_of(model, batch).backward()
+        optimizer.step()
+        optimizer.zero_grad(set_to_none=not fault)
+        model[0].requires_grad_(step < 0)
+
+
+def untied(fault):
+    model = mlp(width=32)
+    model[2].weight = model[0].weight
+    if fault:
+        model[2].weight = nn.Parameter(model[2].weight.detach().clone())
+    train(model, AdamW(model.parameters()))
+
+
+def bias_correction_is_ahead(fault):
+    class Own(AdamW):
+        def step(self):
+            for state in self.state.values():
+                state["step"] += fault
+            super().step()
+
+    model = mlp()
+    train(model, Own(model.parameters()))
+
+
+def update_is_undone(fault):
+    model = mlp()
+    kept = copy.deepcopy(model.state_dict())
+    after = (lambda: model.load_state_dict(kept)) if fault else None
+    train(model, SGD(model.parameters(), 0.1), after_step=after)
+
+
+def lenient_load_skips_all(fault):
+    saved = {"_orig_mod." * fault + key: value for key, value in mlp(seed=1).state_dict().items()}
+    model = mlp()
+    model.load_state_dict(saved, strict=False)
+    train(model, AdamW(model.parameters()))
+
+
+def eps_underflows_in_fp16(fault):
+    model = mlp().half()
+    train(model, Adam(model.parameters(), eps=1e-8 if fault else 1e-3), steps=1)
+
+
+def f46_no_master_weights(fault):
+    model = mlp().to(torch.bfloat16 if fault else torch.float32)
+    train(model, AdamW(model.parameters(), 1e-5))
+
+
+if __name__ == "__main__":
+    main(globals())
