@@ -11,15 +11,21 @@ from safetensors.numpy import load_file
 from survey import survey
 
 from bitproof import cli
+from bitproof.audit import command
+from bitproof.audit.record import read_records
+from bitproof.audit.settings import Settings
+from bitproof.audit.verdict import conclude
 from bitproof.backends import Unsupported
 from bitproof.backends.protocol import SupportsConvert
 from bitproof.harness import forks
 from bitproof.judge.check import Mismatch
+from bitproof.report.model import Report
 from bitproof.train.optimizer_names import PACKAGES
 from bitproof.train.resolve import load_config
 from bitproof.train.stand_ins import UNSET, steps_of
 from bitproof.train.state import SUMMARY, Summary
 
+AUDITED_STEPS = 2  # a stale weight shows only in the second
 HIGH_PRECISION = {"fp8": False, "recipe": None}
 
 
@@ -30,6 +36,14 @@ class Run:
     @cached_property
     def summary(self):
         return Summary.model_validate_json(self.file(SUMMARY).read_text())
+
+    @property
+    def records(self):
+        return self.folder.with_name(f"{self.folder.name}-audit")
+
+    @cached_property
+    def audit(self):
+        return conclude(Report(session="audit", started=""), read_records(self.records))
 
     @property
     def losses(self):
@@ -95,9 +109,8 @@ class Trainings:
         return self.config.fp8_enable_fsdp_float8_all_gather
 
     def main(self, recipe):
-        """The low-precision run, and the file with the tensors of its first step."""
-        capture = self.scratch / f"{recipe.name}.safetensors"
-        return self.train(recipe.name, capture=capture, **self.low_precision(recipe)), capture
+        """The low-precision run. Its first steps are audited."""
+        return self.train(recipe.name, audited=True, **self.low_precision(recipe))
 
     def twin(self):
         """The same run in high precision."""
@@ -119,14 +132,19 @@ class Trainings:
             raise Mismatch(f"bitproof train ({name}) ended with code {code}: {said}")
         return Run(self.scratch / name)
 
-    def start(self, name, **flags):
+    def start(self, name, *, audited=False, **flags):
         flags = self.common | {"output_dir": self.scratch / name} | flags
         words = [f"--{k.replace('_', '-')}={_as_flag(v)}" for k, v in flags.items()]
         # A GEMM's bits may depend on the thread count, so a rank gets the same count in every run.
-        threads = {"OMP_NUM_THREADS": str(max(_cores() // self.ranks, 1))}
+        threads = os.environ.get("OMP_NUM_THREADS") or str(max(_cores() // self.ranks, 1))
+        variables = {"OMP_NUM_THREADS": threads}
+        if audited:
+            records = Run(self.scratch / name).records
+            records.mkdir()
+            variables |= command.environment(Settings(str(records), last=AUDITED_STEPS), os.environ)
         log = self.scratch / f"{name}.log"
         return forks.start(
-            cli.main, ["train", str(self.path), *words], log, threads, fresh=self.fresh
+            cli.main, ["train", str(self.path), *words], log, variables, fresh=self.fresh
         )
 
     def output(self, name):

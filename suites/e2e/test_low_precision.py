@@ -1,28 +1,20 @@
 """Low precision ran, in every layer that was meant to have it, and it computed the right thing."""
 
 import math
-from functools import partial
 
-import numpy as np
 from runs import check_gap
-from safetensors.torch import load_file
 from survey import is_expert
 
-from bitproof import oracle
+from bitproof.audit.layers import precision_name
 from bitproof.backends import Unsupported
-from bitproof.judge.arrays import to_numpy
-from bitproof.judge.check import Check, Mismatch
-from bitproof.judge.step import GEMMS, check_step
-from bitproof.oracle.steps import Parameters
-from bitproof.recipes import is_stochastic, transposes
+from bitproof.judge.check import Mismatch
+from bitproof.recipes import transposes
 from bitproof.train.state import UNUSED
-
-FROM_FLOAT32 = "torchao-gather-bf16-policy"
 
 
 def test_quantized_gemms(check, trainings, recipe):
     """A quantized layer runs one quantized GEMM forward and two backward. Other layers run none."""
-    uses = trainings.main(recipe)[0].summary.layers
+    uses = trainings.main(recipe).summary.layers
     # A batch need not send a token to every expert.
     idle = {n for n, use in uses.items() if use.precision == UNUSED and is_expert(n)}
     promised = [name for name in trainings.survey.promised if name not in idle]
@@ -45,7 +37,7 @@ def test_gathered_bytes(check, trainings, recipe):
 
     Their dtype proves nothing, since FSDP2 sends any group of mixed dtypes as uint8.
     """
-    run, _ = trainings.main(recipe)
+    run = trainings.main(recipe)
     world = trainings.ranks
     spec = recipe.weight
     if world == 1 or not trainings.gathers(recipe):
@@ -73,60 +65,35 @@ def test_gathered_bytes(check, trainings, recipe):
         raise Mismatch(f"{gathered} bytes were gathered, and codes and scales need {least}")
 
 
-@np.errstate(all="ignore")
 def test_captured_step(check, trainings, backend, recipe):
-    """In step 1, the last block's y, dgrad and wgrad match the oracle on the captured inputs.
-
-    If gradients are rounded stochastically, only y is compared.
-    """
-    _, file = trainings.main(recipe)
-    tensors = {name: to_numpy(tensor) for name, tensor in load_file(file).items()}
-    layers = [name for name in trainings.survey.promised if f"{name}.x" in tensors]
-    if not layers:
-        raise Mismatch("low precision did not run: no quantized layer was captured")
-    for layer in layers:
-        master = tensors[f"{layer}.weight"]
-        against = partial(compare, backend=backend, recipe=recipe, tensors=tensors, layer=layer)
-        weight = master.astype(tensors[f"{layer}.x"].dtype)
-        # A quantized all-gather may quantize the float32 shard, and not its bf16 copy.
-        either = trainings.gathers(recipe) and weight.dtype != master.dtype
-        if either and not holds(against, w=weight) and holds(against, w=master):
-            weight = master
-            check.notes["weights"] = "quantized from their float32 shards"
-            check.findings |= {FROM_FLOAT32} & {finding.id for finding in backend.findings}
-        against(check, w=weight)
-
-
-def holds(comparison, **reference):
-    """Whether a comparison would pass. It leaves no measure in the case."""
-    try:
-        comparison(Check(), **reference)
-    except Mismatch:
-        return False
-    return True
-
-
-def compare(check, backend, recipe, tensors, layer, w):
-    x, dy = tensors[f"{layer}.x"], tensors[f"{layer}.dy"]
-    bias = tensors.get(f"{layer}.bias")
-    compared = ("y",) if is_stochastic(recipe.grad_output) else GEMMS
-    check_step(
-        check,
-        oracle.Linear(recipe),
-        x,
-        Parameters(w, None if bias is None else bias.astype(x.dtype)),
-        dy,
-        {name: tensors[f"{layer}.{name}"] for name in compared},
-        modes=backend.layer_modes(recipe),
-        rounds_before_bias=backend.rounds_before_bias,
-        only=compared,
-        label=lambda name: f"{name} of {layer}",
-    )
+    """The first steps pass `bitproof audit`, and each layer's GEMMs have the recipe's formats."""
+    audit = trainings.main(recipe).audit
+    for case in audit.cases:
+        kind = case.id.partition("/")[0]
+        for measure in case.measures:
+            check.measure(f"{kind}: {measure.name}", measure.error or 0, measure.bound)
+        check.findings |= set(case.findings) & {finding.id for finding in backend.findings}
+    if audit.exit_code:
+        raise Mismatch(next((case.message for case in audit.cases if case.failed), audit.cause))
+    x, w, dy = (spec.format.name for spec in (recipe.input, recipe.weight, recipe.grad_output))
+    formats = {"y": (x, w), "dgrad": (dy, w), "wgrad": (dy, x)}
+    covered = {case.id for case in audit.cases if case.covers}
+    layers = [name for name in trainings.survey.promised if name in audit.survey.layers]
+    if not any(f"layer/{name}" in covered for name in layers):
+        raise Mismatch("low precision did not run: the audit judged no quantized layer")
+    check.notes["judged layers"] = f"{len(layers)} of {len(trainings.survey.promised)}"
+    wrong = [
+        f"{gemm} of {name} ran in {found}, and not in {precision_name(*formats[gemm])}"
+        for name in layers
+        for gemm, found in audit.survey.layers[name].gemms.items()
+        if found != precision_name(*formats[gemm])
+    ]
+    check.at_most("GEMMs in other formats", len(wrong), 0, "; ".join(wrong[:3]))
 
 
 def test_twin(check, trainings, recipe):
     """The losses are near those of the same run in high precision, but not all equal to them."""
-    losses = trainings.main(recipe)[0].losses
+    losses = trainings.main(recipe).losses
     twin = trainings.twin().losses
     check.curve(f"loss: {recipe.name}", losses)
     check.curve("loss: high-precision twin", twin)
@@ -142,7 +109,7 @@ def test_compiled(check, trainings, recipe):
     if not trainings.config.torch_compile:
         raise Unsupported("the config has no torch_compile")
     flags = trainings.low_precision(recipe) | {"torch_compile": True}
-    eager, _ = trainings.main(recipe)
+    eager = trainings.main(recipe)
     run = trainings.train(f"{recipe.name}-compiled", **flags)
     check.curve("loss: compiled", run.losses)
     check.curve("loss: eager twin", eager.losses)

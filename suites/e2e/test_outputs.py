@@ -13,7 +13,7 @@ MIN_STEPS = 20
 
 
 def test_outputs(check, trainings, recipe):
-    run, _ = trainings.main(recipe)
+    run = trainings.main(recipe)
     trust = trainings.config.trust_remote_code
     try:
         transformers.AutoTokenizer.from_pretrained(run.folder, trust_remote_code=trust)
@@ -36,7 +36,7 @@ def test_outputs(check, trainings, recipe):
 
 def test_loss_falls(check, trainings, recipe):
     """The loss falls from the first third of the steps to the last, and on the validation rows."""
-    run = trainings.main(recipe)[0]
+    run = trainings.main(recipe)
     check.curve(f"loss: {recipe.name}", run.losses)
     if trainings.steps < MIN_STEPS:
         raise Unsupported(f"under {MIN_STEPS} steps, a fall cannot be told from noise")

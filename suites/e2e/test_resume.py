@@ -57,7 +57,7 @@ def test_resume_after_kill(check, trainings, recipe):
     """A run that is killed during a save, and resumed, ends with the bits of an unbroken run."""
     if trainings.common["device"] != "cpu" and not trainings.common["deterministic"]:
         raise Unsupported("with `deterministic: false`, two runs on a GPU need not have equal bits")
-    unbroken, _ = trainings.main(recipe)
+    unbroken = trainings.main(recipe)
     name = f"{recipe.name}-killed"
     flags = trainings.low_precision(recipe) | {
         "save_steps": max(trainings.steps // 10, 1),
@@ -81,7 +81,7 @@ def test_resume_after_kill(check, trainings, recipe):
 
 def test_resume_on_other_ranks(check, trainings, recipe):
     """A checkpoint of several ranks resumes on one, which accumulates all their micro batches."""
-    unbroken, _ = trainings.main(recipe)
+    unbroken = trainings.main(recipe)
     micro_batches = trainings.ranks * trainings.config.gradient_accumulation_steps
     every = trainings.common["save_steps"]
     start = (trainings.steps - 1) // every * every or trainings.steps

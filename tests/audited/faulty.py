@@ -265,7 +265,9 @@ def never_unscaled(fault):
 
 def one_gradient_twice(fault):
     model = mlp()
-    train(model, SGD(model.parameters(), 0.1), before_step=lambda: model[0].bias.grad.mul_(1 + fault))
+    train(
+        model, SGD(model.parameters(), 0.1), before_step=lambda: model[0].bias.grad.mul_(1 + fault)
+    )
 
 
 def left_out_of_the_optimizer(fault):
@@ -305,8 +307,8 @@ def bias_correction_is_ahead(fault):
 
 def update_is_undone(fault):
     model = mlp()
-    kept = copy.deepcopy(model.state_dict())
-    after = (lambda: model.load_state_dict(kept)) if fault else None
+    kept = model[0].weight.detach().clone()
+    after = (lambda: model[0].weight.data.copy_(kept)) if fault else None
     train(model, SGD(model.parameters(), 0.1), after_step=after)
 
 
@@ -320,6 +322,11 @@ def lenient_load_skips_all(fault):
 def eps_underflows_in_fp16(fault):
     model = mlp().half()
     train(model, Adam(model.parameters(), eps=1e-8 if fault else 1e-3), steps=1)
+
+
+def torchs_own_fused_sgd(fault):
+    model = mlp().bfloat16()
+    train(model, SGD(model.parameters(), 0.5, fused=fault))
 
 
 def f46_no_master_weights(fault):

@@ -20,8 +20,12 @@ def every_stock_optimizer():
                 (Adam, {"amsgrad": True}),
                 (AdamW, {"betas": (0.8, 0.95)}),
             ):
+                if (kind, dtype, kernel) == (SGD, torch.bfloat16, {"fused": True}):
+                    continue  # it is wrong on a CPU: see faulty.py
                 model = mlp().to(dtype)
-                train(model, kind(model.parameters(), 0.01, weight_decay=0.1, **options, **kernel), 2)
+                train(
+                    model, kind(model.parameters(), 0.01, weight_decay=0.1, **options, **kernel), 2
+                )
 
 
 def other_optimizers():
@@ -93,7 +97,11 @@ def own_clipping():
 
     model = mlp()
     train(model, SGD(model.parameters(), 0.1), before_step=clip)
-    train(model, Adam(model.parameters()), before_step=lambda: nn.utils.clip_grad_value_(model.parameters(), 1e-3))
+    train(
+        model,
+        Adam(model.parameters()),
+        before_step=lambda: nn.utils.clip_grad_value_(model.parameters(), 1e-3),
+    )
 
 
 def noisy_gradients():

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
+from torch._compile import _disable_dynamo
 from torch.nn.modules import module as modules
 from torch.optim import Optimizer
 from torch.optim.optimizer import (
@@ -131,12 +132,12 @@ class Attachment:
                         watched.enter_context(self.session.clipping(tensors, max_norm))
                 return run(tensors, max_norm, *args, **kwargs)
 
-        @torch._disable_dynamo
+        @_disable_dynamo
         def before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
             with self.guard():
                 return None if self.errors else self.start().before_step(optimizer, args, kwargs)
 
-        @torch._disable_dynamo
+        @_disable_dynamo
         def after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
             if self.session and not self.errors:
                 with self.guard():

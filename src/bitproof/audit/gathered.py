@@ -3,7 +3,7 @@
 from typing import Any
 
 import numpy as np
-from torch import Tensor, nn
+from torch import Tensor
 
 from bitproof import oracle
 from bitproof.audit.operators import numpy_dtype, read_quantized
@@ -18,13 +18,15 @@ FROM_FLOAT32 = "torchao-gather-bf16-policy"
 
 def read(module: Any, weight: Any) -> tuple[Source, Source] | None:
     """The sampled rows and columns, decoded. None for a kind of tensor that is not known."""
-    assert isinstance(module, nn.Module)
     rows, columns = weight.shape
     if isinstance(weight, QuantizedWeight):
-        spec = module.recipe.weight  # type: ignore[union-attr]
+        spec = module.recipe.weight
         parts = weight.parts()
         half = len(parts) // 2
-        copies = read_quantized(parts[:half], spec, columns), read_quantized(parts[half:], spec, rows)
+        copies = (
+            read_quantized(parts[:half], spec, columns),
+            read_quantized(parts[half:], spec, rows),
+        )
         values, element = [copy.exact() for copy in copies], spec.format.name
     elif _is_torchao_float8(weight):
         element = ELEMENTS[weight._data.dtype]
@@ -51,7 +53,9 @@ def against_shard(weight: Any, rows: Source, shard: Tensor) -> tuple[Rounding | 
     scale = np.float32(weight._scale.item())
     codes = take_rows(weight._data)[held]
     copy = own.astype(numpy_dtype(weight.dtype)).astype(np.float32)
-    from_shard, from_copy = (np.array_equal(codes, oracle.cast(x * scale, fmt)) for x in (own, copy))
+    from_shard, from_copy = (
+        np.array_equal(codes, oracle.cast(x * scale, fmt)) for x in (own, copy)
+    )
     return rounding, FROM_FLOAT32 if from_shard and not from_copy else None
 
 

@@ -63,13 +63,16 @@ def hook_gradients(
     base = y._base if y._is_view() else None
     if base is not None and base.numel() == y.numel() and base.grad_fn in nodes:
         y = base if base.is_contiguous() and y.is_contiguous() else y
-    if y.grad_fn not in nodes:
+    last: Node = y.grad_fn
+    if last not in nodes:
         return
     # Autocast shares one cast of a leaf among all its uses, so an edge ends before that cast.
     roles = {
-        node: [(i, role) for i, edge in enumerate(node.next_functions) for role in _fed(edge, inputs)]
+        node: [
+            (i, role) for i, edge in enumerate(node.next_functions) for role in _fed(edge, inputs)
+        ]
         for node in nodes
-        if node is y.grad_fn or not _fed((node, 0), inputs)
+        if node is last or not _fed((node, 0), inputs)
     }
     expected = Counter(role for edges in roles.values() for _, role in edges)
     parts: dict[str, list[Tensor | None]] = {}
@@ -87,7 +90,7 @@ def hook_gradients(
                 given = [grad for grad in parts.pop(role) if grad is not None]
                 deliver(role, sum(given[1:], given[0]) if given else None)
 
-    y.grad_fn.register_prehook(begin)
+    last.register_prehook(begin)
     for node, edges in roles.items():
         if edges:
             node.register_hook(partial(collect, edges))

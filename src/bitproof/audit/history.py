@@ -51,7 +51,7 @@ class History:
         self._note(spot, module._parameters.get(attribute), new, surely_a_copy=True)
         if has_memory(new) and new.numel():
             other = self._by_address.get(new.data_ptr())
-            old = other and other.tensor()
+            old = other.tensor() if other else None
             if old is not None and has_memory(old) and old.data_ptr() == new.data_ptr():
                 self._note(spot, old, new, surely_a_copy=True)
             self._by_address[new.data_ptr()] = spot

@@ -51,6 +51,7 @@ class Sampled:
     engine: Settings | None = None
     transposed: bool = False  # the weight is stored as [in, out]
     judged: bool = False  # its forward pass was that of a linear layer
+    differentiated: bool = False  # a backward pass has built a graph of its own on this call
 
 
 @dataclass
@@ -100,7 +101,9 @@ class Layers:
         bias = plain(linear.bias(module))
         bias = bias if bias is not None and bias.shape == sizes[:1] else None
         offset = None if bias is None else take_rows(bias)
-        self._judge_forward(call, name, _crossings(outputs), offset, alone=alone, quantizes=quantizes)
+        self._judge_forward(
+            call, name, _crossings(outputs), offset, alone=alone, quantizes=quantizes
+        )
         kept.gemms = []
 
     def _sample_weight(self, call: Call, name: str, *, amax: bool) -> bool:
@@ -164,7 +167,12 @@ class Layers:
             return
         name = self.models.name(call.module)
         values = plain(grad)
+        if role == "dy" and kept.differentiated:  # that graph adds terms that are not in dy
+            self.ledger.cannot_see("the second derivatives of these layers", name)
+            kept.judged = False
+            return
         if role == "dy":
+            kept.differentiated = torch.is_grad_enabled()
             kept.gemms = []
             kept.sources = {key: s for key, s in kept.sources.items() if not key.startswith("dy")}
             if values is not None:

@@ -173,7 +173,9 @@ class Loads:
         lost = sorted(self._in_files - self._requested)
         if any(given.samples and given.sizes == sizes for _, given in self._loaded.values()):
             self._loaded.clear()
-            yield Outcome(name, "its state was loaded into another optimizer, and this one has none")
+            yield Outcome(
+                name, "its state was loaded into another optimizer, and this one has none"
+            )
         elif lost and "param_groups" in self._requested:
             problem = f"the checkpoint has {' and '.join(lost)}, and none of it was restored"
             yield Outcome(name, f"{problem}. {_EMPTY_TEMPLATE}")
@@ -188,7 +190,9 @@ _EMPTY_TEMPLATE = "Was the template for loading built before the optimizer had a
 def _difference(saved: _State, now: Samples, *, only_losses: bool = False) -> str | None:
     """With `only_losses`, values may differ unless they were reset, since scripts reshard them."""
     if missing := sorted({name for _, name in saved.samples} - {name for _, name in now}):
-        return f"{' and '.join(missing)} {saved.source} was not restored. {_EMPTY_TEMPLATE}"
+        return (
+            f"the state {saved.source} was not restored ({', '.join(missing)}). {_EMPTY_TEMPLATE}"
+        )
     for (index, name), values in saved.samples.items():
         found = now.get((index, name))
         if values is None or (only_losses and found is None):

@@ -46,7 +46,9 @@ class Operands:
             for weight in self._weights().get(key, ())
             for age, version in enumerate(weight.versions)
         ]
-        cosine, age, weight, used = max(found, key=lambda f: (f[0], -f[1]), default=(0, 0, None, used))
+        cosine, age, weight, used = max(
+            found, key=lambda f: (f[0], -f[1]), default=(0, 0, None, used)
+        )
         if weight is None or cosine < _LIKE:
             return None
         held = np.isfinite(weight.versions[0])

@@ -214,7 +214,7 @@ def read_quantized(parts: list[Tensor], spec: Spec, depth: int) -> Operand:
         named[scale.name] = take_rows(stored, rows // down if down else np.arange(1))
     shape = len(rows), depth
     if (spec.scales[0].tile[0] or 1) > 1:  # each sampled row now has the scales of its own tile
-        spec = replace(spec, tile=(1, spec.tile[1]))  # type: ignore[call-arg]
+        spec = replace(spec, tile=(1, spec.tile[1]))  # type: ignore[arg-type]
     return Operand.of(oracle.QuantizedArray(take_rows(codes), named, spec, shape))
 
 

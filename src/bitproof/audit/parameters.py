@@ -1,4 +1,4 @@
-"""Checks, before the first step, that frozen parameters are still frozen and tied ones still tied."""
+"""Checks, at the first step, that frozen parameters are still frozen and tied ones still tied."""
 
 from collections.abc import Collection
 
@@ -22,7 +22,11 @@ def check_history(
 
     for thawed in history.thawed:
         slot = slot_at(thawed.spot)
-        if slot and id(slot.tensor()) in trained and same(sample(slot.tensor()), thawed.values, _BF16):
+        if (
+            slot
+            and id(slot.tensor()) in trained
+            and same(sample(slot.tensor()), thawed.values, _BF16)
+        ):
             problem = (
                 "it was frozen, and is trained: it was replaced by a copy that requires a "
                 "gradient, as when a layer is converted or its weight is wrapped"

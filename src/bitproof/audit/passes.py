@@ -48,6 +48,7 @@ class Passes:
         self.loss: Loss | None = None  # of the pass that is running
         self._accumulating: set[int] = set()
         self._stride = 1
+        self._eager_reached = torch.compiler.disable(self._reached)
 
     def forget(self) -> None:
         for kept in (self.traces, self.left, self.clips):
@@ -82,15 +83,19 @@ class Passes:
                 hooks.callback(self._end)
             leaves = [node for node in graph.walk(nodes) if graph.is_leaf(node)]
             for node in self._parameters(leaves, inputs, outermost=outermost):
-                self._accumulating.add(id(node.variable))
-                hooks.callback(node.register_prehook(partial(self._reached, node.variable)).remove)
+                if (key := id(node.variable)) not in self._accumulating:
+                    self._accumulating.add(key)
+                    hooks.callback(self._accumulating.discard, key)
+                    hook = node.register_prehook(partial(self._eager_reached, node.variable))
+                    hooks.callback(hook.remove)
             yield
 
     def _end(self) -> None:
         self.loss = None
-        self._accumulating.clear()
 
-    def _parameters(self, leaves: list[Any], inputs: Sequence[Any], *, outermost: bool) -> list[Any]:
+    def _parameters(
+        self, leaves: list[Any], inputs: Sequence[Any], *, outermost: bool
+    ) -> list[Any]:
         assert self.loss
         wanted = {id(tensor) for tensor in inputs}
         found = []
@@ -107,7 +112,6 @@ class Passes:
             self._stride = max(self._stride, -(-len(list(self.models.slots())) // MAX_PARAMETERS))
         return [node for node in found if self.follows(node.variable)]
 
-    @torch.compiler.disable
     def _reached(self, leaf: Tensor, grads: tuple[Tensor | None, ...]) -> None:
         if grads[0] is None or self.loss is None:
             return

@@ -13,7 +13,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from multiprocessing.util import Finalize
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -54,6 +54,7 @@ class _Known:
     depth: int = 0  # a subclass's step may call that of its base
     counts: bool = True  # its current step is a real one
     begun: bool = False
+    held: set[int] = field(default_factory=set)  # the ids of its tensors and their parameters
 
 
 class Session:
@@ -65,7 +66,9 @@ class Session:
         self.models = Models()
         self.passes = Passes(self.models, attachment.guard)
         self.steps = Steps(self.ledger, self.models, self.passes)
-        self.watcher = Watcher(self.ledger, self.tally, self.models, self.passes, attachment.crashed)
+        self.watcher = Watcher(
+            self.ledger, self.tally, self.models, self.passes, attachment.crashed
+        )
         self.judge = StepJudge(self.ledger)
         self.exchange = Exchange()
         self.judged: list[int] = []
@@ -102,6 +105,7 @@ class Session:
     def meet(self, optimizer: Optimizer, *, fresh: bool = True) -> _Known:
         known = self._optimizers.get(id(optimizer))
         if known is None or known.reference() is not optimizer:
+            self._release_dead()
             updates = Updates(self.ledger, self.tally, fresh=fresh)
             known = self._optimizers[id(optimizer)] = _Known(weakref.ref(optimizer), "", updates)
         return known
@@ -111,6 +115,7 @@ class Session:
         outermost = not graph.in_backward()
         if self.active:
             self._connect()
+            self._release_dead()
             self.passes.optimized = {id(p) for o in self._live() for p in parameters_of(o)}
             with self.passes.backward(roots, seeds, inputs):
                 loss = self.passes.loss
@@ -216,7 +221,7 @@ class Session:
             return
         if self.active:
             known.updates.end(optimizer)
-            self.steps.after_step(optimizer)
+            known.held = self.steps.after_step(optimizer)
         known.last_step = step = self.ledger.step
         expected = (k for k in self._optimizers.values() if k.reference() is not None)
         if not self._stepping and not any(k.last_step == step - 1 for k in expected):
@@ -246,7 +251,9 @@ class Session:
         if not self._optimizers:
             self.passes.forget()
         elif (steps := self.exchange.gather(f"step{self.ledger.step}", own)) is None:
-            why = f"has over {MAX_RANKS} ranks" if self.exchange.world > MAX_RANKS else "lost a rank"
+            why = (
+                f"has over {MAX_RANKS} ranks" if self.exchange.world > MAX_RANKS else "lost a rank"
+            )
             self.ledger.warn(f"gradients and replicas were not judged: the audit {why}")
         elif steps:
             self.judge.judge(steps)
@@ -305,6 +312,13 @@ class Session:
         self.exchange.connect()
         self.ledger.rank = self.exchange.rank
 
+    def _release_dead(self) -> None:
+        """New tensors may get the ids of those that a deleted optimizer held."""
+        for known in self._optimizers.values():
+            if known.held and known.reference() is None:
+                self.steps.release(known.held)
+                known.held = set()
+
     def _live(self) -> list[Optimizer]:
         return [o for known in self._optimizers.values() if (o := known.reference()) is not None]
 
@@ -325,7 +339,7 @@ class Session:
             pid=os.getpid(),
             rank=self.exchange.rank,
             world=self.exchange.world,
-            stack=self._stack | {"device": describe_device(name) for name in used[:1]},
+            stack=self._stack | ({"device": describe_device(used[0])} if used else {}),
             steps=self.judged,
             cases=self.ledger.cases(),
             failures=list(self.ledger.failures.values()),

@@ -29,7 +29,9 @@ class Settings:
 
     def judges(self, step: int) -> bool:
         since = step - self.first
-        return since >= 0 and (since % self.every if self.every else since) <= self.last - self.first
+        return (
+            since >= 0 and (since % self.every if self.every else since) <= self.last - self.first
+        )
 
     def write(self) -> None:
         Path(self.folder, _FILE).write_text(json.dumps(asdict(self)))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import count
 
 import numpy as np
 import torch
@@ -30,16 +31,25 @@ class Steps:
         self._links: dict[int, list[Link]] = {}  # by the id of the master
         self._previous: dict[int, Array | None] = {}
         self._unnamed: dict[int, str] = {}
+        self._numbers = count()
 
     def forget(self) -> None:
         for kept in (self._links, self._previous):
             kept.clear()
 
+    def release(self, ids: set[int]) -> None:
+        for kept in (self._links, self._previous, self._unnamed, self.passes.left):
+            for key in ids & kept.keys():
+                del kept[key]
+
     def name(self, tensor: Tensor) -> str:
         links = self._links.get(id(tensor), ())
         if slot := self.models.slot_of(links[0].parameter if len(links) == 1 else tensor):
             return self.models.slot_name(slot)
-        return self._unnamed.setdefault(id(tensor), f"parameter{len(self._unnamed)}")
+        key = id(links[0].parameter if len(links) == 1 else tensor)
+        if key not in self._unnamed:
+            self._unnamed[key] = f"parameter{next(self._numbers)}"
+        return self._unnamed[key]
 
     def reached(self, tensor: Tensor) -> bool:
         """Whether a backward pass made a gradient for this tensor of an optimizer."""
@@ -137,10 +147,14 @@ class Steps:
         self.step.parameters[name] = copy
         return copy
 
-    def after_step(self, optimizer: Optimizer) -> None:
+    def after_step(self, optimizer: Optimizer) -> set[int]:
+        """Returns the ids under which something is kept for the next step."""
+        ids = set()
         for tensor in filter(self.passes.follows, parameters_of(optimizer)):
             for link in self._links.get(id(tensor)) or [Link(tensor, tensor)]:
                 self.passes.left[id(link.parameter)] = sample_local(link.parameter.grad)
+                ids |= {id(tensor), id(link.parameter)}
+        return ids
 
     def end(self) -> RankStep:
         """The step as a whole, with the parameters that got gradients and are in no optimizer."""

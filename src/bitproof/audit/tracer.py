@@ -37,6 +37,7 @@ class Call:
     start: int  # the sequence number of the first autograd node that it may make
     recomputed: bool  # activation checkpointing runs it again
     operators: set[str] = field(default_factory=set)  # those that a linear layer ran forward
+    running: bool = True  # its forward pass has not returned
     multiplied: bool = False
     kept: Any = None  # for the subclass
 
@@ -69,6 +70,10 @@ class Tracer:
 
     def gradient(self, call: Call, role: str, grad: Tensor | None) -> None:
         """`role` is dy, and then dgrad and wgrad. None: the layer gave autograd no gradient."""
+
+    def elements(self, gemm: Gemm) -> tuple[str, ...]:
+        """What the operands of a GEMM inside a linear layer were rounded to."""
+        return gemm.elements if gemm.specs else tuple(map(self.origins.element, gemm.operands))
 
     def crashed(self, error: Exception) -> None:
         raise error
@@ -146,6 +151,7 @@ class Tracer:
             return
         while (call := calls.pop()).module is not module:
             pass  # compiled code took that module's second hook
+        call.running = False
         if self._muted or not (call.linear or call.multiplied):
             self._muted = None if call is self._muted else self._muted
             return
@@ -163,18 +169,17 @@ class Tracer:
                 graph.hook_gradients(nodes, y, {"dgrad": args[0], "wgrad": weight}, self._to(call))
 
     def _to(self, call: Call) -> Callable[[str, Tensor | None], None]:
-        @torch.compiler.disable
         def deliver(role: str, grad: Tensor | None) -> None:
             if self.active:
                 with self.guard():
                     self.gradient(call, role, grad)
 
-        return deliver
+        return torch.compiler.disable(deliver)
 
     def _current(self) -> Call | None:
         if calls := self._calls:
             return calls[-1]
-        node = torch._C._current_autograd_node()
+        node: Any = torch._C._current_autograd_node()
         return node and node.metadata.get(self._mode)
 
     def run(self, operator: Any, args: Any, kwargs: Any) -> Any:
@@ -233,7 +238,9 @@ class _Mode(TorchDispatchMode):
 
 def _modes() -> int:
     """How many modes of Python's are active, apart from those that trace."""
-    stack = (torch._C._get_dispatch_stack_at(i) for i in range(torch._C._len_torch_dispatch_stack()))
+    stack = (
+        torch._C._get_dispatch_stack_at(i) for i in range(torch._C._len_torch_dispatch_stack())
+    )
     return sum(not mode.is_infra_mode() for mode in stack)
 
 

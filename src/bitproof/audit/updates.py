@@ -21,6 +21,10 @@ from bitproof.oracle.optimizers import SGD, WEIGHT, Adam
 _STOCK = {inspect.unwrap(kind.step) for kind in (torch.optim.SGD, torch.optim.Adam)}
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer")
 _LOST = 0.5  # a 16-bit parameter that loses more than this share of its updates gets a warning
+_FUSED_SGD = (
+    "on a CPU, torch's fused SGD leaves most elements of a 16-bit weight as they were. "
+    "Use fused=False"
+)
 
 
 @dataclass
@@ -134,7 +138,7 @@ class Updates:
         count = max(begun.before.count or 0 for begun in adam)
         problem = (
             f"its step count is {count:g} before its first real step, while its moments are zero, "
-            "so its bias correction is wrong. Was a dummy step counted, or the count alone restored?"
+            "so its bias correction is wrong. Was a dummy step counted, or only the count loaded?"
         )
         # A sample may miss the few rows of an embedding that have moments.
         if any(begun.gradient is not None and begun.gradient.any() for begun in adam):
@@ -191,9 +195,11 @@ class Updates:
         try:
             exact = check_rule(check if stock else Check(), update, rule)
         except Mismatch as mismatch:
-            mistake = mistake_in(update, rule)
+            mistake = _FUSED_SGD if _is_fused_sgd_on_cpu(begun, rule) else mistake_in(update, rule)
             inherits = isinstance(optimizer, torch.optim.SGD | torch.optim.Adam)
-            named = f"the update is not {type(rule).__name__}'s" + (f": {mistake}" if mistake else "")
+            named = f"the update is not {type(rule).__name__}'s" + (
+                f": {mistake}" if mistake else ""
+            )
             if stock or (inherits and mistake and not hooked):
                 raise Mismatch(f"{named}. {mismatch}") from None
             self.ledger.warn(f"{named}. If that is meant, its rule was not judged", kind)
@@ -220,6 +226,12 @@ class Updates:
                 "and not float32 master weights"
             )
             self.ledger.warn(text, begun.name)
+
+
+def _is_fused_sgd_on_cpu(begun: _Begun, rule: SGD | Adam) -> bool:
+    weight = begun.parameter
+    fused = isinstance(rule, SGD) and bool(begun.group.get("fused"))
+    return fused and weight.is_cpu and weight.itemsize == 2
 
 
 def _rule(optimizer: Optimizer, begun: _Begun, update: Update) -> SGD | Adam | None:

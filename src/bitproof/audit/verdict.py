@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from bitproof.audit.record import Record
 from bitproof.judge.ledger import PHASES, Failure
 from bitproof.judge.results import Case, Measure
-from bitproof.judge.rounding import ROUNDOFF, is_quantized
+from bitproof.judge.rounding import is_quantized
 from bitproof.printable import clean
 from bitproof.report.model import LayerPrecision, Report, Survey
 
@@ -65,7 +65,7 @@ def _merge_cases(records: Sequence[Record]) -> dict[str, Case]:
     for name, some in by_id.items():
         worst = max(some, key=lambda case: _BADNESS[case.verdict])
         measures = sorted((m for case in some for m in case.measures), key=Measure.nearness)
-        update = {
+        update: dict[str, object] = {
             "measures": list({measure.name: measure for measure in measures}.values()),
             "error": measures[-1].error if measures else None,
             "bound": measures[-1].bound if measures else None,
@@ -136,7 +136,7 @@ def _survey(records: Sequence[Record]) -> Survey:
     for tally in tallies:
         for name, layer in tally.layers.items():
             layers[name] = layer.worst(layers.get(name, layer))
-    quantized = {name for name in by_precision if name in ROUNDOFF and is_quantized(name)}
+    quantized = {name for name in by_precision if is_quantized(name)}
     left_out = [
         name
         for name, (precision, size) in weights.items()

@@ -76,9 +76,7 @@ class Watcher(Tracer):
         in_layer = bool(call and call.linear)
         if not set(gemm.elements) <= ROUNDOFF.keys():
             return None
-        elements = gemm.elements
-        if in_layer and not gemm.specs:
-            elements = tuple(map(self.origins.element, gemm.operands))
+        elements = self.elements(gemm) if in_layer else gemm.elements
         self.tally.count_flops(precision_name(*elements), gemm.flops)
         has_weight = gemm.operands[0].ndim == 2 == gemm.operands[1].ndim
         if gemm.operands[0].itemsize > 2 and not (in_layer or has_weight):

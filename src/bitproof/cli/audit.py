@@ -56,7 +56,8 @@ def run(args: Namespace) -> int:
         try:
             if not words:
                 raise BadInput("give a command, as in: bitproof audit -- python train.py")
-            settings = Settings(scratch, *options.steps, every=options.every, stop=options.stop)
+            first, last = options.steps
+            settings = Settings(scratch, first, last, options.every, options.stop)
             trouble, signalled = command.run(words, settings)
         except BitproofError as error:
             results.refuse(error)

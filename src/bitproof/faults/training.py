@@ -32,7 +32,7 @@ ONE_RUN = _only(
     "quantized_gemms/*", "gathered_bytes/*", "captured_step/*", "outputs/*", "loss_falls/*"
 )
 # How `quantized_gemms` and `captured_step` report a layer that ran in high precision.
-UNQUANTIZED_LAYER = r"^layers with other GEMMs: |^y of \S+: .* out of bounds"
+UNQUANTIZED_LAYER = r"^layers with other GEMMs: |^GEMMs in other formats: .* ran in bf16"
 
 
 class _Patching(Runtime):
@@ -137,7 +137,7 @@ class GathersWholeWeights(Runtime):
         super().shard(model, layers, **{**options, "quantized_gather": False})
 
 
-@planted(SUITE, ONE_RUN, says="^[dw]grad of .* out of bounds")
+@planted(SUITE, ONE_RUN, says="^GEMMs in other formats: .* [dw]grad of .* ran in e4m3,")
 class TrainsWithAnotherRecipe(Runtime):
     """In a model, gradients are cast to E4M3 where the recipe has E5M2."""
 

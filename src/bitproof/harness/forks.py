@@ -9,6 +9,8 @@ from multiprocessing import forkserver
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
+from bitproof.audit import startup
+
 Main = Callable[[list[str]], int]
 
 
@@ -19,22 +21,23 @@ def preload(modules: Sequence[str]) -> None:
 
 
 def start(
-    main: Main, words: list[str], log: Path, defaults: Mapping[str, str], *, fresh: bool
+    main: Main, words: list[str], log: Path, variables: Mapping[str, str], *, fresh: bool
 ) -> BaseProcess:
     """Run `main(words)` in a fork of the server, or with `fresh` in a new interpreter.
 
-    `defaults` are environment variables, which apply unless they are already set.
+    `variables` are added to its environment. Those of an audit put it under that audit.
     """
     context = multiprocessing.get_context("spawn" if fresh else "forkserver")
-    process: BaseProcess = context.Process(target=_run, args=(main, words, log, defaults))  # type: ignore[attr-defined]
+    process: BaseProcess = context.Process(target=_run, args=(main, words, log, variables))  # type: ignore[attr-defined]
     log.write_bytes(b"")
     process.start()
     return process
 
 
-def _run(main: Main, words: list[str], log: Path, defaults: Mapping[str, str]) -> None:
+def _run(main: Main, words: list[str], log: Path, variables: Mapping[str, str]) -> None:
     gc.freeze()  # otherwise the first collection would copy every page of the server's memory
-    os.environ.update({**defaults, **os.environ})
+    os.environ.update(variables)
+    startup.arm()
     with log.open("ab") as output:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(output.fileno(), stream.fileno())

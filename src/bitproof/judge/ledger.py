@@ -114,4 +114,6 @@ def times(ratio: float) -> str:
     """Such as "4 times too small", for a result that is `ratio` times the right one."""
     if ratio <= 0:
         return "zero" if ratio == 0 else "of the wrong sign"
-    return f"{ratio:.4g} times too large" if ratio > 1 else f"{1 / ratio:.4g} times too small"
+    factor = max(ratio, 1 / ratio)
+    digits = ".0f" if 1e3 <= factor < 1e9 else ".4g"
+    return f"{factor:{digits}} times too {'large' if ratio > 1 else 'small'}"

@@ -4,6 +4,7 @@ If the GEMM that ran has roundings of those tensors as its operands, the result 
 output under the scales that best decode them. Otherwise it must be near the exact product.
 """
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -111,7 +112,9 @@ def _pooled(rounding: Rounding, rows: Array, power: Array) -> float:
     """The uncertainty of the mean scale. The scatter of rows that differ averages out."""
     share = power / (power.sum() or 1)
     repeats = len(rows) / np.unique(np.abs(rows).sum(axis=1)).size
-    return float(np.sqrt(repeats) * np.linalg.norm(share * rounding.scatter) + share @ rounding.bias)
+    return float(
+        np.sqrt(repeats) * np.linalg.norm(share * rounding.scatter) + share @ rounding.bias
+    )
 
 
 @np.errstate(all="ignore")
@@ -124,7 +127,7 @@ def _from_sources(left: Source, right: Source) -> Product:
     # A Hadamard transform spreads each error over its 16 terms.
     width = 16 if max(units) >= ROUNDOFF["e2m1"] else 1
     powers = (np.add.reduceat(np.square(x), np.arange(0, x.shape[1], width), 1) for x in (a, b))
-    noise = np.sqrt(np.einsum("mk,nk->", *powers) / width) * np.hypot(*units) / 2
+    noise = np.sqrt(np.einsum("mk,nk->", *powers) / width) * math.hypot(*units) / 2
     limit = (_MARGIN + 4 / np.sqrt(value.size)) * max(*errors, noise)
     limit = max(limit, sum(units) * np.linalg.norm(value))
     return Product(value, float(limit), (left.element, right.element))
@@ -166,7 +169,7 @@ def check_product(
         sound = wrong <= _STRAYS and drift <= limit
     else:
         limit = want.norm_slack + _OUTPUT * size + np.linalg.norm(rounding)
-        check.measure(f"{name}, norm of the error", np.linalg.norm(error), limit)
+        check.measure(f"{name}, norm of the error", float(np.linalg.norm(error)), limit)
         sound = bool(np.linalg.norm(error) <= limit)
     if not sound:
         raise Mismatch(_describe(name, product, want, gain))

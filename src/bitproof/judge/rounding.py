@@ -20,7 +20,7 @@ _SMALL = 2.0**-6  # an element below this share of its row's largest may have un
 
 
 def is_quantized(element: str) -> bool:
-    return ROUNDOFF[element] > ROUNDOFF["bf16"]
+    return ROUNDOFF.get(element, 0) > ROUNDOFF["bf16"]
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ def as_rounding(source: Array, operand: Array, element: str) -> Rounding | None:
     if (in_range > step + floor[:, None]).any():
         return None
     size = np.linalg.norm(a) or 1.0
-    nonzero = max(np.count_nonzero(a), 1)
+    nonzero = int(np.count_nonzero(a)) or 1
     return Rounding(
         scale,
         scatter,

@@ -87,6 +87,8 @@ class Sum:
 
         if error <= 1 and (is_usual(factor) or (self.gradient.size == 1 and not scalars_too)):
             return Reading("whole", factor)
+        if error > 1 and self._is_clamped():
+            return Reading("changed")
         fitting = []
         for want, reading in self._other_sums():
             other, rest = self.error(want)
@@ -99,6 +101,14 @@ class Sum:
         if np.count_nonzero(self.gradient) < _FEW:
             return Reading("changed")
         return fitting[0] if fitting else self._by_shard() or self._with_previous() or self._other()
+
+    def _is_clamped(self) -> bool:
+        """Whether its largest elements are those of the sum, cut off at one value."""
+        sizes = np.abs(self.gradient)
+        cut = sizes == sizes.max()
+        beyond = (self.total * np.sign(self.gradient))[cut]
+        rest = np.abs(self.total[~cut]).max(initial=0)
+        return bool(np.unique(beyond).size > 1 and beyond.min() > rest * (1 - 4 * _UNIT))
 
     def _other_sums(self) -> Iterator[tuple[Array, Reading]]:
         terms = self.terms
@@ -150,7 +160,7 @@ class Sum:
         factor, kept = np.linalg.lstsq(basis, self.gradient, rcond=None)[0]
         rest = np.linalg.norm(self.gradient - basis @ (factor, kept))
         limit = abs(factor) * self.limit + 2 * _UNIT * np.linalg.norm(self.previous)
-        if rest <= limit and abs(kept - 1) < 0.02:
+        if rest <= limit < factor * self.size and abs(kept - 1) < 0.02:
             return Reading("wrong", text="it still holds that of the step before")
         return None
 

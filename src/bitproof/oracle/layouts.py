@@ -9,7 +9,7 @@ def swizzle(scales: Array) -> Array:
     """MXFP8 and NVFP4 scale bytes, zero-padded to 128x4 tiles and flattened for the GEMM."""
     rows, columns = scales.shape
     tiles_down, tiles_across = -(-rows // 128), -(-columns // 4)
-    r, c = np.indices(scales.shape)
+    r, c = np.arange(rows)[:, None], np.arange(columns)
     flat = np.zeros(tiles_down * tiles_across * 512, scales.dtype)
     flat[swizzled_position(r, c, columns)] = scales
     return flat

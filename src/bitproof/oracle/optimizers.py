@@ -83,7 +83,9 @@ class Adam:
         divisor = "exp_avg_sq"
         if self.amsgrad:
             divisor = "max_exp_avg_sq"
-            results[divisor] = Estimate(np.maximum(state.get(divisor, 0), second.value), second.slack)
+            results[divisor] = Estimate(
+                np.maximum(state.get(divisor, 0), second.value), second.slack
+            )
         m, v = (new.get(name, results[name].value) for name in ("exp_avg", divisor))
         rate = self.lr / (1 - beta1**self.count) / (np.sqrt(v / (1 - beta2**self.count)) + self.eps)
         update = -rate * m - self.lr * (self.weight_decay - coupled) * w

@@ -53,11 +53,16 @@ def strips(survey: Survey, width: int) -> list[tuple[str, list[int | None], str]
     rows = []
     for measure in MEASURES:
         for role in ROLES:
-            values = {n: getattr(roles[role], measure) for n, roles in layers.items() if role in roles}
+            values = {
+                n: getattr(roles[role], measure) for n, roles in layers.items() if role in roles
+            }
             if not any(values.values()):
                 continue
             names = list(layers)
-            runs = ([values[n] for n in names[i : i + run] if n in values] for i in range(0, len(names), run))
+            runs = (
+                [values[n] for n in names[i : i + run] if n in values]
+                for i in range(0, len(names), run)
+            )
             worst = max(values, key=values.__getitem__)
             shades = [shade(measure, max(some)) if some else None for some in runs]
             rows.append((f"{measure}, {role}", shades, f"{values[worst]:.2%} in {worst}"))
