@@ -14,14 +14,24 @@ IN_CHECKOUT = Path("scripts").is_dir()  # and not in an image
 
 
 def check(session: nox.Session) -> None:
+    run(session, "check", session.name)
+
+
+def run(session: nox.Session, *command: str) -> None:
     # In this process, so that the signal of `docker stop` reaches the code that writes reports.
     # nox has moved to this file's folder, where an image holds none of the user's files.
     with chdir(Path.cwd() if IN_CHECKOUT else session.invoked_from):
-        code = main(["check", session.name, *session.posargs])
+        code = main([*command, *session.posargs])
     if code == 130:
         raise KeyboardInterrupt
     if code:
         session.error(f"exit code {code}")
+
+
+@nox.session
+def audit(session: nox.Session) -> None:
+    """Judges the first steps of your own training: nox -s audit -- python train.py"""
+    run(session, "audit")
 
 
 @nox.session

@@ -1,0 +1,106 @@
+"""Training scripts for two ranks. Each is sound, unless `fault` is set."""
+
+import torch
+import torch.distributed as dist
+from parts import batches, loss_of, main, mlp, train
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import SGD, AdamW
+from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+
+GATHERED = Float8LinearConfig(emulate=True, enable_fsdp_float8_all_gather=True)
+
+
+def shard(model, **options):
+    for module in (model[0], model[2], model):
+        fully_shard(module, **options)
+    return model
+
+
+def f39_frozen_weight_is_wrapped(fault):
+    model = mlp()
+    model[0].requires_grad_(False)
+    convert_to_float8_training(model, config=GATHERED)
+    model[0].weight.requires_grad_(fault)
+    train(shard(model), SGD(model.parameters(), 0.1), seed=dist.get_rank())
+
+
+def f40_replicas_are_not_reduced(fault):
+    mesh = init_device_mesh("cpu", (2, 1), mesh_dim_names=("replicate", "shard"))
+    model = shard(mlp(), mesh=mesh["shard"] if fault else mesh)
+    train(model, SGD(model.parameters(), 0.1), seed=dist.get_rank())
+
+
+def f40_one_element(fault):
+    alone = dist.new_subgroups(1)[0]
+    weight = nn.Parameter(torch.zeros(1))
+    optimizer = SGD([weight], 1)
+    (weight * (1 + 2 * dist.get_rank())).sum().backward()
+    dist.all_reduce(weight.grad, group=alone if fault else None)
+    weight.grad /= 1 if fault else 2
+    optimizer.step()
+
+
+def averaged_twice(fault):
+    model = DistributedDataParallel(mlp())
+
+    def average():
+        for p in model.parameters() if fault else ():
+            p.grad /= dist.get_world_size()
+
+    train(model, AdamW(model.parameters()), seed=dist.get_rank(), before_step=average)
+
+
+def clipped_by_a_local_norm(fault):
+    model = shard(mlp(), mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
+
+    def clip():
+        grads = [p.grad.to_local() for p in model.parameters()]
+        power = sum(grad.square().sum() for grad in grads)
+        if not fault:
+            dist.all_reduce(power)
+        for grad in grads:
+            grad *= 0.01 / power.sqrt()
+
+    train(model, AdamW(model.parameters()), seed=dist.get_rank(), before_step=clip)
+
+
+def last_pass_is_not_synchronized(fault):
+    model = DistributedDataParallel(mlp())
+    optimizer = AdamW(model.parameters())
+    for step in range(3):
+        for i, batch in enumerate(batches(2, 2 * step + dist.get_rank())):
+            model.require_backward_grad_sync = i == (0 if fault else 1)
+            (loss_of(model, batch) / 2).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def replicas_start_apart(fault):
+    model = mlp(seed=dist.get_rank() * fault)
+
+    def add_up():
+        for p in model.parameters():
+            dist.all_reduce(p.grad)
+
+    train(model, SGD(model.parameters(), 0.1), seed=dist.get_rank(), before_step=add_up)
+
+
+def learning_rates_differ(fault):
+    model = DistributedDataParallel(mlp())
+    train(model, SGD(model.parameters(), 0.1 + fault * dist.get_rank()), seed=dist.get_rank())
+
+
+def optimizer_is_built_before_sharding(fault):
+    model = mlp()
+    early = AdamW(model.parameters())
+    shard(model)
+    train(model, early if fault else AdamW(model.parameters()), seed=dist.get_rank())
+
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo")
+    main(globals())
+    dist.destroy_process_group()

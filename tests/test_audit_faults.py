@@ -1,0 +1,103 @@
+"""An audit catches faults in plain scripts, names them, and passes the scripts without them."""
+
+import re
+
+import faulty
+import odd
+import pytest
+import ranked
+from audits import assert_passed, audit, first_failure, report_of
+from helpers import read_reports
+from ranks import on_ranks
+
+# Each script, and how its first failure begins.
+ALONE = {
+    "f37_fused_accumulation": "step 1, weight: .* call 2 of the layer .* overwrote",
+    "f37_on_constants": "step 1, weight: .* call 2 of the layer .* overwrote",
+    "f38_offload": "step 1, 0.weight: .* stops short of backward pass 2 of 2",
+    "f38_two_elements": "step 1, parameter0: .* stops short of backward pass 2 of 2",
+    "f42_cached_codes": "step 1, 0: y is .* times too small: a scale that decodes",
+    "f42_with_no_optimizer": "step 2, 0: y is .* times too small: a scale that decodes",
+    "f47_dummy_step": "step 1, Adam: its step count is 1 before its first real step",
+    "f48_loss_scale": "step 1, SGD: the gradient is 1024 times too small: .* a loss scale",
+    "f48_not_cleared": "step 2, parameter0: the gradient of the step before was not cleared",
+    "f49_masters_not_copied": "step 2, 0.weight: .* as it was before the update",
+    "f49_flat_master": "step 2, 0.weight: .* as it was before the update",
+    "f49_muon_on_stale_codes": r"step 2, \d: y is computed with the weight of step 1",
+    "f49_compiled": r"step 2, \S*\d.weight: .* as it was before the update",
+    "f50_empty_template": r"step 2, Adam: .* was not restored \(exp_avg, exp_avg_sq, step\)",
+    "f50_distributed_checkpoint": "step 2, Adam: .* was not restored",
+    "wrong_scale_in_wgrad": "step 1, 2: wgrad is .* times too small",
+    "scale_points_the_wrong_way": "step 1, 0: underflow takes most of its weight",
+    "cleared_inside_accumulation": "step 1, 0.weight: .* only the last 1 of them",
+    "clipped_before_unscaling": "step 1, AdamW: .* clipped to 0.1 while it still has the loss scale",
+    "never_unscaled": "step 1, AdamW: the gradient is 65536 times too large",
+    "one_gradient_twice": "step 1, 0.bias: .* counted twice",
+    "left_out_of_the_optimizer": r"step 1, 0.\w+: it gets gradients, but belongs to no optimizer",
+    "frozen_weight_decays": "step 2, 0.weight: it is frozen, and the optimizer changed it",
+    "untied": "step 1, 2.weight: it was tied to 0.weight",
+    "bias_correction_is_ahead": "step 2, 0.weight: .* the bias correction is one step ahead",
+    "update_is_undone": "step 2, 0.weight: the last update was undone",
+    "lenient_load_skips_all": "step 1, 0.weight: it was not restored: .* _orig_mod.0.weight",
+    "eps_underflows_in_fp16": "step 1, 0.weight: the weight is no longer finite",
+    "torchs_own_fused_sgd": "step 1, 0.weight: .* torch's fused SGD",
+}
+ON_RANKS = {
+    "f39_frozen_weight_is_wrapped": "step 1, rank 0, 0.weight: it was frozen, and is trained",
+    "f40_replicas_are_not_reduced": "step 1, rank 1, 0.weight: .* not reduced over the replicas",
+    "f40_one_element": "step 1, rank 1, parameter0: .* not reduced over the replicas",
+    "averaged_twice": "step 1, AdamW: the gradient is 2 times too small: the number of ranks",
+    "clipped_by_a_local_norm": "step 1, 0.weight: .* each rank clips by a norm of its own",
+    "last_pass_is_not_synchronized": "step 1, rank 1, 0.weight: its gradient differs",
+    "replicas_start_apart": "step 1, rank 1, 0.weight: its replicas .* start apart",
+    "learning_rates_differ": "step 2, rank 1, 0.weight: its replicas have drifted apart",
+    "optimizer_is_built_before_sharding": r"step 1, \S+: it gets gradients, but belongs to no",
+}
+ODD = [f for f in vars(odd).values() if getattr(f, "__module__", None) == "odd"]
+
+
+@pytest.mark.parametrize(("name", "says"), ALONE.items(), ids=ALONE)
+def test_a_fault_in_one_process(tmp_path, name, says):
+    script = getattr(faulty, name)
+    assert_passed(report_of(tmp_path, script, False))
+    assert re.match(says, first_failure(report_of(tmp_path, script, True)))
+
+
+def _audit_all(results):
+    for name in ON_RANKS:
+        for fault in (False, True):
+            audit(results / f"{name}-{fault}", getattr(ranked, name), fault)
+
+
+@pytest.fixture(scope="module")
+def ranked_results(tmp_path_factory):
+    results = tmp_path_factory.mktemp("ranked")
+    on_ranks(2, _audit_all, results)
+    return results
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("name", "says"), ON_RANKS.items(), ids=ON_RANKS)
+def test_a_fault_between_ranks(ranked_results, name, says):
+    sound, wrong = (read_reports(ranked_results / f"{name}-{f}/audit")[0] for f in (False, True))
+    assert_passed(sound)
+    assert not sound.warnings
+    assert re.match(says, first_failure(wrong))
+
+
+def test_updates_that_are_rounded_away_get_a_warning(tmp_path, capsys):
+    assert not report_of(tmp_path, faulty.f46_no_master_weights, False).warnings
+    report = report_of(tmp_path, faulty.f46_no_master_weights, True)
+    assert_passed(report)
+    assert report.survey.lost_updates > 0.9
+    assert "most updates are rounded away" in "".join(capsys.readouterr())
+
+
+def test_what_follows_from_a_failure_is_grouped_under_it(tmp_path):
+    first, *others = (c for c in report_of(tmp_path, faulty.f38_offload, True).cases if c.failed)
+    assert [case.follows for case in others] == [first.id] * 5
+
+
+@pytest.mark.parametrize("script", ODD, ids=lambda script: script.__name__)
+def test_an_odd_script_raises_no_alarm(tmp_path, script):
+    assert_passed(report_of(tmp_path, script, steps=100))
