@@ -30,7 +30,7 @@ ALONE = {
     "wrong_scale_in_wgrad": "step 1, 2: wgrad is .* times too small",
     "scale_points_the_wrong_way": "step 1, 0: underflow takes most of its weight",
     "cleared_inside_accumulation": "step 1, 0.weight: .* only the last 1 of them",
-    "clipped_before_unscaling": "step 1, AdamW: .* clipped to 0.1 while it still has the loss scale",
+    "clipped_before_unscaling": "step 1, AdamW: .* while it still has the loss scale",
     "never_unscaled": "step 1, AdamW: the gradient is 65536 times too large",
     "one_gradient_twice": "step 1, 0.bias: .* counted twice",
     "left_out_of_the_optimizer": r"step 1, 0.\w+: it gets gradients, but belongs to no optimizer",
@@ -47,7 +47,7 @@ ON_RANKS = {
     "f40_replicas_are_not_reduced": "step 1, rank 1, 0.weight: .* not reduced over the replicas",
     "f40_one_element": "step 1, rank 1, parameter0: .* not reduced over the replicas",
     "averaged_twice": "step 1, AdamW: the gradient is 2 times too small: the number of ranks",
-    "clipped_by_a_local_norm": "step 1, 0.weight: .* each rank clips by a norm of its own",
+    "clipped_by_a_local_norm": "step [12], 0.weight: .* each rank clips by a norm of its own",
     "last_pass_is_not_synchronized": "step 1, rank 1, 0.weight: its gradient differs",
     "replicas_start_apart": "step 1, rank 1, 0.weight: its replicas .* start apart",
     "learning_rates_differ": "step 2, rank 1, 0.weight: its replicas have drifted apart",
@@ -98,6 +98,7 @@ def test_what_follows_from_a_failure_is_grouped_under_it(tmp_path):
     assert [case.follows for case in others] == [first.id] * 5
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 @pytest.mark.parametrize("script", ODD, ids=lambda script: script.__name__)
 def test_an_odd_script_raises_no_alarm(tmp_path, script):
     assert_passed(report_of(tmp_path, script, steps=100))

@@ -20,12 +20,12 @@ def race(check, device, contenders, rounds=15):
     facts = {}
     for name, work in contenders.items():
         with suppress(Unsupported):
-            first = _seconds(work, device)
-            facts[name] = f"first call {first:.2f} s, peak {_peak(work, device) / 2**20:.0f} MiB"
+            first = seconds(work, device)
+            facts[name] = f"first call {first:.2f} s, peak {peak(work, device) / 2**20:.0f} MiB"
     times = {name: [] for name in facts}
     for _ in range(rounds):
         for name in facts:
-            times[name].append(_seconds(contenders[name], device))
+            times[name].append(seconds(contenders[name], device))
     record(check, times, facts)
 
 
@@ -42,7 +42,7 @@ def record(check, times, facts):
         check.notes[AGAINST + name] = f"{ratio:.2f} ({low:.2f} to {high:.2f}); {took}"
 
 
-def _seconds(work, device):
+def seconds(work, device):
     _wait(device)
     start = time.perf_counter()
     work()
@@ -55,7 +55,7 @@ def _wait(device):
         torch.cuda.synchronize(device)
 
 
-def _peak(work, device):
+def peak(work, device):
     """The most memory that one call adds, its result included."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)

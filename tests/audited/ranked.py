@@ -23,7 +23,7 @@ def f39_frozen_weight_is_wrapped(fault):
     model = mlp()
     model[0].requires_grad_(False)
     convert_to_float8_training(model, config=GATHERED)
-    model[0].weight.requires_grad_(fault)
+    model[0].weight = nn.Parameter(model[0].weight.data, requires_grad=fault)
     train(shard(model), SGD(model.parameters(), 0.1), seed=dist.get_rank())
 
 

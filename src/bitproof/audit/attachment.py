@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch._compile import _disable_dynamo
@@ -63,9 +64,10 @@ class Attachment:
 
     @contextmanager
     def guard(self) -> Iterator[None]:
-        """An error of the audit's ends the audit, and not the run."""
+        """An error of the audit's ends the audit, and not the run. Nor may its NumPy warn there."""
         try:
-            yield
+            with np.errstate(all="ignore"):
+                yield
         except Exception as error:
             self.crashed(error)
 

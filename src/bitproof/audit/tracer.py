@@ -12,6 +12,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
@@ -81,7 +82,8 @@ class Tracer:
     @contextmanager
     def guard(self) -> Iterator[None]:
         try:
-            yield
+            with np.errstate(all="ignore"):
+                yield
         except Exception as error:
             self.crashed(error)
 

@@ -1,0 +1,142 @@
+"""`bitproof audit` around real commands."""
+
+import re
+import shlex
+import signal
+import subprocess
+import sys
+
+import faulty
+import pytest
+from audits import SCRIPTS, assert_passed, report_of, run_audit, torchrun
+from helpers import ENV, SHARED, command, read_reports
+
+from bitproof.audit import layers
+from bitproof.cli import main
+
+PLAIN = SCRIPTS / "plain.py"
+
+
+def digests(output):
+    return sorted(re.findall(r"digest of rank \d: .*", output))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("kind", "ranks"), [("eager", 1), ("fp8", 1), ("compiled", 1), ("ddp", 2), ("fsdp", 2)]
+)
+def test_weights_losses_and_random_state_are_those_of_the_run_alone(tmp_path, kind, ranks):
+    words = [*(torchrun(ranks) if ranks > 1 else [sys.executable]), PLAIN, "5", kind]
+    alone = subprocess.run(words, capture_output=True, text=True, check=True).stdout
+    run = run_audit(tmp_path, "--", *words)
+    assert_passed(run.report)
+    assert len(digests(alone)) == ranks
+    assert digests(run.output) == digests(alone)
+    assert (run.report.survey.steps, run.report.survey.ranks) == ([1, 2, 3], ranks)
+    kinds = {case.id.partition("/")[0] for case in run.report.cases}
+    assert {"gemm", "gradient", "update", "weights" if kind == "compiled" else "layer"} <= kinds
+    assert not run.report.warnings
+
+
+@pytest.mark.long
+def test_it_reaches_spawned_ranks_under_a_shell_that_sets_its_own_path(tmp_path):
+    script = f"PYTHONPATH=/nowhere {shlex.join([sys.executable, str(PLAIN), '3', 'spawn'])}"
+    run = run_audit(tmp_path, "sh", "-c", script)
+    assert_passed(run.report)
+    assert run.report.survey.ranks == 2
+
+
+def test_steps_can_be_chosen_and_repeated(tmp_path):
+    run = run_audit(tmp_path, "--steps", "2-3", "--every", "4", sys.executable, PLAIN, 8, "eager")
+    assert_passed(run.report)
+    assert run.report.survey.steps == [2, 3, 6, 7]
+    assert "step 8 done" in run.output
+
+
+@pytest.mark.long
+def test_stop_ends_every_rank_at_the_verdict(tmp_path):
+    run = run_audit(tmp_path, "--stop", "--steps", "2", *torchrun(), PLAIN, 10**6, "ddp")
+    assert_passed(run.report)
+    assert run.report.survey.steps == [1, 2]
+    assert "step 3 done" not in run.output
+
+
+def test_a_command_that_fails_after_sound_steps_is_not_green(tmp_path):
+    run = run_audit(tmp_path, sys.executable, PLAIN, 3, "crash")
+    assert (run.code, run.report.cause) == (1, "the command exited with code 1")
+    assert run.report.counts()["passed"]
+    assert "RuntimeError: after the last step" in run.output
+
+
+def test_a_command_that_does_not_train_is_left_alone_and_is_not_green(tmp_path):
+    code = "import sys; print(sorted({'torch', 'numpy'} & set(sys.modules)))"
+    run = run_audit(tmp_path, sys.executable, "-c", code)
+    assert run.code == 3
+    assert run.output.startswith("[]\n")
+    assert "nothing could be judged" in run.report.cause
+
+
+def test_steps_that_the_run_never_reaches_are_not_green(tmp_path):
+    assert report_of(tmp_path, faulty.untied, False, steps=(7, 8)).exit_code == 3
+
+
+def test_the_users_own_sitecustomize_still_runs(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import os; os.environ['MINE'] = 'ran'")
+    code = "import os; print(os.environ.pop('MINE'))"
+    shell = f"env -u MINE {shlex.join([sys.executable, '-c', code])}"
+    run = run_audit(tmp_path, "sh", "-c", shell, env=ENV | {"PYTHONPATH": str(tmp_path)})
+    assert run.output.startswith("ran\n")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "says"),
+    [
+        ([], "give a command"),
+        (["train.py"], "Start a script with `python`"),
+        (["--steps", "3-2", "true"], "count upward"),
+        (["--stop", "--every", "5", "true"], "--every cannot apply"),
+    ],
+)
+def test_wrong_use_replaces_an_earlier_pass(tmp_path, capsys, arguments, says):
+    assert_passed(report_of(tmp_path, faulty.untied, False))
+    assert main(["audit", "--results", str(tmp_path), *arguments]) == 2
+    assert says in capsys.readouterr().err
+    assert read_reports(tmp_path / "audit")[0].status == "bad_input"
+
+
+def test_a_signal_reaches_the_command_and_leaves_a_report(tmp_path):
+    words = command("audit", "--results", tmp_path, "sh", "-c", "echo up; exec sleep 600")
+    with subprocess.Popen(words, stdout=subprocess.PIPE) as process:
+        process.stdout.readline()
+        process.send_signal(signal.SIGTERM)
+        assert process.wait(60) == 130
+    assert "stopped by SIGTERM" in read_reports(tmp_path / "audit")[0].cause
+
+
+def test_an_error_of_the_audit_ends_the_audit_and_not_the_run(tmp_path, monkeypatch):
+    monkeypatch.setattr(layers.Layers, "forward", None)
+    finished = []
+    report = report_of(tmp_path, lambda: finished.append(faulty.untied(False)))
+    assert finished
+    assert report.exit_code == 3
+    assert "an error of its own" in report.cause
+
+
+def test_two_audits_can_be_compared_and_each_has_a_page(tmp_path):
+    for name, fault in (("first", False), ("again", False), ("wrong", True)):
+        report_of(tmp_path / name, faulty.wrong_scale_in_wgrad, fault)
+    assert main(["diff", str(tmp_path / "first"), str(tmp_path / "again")]) == 0
+    assert main(["diff", str(tmp_path / "first"), str(tmp_path / "wrong")]) == 1
+    page = (tmp_path / "wrong/audit/report.html").read_text()
+    assert "wgrad is" in page
+    assert "underflow" in page
+
+
+@pytest.mark.long
+def test_it_names_a_known_finding_in_a_script_with_torchao(tmp_path):
+    script = SHARED / "repro/own_script.py"
+    if not script.exists():
+        pytest.skip("the script is absent (../shared/repro)")
+    run = run_audit(tmp_path, *torchrun(), script)
+    assert_passed(run.report)
+    assert {f for case in run.report.cases for f in case.findings} == {"torchao-gather-bf16-policy"}
