@@ -35,7 +35,7 @@ CALLS = {
     "per tensor": lambda: scaled(torch.tensor(0.3), torch.tensor(1.7)),
     "fast and long": lambda: scaled(torch.ones(()), torch.ones(()), 4096, use_fast_accum=True),
     "rowwise": lambda: scaled(torch.rand(128, 1) + 0.5, torch.rand(1, 256) + 0.5),
-    "blocks": lambda: scaled(torch.rand(2, 128).t() + 0.5, torch.rand(2, 2).t() + 0.5),
+    "blocks": lambda: scaled(torch.rand(4, 128).t() + 0.5, torch.rand(2, 4).t() + 0.5, 512),
 }
 
 

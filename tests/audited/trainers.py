@@ -37,7 +37,7 @@ def with_transformers(model, folder, *options):
 def with_fabric(model, folder, precision):
     from lightning_fabric import Fabric
 
-    fabric = Fabric("cpu", "ddp", devices=2, precision=precision)
+    fabric = Fabric(accelerator="cpu", strategy="ddp", devices=2, precision=precision)
     fabric.launch()
     model, optimizer = fabric.setup(model, torch.optim.AdamW(model.parameters(), 1e-2))
     for i, batch in enumerate(fabric.setup_dataloaders(torch.utils.data.DataLoader(ROWS[:32], 2))):
