@@ -1,11 +1,13 @@
 """An audit reads each of torch's GEMM operators, and each recipe, also on simulated GPUs."""
 
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 import torch
 from audits import assert_passed, first_failure, report_of
-from parts import E4M3
+from parts import E4M3, E5M2, encode, mlp
+from parts import train as train_plainly
 from torch import nn
 
 import bitproof
@@ -77,3 +79,45 @@ def test_compiled_gemms_are_judged(tmp_path):
     report = report_of(tmp_path, train, "current", True)
     assert_passed(report)
     assert set(report.survey.flops) == {"e4m3", "e4m3 x e5m2"}
+
+
+def hidden_gemm(a, b, left=E4M3):
+    (a, a_scale), (b, b_scale) = encode(a, left), encode(b)
+    return torch.from_numpy(a.float().numpy() @ b.float().numpy()) / (a_scale * b_scale)
+
+
+class HiddenMatmul(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight, gain):
+        ctx.saved = x.detach(), weight.detach(), gain
+        return hidden_gemm(x.detach(), weight.detach().t())
+
+    @staticmethod
+    def backward(ctx, dy):
+        x, weight, gain = ctx.saved
+        return hidden_gemm(dy, weight, E5M2), gain * hidden_gemm(dy.t(), x, E5M2), None
+
+
+class EngineLinear(nn.Linear):
+    """A stand-in for Transformer Engine's layer: it has its attributes, and torch sees no GEMM."""
+
+    fp8, gain = True, 1
+
+    def __init__(self, *sizes):
+        super().__init__(*sizes)
+        recipe = SimpleNamespace(fp8_format=SimpleNamespace(name="HYBRID"), delayed=lambda: False)
+        self.fp8_meta = {"recipe": recipe}
+
+    def forward(self, x):
+        return HiddenMatmul.apply(x, self.weight, self.gain) + self.bias
+
+
+def test_a_layer_whose_gemms_bypass_torch_is_judged_as_a_whole(tmp_path):
+    model = mlp(EngineLinear)
+    optimizer = torch.optim.AdamW(model.parameters())
+    report = report_of(tmp_path, train_plainly, model, optimizer)
+    assert_passed(report)
+    assert set(report.survey.flops) == {"e4m3", "e4m3 x e5m2"}
+    model[2].gain = 0.5
+    failure = first_failure(report_of(tmp_path, train_plainly, model, optimizer))
+    assert failure.startswith("step 1, 2: wgrad is")

@@ -92,6 +92,16 @@ def test_docker_stop_leaves_a_report(results):
     assert "stopped by SIGTERM in cast_every_value/" in report.cause
 
 
+def test_an_audit_of_a_mounted_script(results):
+    options = locked_down(results, f"{ROOT / 'tests/audited'}:/work:ro") | {"working_dir": "/work"}
+    command = ["nox", "-s", "audit", "--", "python", "faulty.py", "wrong_scale_in_wgrad"]
+    code, output = run(command, **options)
+    assert code == 0, output
+    code, output = run([*command, "fault"], **options)
+    assert code == 1
+    assert "step 1, 2: wgrad is" in read_reports(results / "audit")[0].cases[0].message
+
+
 def test_real_weights(results):
     """One decoder layer and the final norm; the docs give the command for the whole model."""
     weights = os.path.realpath(hf_hub_download("HuggingFaceTB/SmolLM2-135M", "model.safetensors"))

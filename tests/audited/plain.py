@@ -51,7 +51,8 @@ def run(steps, kind):
         optimizer.step()
         optimizer.zero_grad()
         print(f"step {step + 1} done", flush=True)
-    results += [p.to_local() if kind == "fsdp" else p for p in model.parameters()]
+    weights = (p.to_local() if kind == "fsdp" else p for p in model.parameters())
+    results += [getattr(weight, "_tensor", weight) for weight in weights]  # torchao wraps some
     results += [torch.get_rng_state(), torch.tensor([random.random(), np.random.random()])]
     digest = hashlib.sha256(b"".join(t.detach().numpy().tobytes() for t in results))
     graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
