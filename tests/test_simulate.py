@@ -168,3 +168,11 @@ def test_wrong_use_is_refused_with_its_cause(words, cause, tmp_path, monkeypatch
     monkeypatch.chdir(tmp_path)
     assert cli.main(words.split()) == 2
     assert cause in "".join(capsys.readouterr())
+
+
+def test_operands_can_be_freed_afterwards_as_fsdp2_does():
+    a, b, bias = ones(16, 32), ones(16, 32), torch.ones(16).bfloat16()
+    scales = torch.ones(16, 1), torch.ones(1, 16)
+    with simulate.installed("h100"):
+        torch._scaled_mm(a, b.t(), *scales, bias, out_dtype=torch.bfloat16)
+    assert all(tensor.untyped_storage().resizable() for tensor in (a, b, bias, *scales))

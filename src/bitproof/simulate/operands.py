@@ -13,6 +13,7 @@ from torch import Tensor
 
 from bitproof import oracle
 from bitproof.formats import E2M1, E4M3, E5M2
+from bitproof.judge.arrays import to_numpy
 from bitproof.oracle import Array, QuantizedArray
 from bitproof.recipes import FloatScaling, MXScaling, NVFP4Scaling, Spec, Tile
 
@@ -72,7 +73,8 @@ class Operand:
         else:
             spec = FloatScaling(format=fmt, tile=_TILES[self.scaling])
             scales = [self._float_scales()]
-        codes = self.codes.detach().view(torch.uint8).contiguous().numpy()
+        # A copy: FSDP2 could no longer free a storage that NumPy has seen.
+        codes = to_numpy(self.codes.view(torch.uint8).contiguous())
         named = dict(zip(spec.scale_names, scales, strict=True))
         return QuantizedArray(codes, named, spec, self.shape)
 
@@ -85,7 +87,7 @@ class Operand:
             Scaling.STRIP: ((rows, across), (1, rows)),
             Scaling.SQUARE: ((blocks(rows, 128), across), (round_up(across, 4), 1)),
         }[self.scaling]
-        return self.scale.detach().as_strided(shape, strides).contiguous().numpy()
+        return to_numpy(self.scale.as_strided(shape, strides).contiguous())
 
     def _unswizzled(self) -> Array:
         rows, depth = self.shape
@@ -93,5 +95,5 @@ class Operand:
         # For each byte of memory, which scale it holds, counting from 1. Padding holds none.
         holds = oracle.swizzle(np.arange(1, rows * across + 1).reshape(rows, across))
         scales = np.empty(rows * across + 1, np.uint8)
-        scales[holds] = self.scale.detach().view(torch.uint8).flatten().numpy()
+        scales[holds] = to_numpy(self.scale.view(torch.uint8).flatten())
         return scales[1:].reshape(rows, across)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from bitproof import oracle
 from bitproof.devices import SIMULATED_GPUS
+from bitproof.judge.arrays import to_numpy
 from bitproof.oracle import operand, schedules
 from bitproof.simulate import rules
 from bitproof.simulate.operands import FORMATS, Operand
@@ -92,7 +93,7 @@ def _multiply(
     if not (left.codes.numel() and right.codes.numel()):  # torch returns before it adds the bias
         return torch.zeros(left.shape[0], right.shape[0], dtype=dtype, device="cpu")
     a, b = (operand.Operand.of(side.read()) for side in (left, right))
-    added = None if bias is None else bias.detach().float().flatten().numpy()
+    added = None if bias is None else to_numpy(bias.float().flatten())
     product = schedules.multiply(a, b, schedules.usual_schedule(gpu, a, b, fast=fast), added)
     product = np.ascontiguousarray(product)
     if dtype not in rules.FP8:
