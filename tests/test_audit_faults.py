@@ -41,6 +41,21 @@ ALONE = {
     "lenient_load_skips_all": "step 1, 0.weight: it was not restored: .* _orig_mod.0.weight",
     "eps_underflows_in_fp16": "step 1, 0.weight: the weight is no longer finite",
     "torchs_own_fused_sgd": "step 1, 0.weight: .* torch's fused SGD",
+    "stale_codes_under_small_updates": r"step [23], 2: y is computed with the weight of step",
+    "one_pass_lacks_the_loss_scale": "step 1, SGD: one backward pass lacks the loss scale",
+    "flat_gradients_in_another_order": "step 1, 0.weight: the gradient is unrelated",
+    "last_tensor_is_passed_over": "step 1, 3.bias: .* passes it over",
+    "moments_are_not_stored": "step 1, 0.weight: .* its moments are zero after the step",
+    "state_is_loaded_in_another_order": "step 2, AdamW: its parameters are in another order",
+}
+# These may be meant, and so get a warning.
+DOUBTFUL = {
+    "optimizer_is_rebuilt_in_each_step": "without the old one's state",
+    "second_optimizer_never_steps": "took none of the steps that were judged: SGD",
+    "two_optimizers_share_a_layer": "two optimizers apply the same gradient",
+    "checkpointing_cuts_off_a_layer": "got no gradient in any step that was judged: 0.weight",
+    "masters_are_cut_to_bf16": "cut to 16 bits between steps",
+    "clipped_too_late": "clipped after the optimizer's step",
 }
 ON_RANKS = {
     "f39_frozen_weight_is_wrapped": "step 1, rank 0, 0.weight: it was frozen, and is trained",
@@ -63,8 +78,24 @@ def test_a_fault_in_one_process(tmp_path, name, says):
     assert re.match(says, first_failure(report_of(tmp_path, script, True)))
 
 
+@pytest.mark.parametrize(("name", "says"), DOUBTFUL.items(), ids=DOUBTFUL)
+def test_a_doubtful_script_gets_a_warning(tmp_path, name, says):
+    assert not report_of(tmp_path, getattr(faulty, name), False).warnings
+    report = report_of(tmp_path, getattr(faulty, name), True)
+    assert_passed(report)
+    assert report.survey.steps
+    assert says in "\n".join(report.warnings)
+
+
+def test_a_failure_can_be_allowed(tmp_path):
+    report = report_of(tmp_path, faulty.one_gradient_twice, True, allow="gradient/0.b*")
+    assert_passed(report)
+    assert report.warnings == ["these failed, and were allowed to: gradient/0.bias"]
+    assert report_of(tmp_path, faulty.one_gradient_twice, True, allow="update/*").exit_code == 1
+
+
 def _audit_all(results):
-    for name in ON_RANKS:
+    for name in [*ON_RANKS, "local_sgd"]:
         for fault in (False, True):
             audit(results / f"{name}-{fault}", getattr(ranked, name), fault)
 
@@ -83,6 +114,14 @@ def test_a_fault_between_ranks(ranked_results, name, says):
     assert_passed(sound)
     assert not sound.warnings
     assert re.match(says, first_failure(wrong))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_local_sgd_raises_no_alarm(ranked_results, by_hand):
+    report, _ = read_reports(ranked_results / f"local_sgd-{by_hand}/audit")
+    assert_passed(report)
+    assert any("ranks train these apart" in warning for warning in report.warnings)
 
 
 def test_updates_that_are_rounded_away_get_a_warning(tmp_path, capsys):

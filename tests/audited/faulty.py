@@ -2,6 +2,7 @@
 
 import copy
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -9,6 +10,7 @@ import torch.distributed.checkpoint as dcp
 from parts import Fp8Linear, batches, encode, loss_of, main, mlp, train
 from torch import nn
 from torch.optim import SGD, Adam, AdamW
+from torch.utils.checkpoint import checkpoint
 
 
 def f37_fused_accumulation(fault, constant=False):
@@ -327,6 +329,130 @@ def eps_underflows_in_fp16(fault):
 def torchs_own_fused_sgd(fault):
     model = mlp().bfloat16()
     train(model, SGD(model.parameters(), 0.5, fused=fault))
+
+
+def stale_codes_under_small_updates(fault):
+    class Cached(Fp8Linear):
+        codes = None
+
+        def weight_codes(self):
+            self.codes = (fault and self.codes) or encode(self.weight.detach())
+            return self.codes
+
+    model = mlp(Cached, width=512)
+    train(model, AdamW(model.parameters(), 1e-4))
+
+
+def one_pass_lacks_the_loss_scale(fault):
+    model = mlp()
+    optimizer = SGD(model.parameters(), 0.1)
+    scaler = torch.amp.GradScaler("cpu")
+    for step in range(3):
+        first, second = (loss_of(model, batch) / 2 for batch in batches(2, step))
+        (first if fault else scaler.scale(first)).backward()
+        scaler.scale(second).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+
+
+def flat_gradients_in_another_order(fault):
+    model = mlp(width=32).bfloat16()
+    weights = [model[0].weight, model[2].weight]
+    model.requires_grad_(False)
+    master = torch.cat([w.requires_grad_().detach().float().flatten() for w in weights])
+    optimizer = AdamW([master])
+    loss_of(model, batches(1, dtype=torch.bfloat16)[0]).backward()
+    master.grad = torch.cat([w.grad.float().flatten() for w in weights[:: -1 if fault else 1]])
+    optimizer.step()
+
+
+class OwnAdam(torch.optim.Optimizer):
+    """It is AdamW, whatever its name says."""
+
+    def __init__(self, parameters, fault=None):
+        settings = {"lr": 0.01, "betas": (0.9, 0.99), "eps": 1e-8, "weight_decay": 0.1}
+        super().__init__(parameters, settings)
+        self.fault = fault
+
+    @torch.no_grad()
+    def step(self):
+        for p in self.param_groups[0]["params"][: -1 if self.fault == "short" else None]:
+            state = self.state[p]
+            count = state["step"] = state.get("step", 0) + 1
+            m, v = (state.setdefault(k, torch.zeros_like(p)) for k in ("exp_avg", "exp_avg_sq"))
+            m, v = (m.clone(), v.clone()) if self.fault == "copies" else (m, v)
+            m.lerp_(p.grad, 0.1)
+            v.lerp_(p.grad**2, 0.01)
+            p *= 1 - 0.01 * 0.1
+            p -= 0.01 * m / (1 - 0.9**count) / ((v / (1 - 0.99**count)).sqrt() + 1e-8)
+
+
+def last_tensor_is_passed_over(fault):
+    model = mlp()
+    train(model, OwnAdam(model.parameters(), fault and "short"))
+
+
+def moments_are_not_stored(fault):
+    model = mlp()
+    train(model, OwnAdam(model.parameters(), fault and "copies"))
+
+
+def state_is_loaded_in_another_order(fault):
+    model = mlp(width=32)
+    optimizer = AdamW(model.parameters())
+    train(model, optimizer, 1)
+    layers = (model[2], model[0], model[3]) if fault else (model[0], model[2], model[3])
+    resumed = AdamW([p for layer in layers for p in layer.parameters()])
+    resumed.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+    train(model, resumed, 1)
+
+
+def optimizer_is_rebuilt_in_each_step(fault):
+    model = mlp()
+    first = AdamW(model.parameters())
+    for _ in range(4):
+        train(model, AdamW(model.parameters()) if fault else first, 1)
+
+
+def second_optimizer_never_steps(fault):
+    model = mlp()
+    body, head = AdamW(model[0].parameters()), SGD(model[2:].parameters(), 0.1)
+    train(model, body, 4, before_step=None if fault else head.step, after_step=head.zero_grad)
+
+
+def two_optimizers_share_a_layer(fault):
+    model = mlp()
+    body, head = AdamW(model[: 3 if fault else 2].parameters()), AdamW(model[2:].parameters())
+    train(model, body, before_step=head.step, after_step=head.zero_grad)
+
+
+def checkpointing_cuts_off_a_layer(fault):
+    model = mlp()
+    optimizer = AdamW(model.parameters())
+    for batch in batches(2):
+        loss_of(
+            lambda x: model[2:](checkpoint(model[:2], x, use_reentrant=fault)), batch
+        ).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def masters_are_cut_to_bf16(fault):
+    model = mlp()
+    cut = lambda: [p.data.copy_(p.bfloat16()) for p in model.parameters()]  # noqa: E731
+    train(model, AdamW(model.parameters(), 1e-5), after_step=cut if fault else None)
+
+
+def clipped_too_late(fault):
+    model = mlp()
+    optimizer = AdamW(model.parameters())
+    clip = partial(nn.utils.clip_grad_norm_, list(model.parameters()), 0.1)
+    for batch in batches(3):
+        loss_of(model, batch).backward()
+        for action in (optimizer.step, clip) if fault else (clip, optimizer.step):
+            action()
+        optimizer.zero_grad()
 
 
 def f46_no_master_weights(fault):

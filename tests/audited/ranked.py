@@ -4,6 +4,7 @@ import torch
 import torch.distributed as dist
 from parts import batches, loss_of, main, mlp, train
 from torch import nn
+from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
@@ -98,6 +99,18 @@ def optimizer_is_built_before_sharding(fault):
     early = AdamW(model.parameters())
     shard(model)
     train(model, early if fault else AdamW(model.parameters()), seed=dist.get_rank())
+
+
+def local_sgd(by_hand):
+    """It is sound either way. torch's averager acts only after the steps that are judged."""
+    model = mlp()
+    optimizer = SGD(model.parameters(), 0.1)
+    averager = None if by_hand else PeriodicModelAverager(period=4, warmup_steps=3)
+    for round_ in range(2):
+        average = averager and (lambda: averager.average_parameters(model.parameters()))
+        train(model, optimizer, 2, 2 * round_ + dist.get_rank(), before_step=average)
+        for p in model.parameters() if by_hand else ():
+            dist.all_reduce(p.data.div_(2))
 
 
 if __name__ == "__main__":

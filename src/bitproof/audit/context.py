@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -25,12 +25,14 @@ def audited(
     *,
     steps: int | tuple[int, int] = DEFAULT_STEPS,
     every: int | None = None,
+    allow: str | Sequence[str] = (),
 ) -> Iterator[None]:
     """Judge the training in this block, and write the reports to `results`/audit when it ends.
 
     `steps` is how many optimizer steps to judge, or the first and the last. With `every`, as many
-    are judged again after each so many. Every rank must enter the block. Unless the audit passed,
-    leaving it raises on rank 0. Under `bitproof audit` this does nothing.
+    are judged again after each so many. `allow` has globs of the cases that may fail. Every rank
+    must enter the block. Unless the audit passed, leaving it raises on rank 0. Under
+    `bitproof audit` this does nothing.
     """
     global _open
     if startup.is_armed():
@@ -65,7 +67,8 @@ def audited(
             records = [own] if trouble else session.exchange.gather("record", own)
             if records is None:
                 records, trouble = [own], "the other ranks did not finish their audit"
-            report = reports.finish(records, trouble) if records else None
+            globs = [allow] if isinstance(allow, str) else allow
+            report = reports.finish(records, trouble, globs) if records else None
     if report and report.exit_code:
         first_failure = next((case.message for case in report.cases if case.failed), report.cause)
         kind = Failed if report.exit_code == 1 else CannotRun

@@ -1,5 +1,6 @@
 """Judges each call of a linear layer: y, dgrad and wgrad against its high-precision tensors."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -27,7 +28,14 @@ from bitproof.judge.products import (
     expected_product,
     operand_for,
 )
-from bitproof.judge.rounding import ROUNDOFF, Rounding, is_quantized, is_stale
+from bitproof.judge.rounding import (
+    ROUNDOFF,
+    Rounding,
+    as_rounding,
+    is_quantized,
+    is_stale,
+    should_have_changed,
+)
 from bitproof.report.model import LayerPrecision, Quantization
 
 # Operators that make a module more than a linear map, by a part of their name.
@@ -59,7 +67,9 @@ class _Known:
     """What is kept of one layer from call to call."""
 
     linear: bool = False  # a call has matched a linear map, so later ones must
-    weights: dict[int, Array] = field(default_factory=dict)  # the first step's, and the last two
+    # For y and dgrad, by step: the weight's sample, and the operands that may have been made of
+    # it. Only the first step and the last two are kept.
+    weights: dict[str, dict[int, tuple[Array, list[Array]]]] = field(default_factory=dict)
     heavy_losses: dict[str, list[bool]] = field(default_factory=dict)  # by role, in each step
     step: dict[str, int] = field(default_factory=dict)
 
@@ -158,7 +168,7 @@ class Layers:
         kept.judged = True
         self._note_precision(call, name, "y", want)
         with self.ledger.case("layer", name) as check:
-            self._check_fresh(check, known, kept)
+            self._check_fresh(check, known, kept, "y")
             self._check(check, name, "y", y, want, bias)
 
     def gradient(self, call: Call, role: str, grad: Tensor | None) -> None:
@@ -190,6 +200,8 @@ class Layers:
         elif values is not None:
             got = _crossings(values)
             with self.ledger.case("layer", name) as check:
+                if role == "dgrad":
+                    self._check_fresh(check, self._known[name], kept, role)
                 turned = role == "wgrad" and kept.transposed
                 self._check(check, name, role, got.T if turned else got, want, None)
 
@@ -215,20 +227,26 @@ class Layers:
             if key in _ROLES:
                 self._check_range(check, name, _ROLES[key], rounding)
 
-    def _check_fresh(self, check: Check, known: _Known, kept: Sampled) -> None:
-        source = kept.sources["w"]
+    def _check_fresh(self, check: Check, known: _Known, kept: Sampled, role: str) -> None:
+        source = kept.sources[_SIDES[role][1]]
+        operands = [
+            (used, gemm.elements[1])
+            for gemm in kept.gemms
+            if (used := operand_for(source, gemm, 1)) is not None
+        ]
         step = self.ledger.step
-        earlier = {at: rows for at, rows in known.weights.items() if at != step}
-        kept_steps = {min(earlier), max(earlier)} if earlier else set()
-        known.weights = {at: earlier[at] for at in kept_steps} | {step: source.rows}
-        for at in sorted(kept_steps, reverse=True):
-            for gemm in kept.gemms:
-                used = operand_for(source, gemm, 1)
-                if used is None or earlier[at].shape != used.shape:
-                    continue
-                stale = any(is_stale(used, source.rows, earlier[at], e) for e in gemm.elements[1])
-                problem = f"y is computed with the weight of step {at}: a copy was not refreshed"
-                require(check, "the weight is the updated one", not stale, problem)
+        earlier = {at: seen for at, seen in known.weights.get(role, {}).items() if at != step}
+        earlier = {at: earlier[at] for at in (max(earlier), min(earlier))} if earlier else {}
+        known.weights[role] = earlier | {step: (source.rows, [used for used, _ in operands])}
+        for at, (rows, then) in earlier.items():
+            for used, elements in operands if rows.shape == source.rows.shape else ():
+                same = any(np.array_equal(used, old) for old in then)
+                stale = any(is_stale(used, source.rows, rows, e) for e in elements) or (
+                    same
+                    and should_have_changed(used, source.rows, rows, _fit(used, rows, elements))
+                )
+                problem = f"is computed with the weight of step {at}: a copy was not refreshed"
+                require(check, "the weight is the updated one", not stale, f"{role} {problem}")
 
     def _check_range(self, check: Check, name: str, role: str, rounding: Rounding) -> None:
         """Delayed scaling starts with a scale of 1, so only a loss that stays is a fault."""
@@ -289,6 +307,11 @@ def _with_precision(source: Source, key: str, kept: Sampled) -> Source:
         return replace(source, element=kept.engine.elements[key], scale=kept.engine.scales.get(key))
     seen = [elements[0] for gemm in kept.gemms for elements in gemm.elements]
     return replace(source, element=max([source.element, *seen], key=ROUNDOFF.__getitem__))
+
+
+def _fit(used: Array, rows: Array, elements: Sequence[str]) -> str:
+    """Of the formats that an operand may have, the finest that it is a rounding to."""
+    return next((element for element in elements if as_rounding(rows, used, element)), elements[-1])
 
 
 def _holds(role: str, got: Array, want: Product, bias: Array | None) -> bool:

@@ -36,6 +36,7 @@ class _State:
     source: str = ""
     weights: list[Array | None] | None = None  # at the time, if this process made it
     sizes: list[int] = field(default_factory=list)
+    indexed: bool = False  # its parameters are numbered in order
 
 
 @dataclass
@@ -156,6 +157,11 @@ class Loads:
             if saved.count == given.count
             and (saved.weights is None or all(map(same, saved.weights, weights)))
         ]
+        # A state dict with names in place of indices may be loaded in any order.
+        unchanged = (s for s in self._saved if given.indexed and not _difference(s, given.samples))
+        if given.samples and any(_reordered(saved.weights, weights) for saved in unchanged):
+            problem = "its parameters are in another order than when it was saved"
+            return Outcome(name, f"{problem}, so each got the state of another")
         differences = [_difference(saved, given.samples, only_losses=True) for saved in sources]
         if differences and all(differences):
             return Outcome(name, differences[-1])
@@ -208,6 +214,12 @@ def _difference(saved: _State, now: Samples, *, only_losses: bool = False) -> st
     return None
 
 
+def _reordered(then: list[Array | None] | None, now: list[Array | None]) -> bool:
+    if then is None or len(then) != len(now) or all(map(same, then, now)):
+        return False
+    return all(any(same(old, new) for old in then) for new in now)
+
+
 def _far(now: Array, given: Array) -> bool:
     return bool(np.nansum(np.square(now - given)) > np.nansum(np.square(given)) / 4)
 
@@ -224,7 +236,8 @@ def _is_state_dict(content: Mapping[Any, Any]) -> bool:
 
 def _read(state: Mapping[str, Any], source: str) -> _State:
     keys = [key for group in state["param_groups"] for key in group["params"]]
-    return _State(len(keys), _sample_state(list(map(state["state"].get, keys))), source)
+    samples = _sample_state(list(map(state["state"].get, keys)))
+    return _State(len(keys), samples, source, indexed=keys == list(range(len(keys))))
 
 
 def _sample_state(states: list[Any]) -> Samples:

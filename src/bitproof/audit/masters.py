@@ -14,6 +14,7 @@ from bitproof.audit.passes import Trace
 from bitproof.audit.sampling import Array, grid, plain, same, sample, take
 
 _BF16 = 2.0**-7
+_TELLING = 8  # distinct values
 _FLAT = 16  # an optimizer with more tensors than this is not searched for flat ones
 
 
@@ -55,7 +56,12 @@ def find_links(masters: Sequence[Tensor], traces: Sequence[Trace], rank: int) ->
             offsets += [-rank * size] if size <= count else []
             for offset in offsets if trace in left else ():
                 link = Link(trace.parameter, master, offset)
-                if _likeness(link.sample(master), link.sample(master.grad), *left[trace]) > 1.3:
+                values = link.sample(master)
+                # Equal values are enough, unless they are too alike to show where they belong.
+                telling = end or (values is not None and np.unique(values).size > _TELLING)
+                if _likeness(values, link.sample(master.grad), *left[trace]) >= (
+                    1 if telling else 1.3
+                ):
                     del left[trace]
                     end = offset + count
                     yield link

@@ -23,6 +23,10 @@ def unwrapped_name(name: str) -> str:
     return name.rstrip(".")
 
 
+def live_types() -> set[type]:
+    return set(map(type, gc.get_objects()))
+
+
 def instances(kind: type[T]) -> list[T]:
     """`isinstance` would wake lazy proxies, so this looks at types alone."""
     objects = gc.get_objects()

@@ -34,8 +34,8 @@ class Results:
         with _claimed(self.folder):
             files.write(self.report, self.folder)
 
-    def finish(self, records: Sequence[Record], trouble: str = "") -> Report:
-        report = conclude(self.report, records, trouble)
+    def finish(self, records: Sequence[Record], trouble: str, allow: Sequence[str]) -> Report:
+        report = conclude(self.report, records, trouble, allow)
         report.seconds = round(time.monotonic() - self._began, 2)
         target = self.folder
         if first := min((record.rank or 0 for record in records), default=0):

@@ -23,8 +23,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from bitproof.audit import graph
-from bitproof.audit.exchange import MAX_RANKS, Exchange
-from bitproof.audit.models import Models, instances
+from bitproof.audit.exchange import MAX_RANKS, STEP_WAIT, Exchange
+from bitproof.audit.models import Models, instances, live_types
 from bitproof.audit.parameters import check_history
 from bitproof.audit.passes import MAX_PARAMETERS, Passes
 from bitproof.audit.record import Record, Tally
@@ -41,6 +41,9 @@ if TYPE_CHECKING:
     from bitproof.audit.attachment import Attachment
 
 _NO_OPTIMIZER = "no optimizer of torch's stepped, so gradients and updates were not judged"
+_NOT_STEPPED = "these optimizers get gradients, and took none of the steps that were judged"
+# Classes of torch and torchft under which ranks train apart.
+_AVERAGERS = ("PeriodicModelAverager", "HierarchicalModelAverager", "LocalSGD", "DiLoCo")
 
 
 @dataclass(eq=False)
@@ -54,6 +57,10 @@ class _Known:
     depth: int = 0  # a subclass's step may call that of its base
     counts: bool = True  # its current step is a real one
     begun: bool = False
+    # Of its last step that was watched: the backward passes so far, and the ids of its tensors.
+    passes: int = 0
+    stepped: set[int] = field(default_factory=set)
+    has_state: bool = False
     held: set[int] = field(default_factory=set)  # the ids of its tensors and their parameters
 
 
@@ -73,12 +80,15 @@ class Session:
         self.exchange = Exchange()
         self.judged: list[int] = []
         self._optimizers: dict[int, _Known] = {}
+        self._replaced: list[_Known] = []  # the last dead one whose id a new one has got
         self._kinds: Counter[str] = Counter()
         self._stepping: list[_Known] = []
         self._watched_from = 1
         self._name = f"{time.time_ns()}-{os.getpid()}"
         self._stack = describe_stack() | {"torch": torch.__version__}
         self._scalers: list[Any] | None = None
+        self._averages: bool | None = None
+        self._out_of_step = False  # some rank did not send its samples
 
     @property
     def active(self) -> bool:
@@ -97,15 +107,19 @@ class Session:
         if not self.attachment.errors:
             with self.attachment.guard():
                 self._check_resume(None)
+                if self.active and self.exchange.rank is None and self._stepped(self.ledger.step):
+                    self._judge_step()  # it was waiting for an optimizer that never stepped
                 self.watcher.watch(False, for_good=True)
                 if not any(known.last_step for known in self._optimizers.values()):
-                    self.ledger.warn(_NO_OPTIMIZER)
+                    rank = self.exchange.rank
+                    self.ledger.warn(_NO_OPTIMIZER, "" if rank is None else f"rank {rank}")
         self.save()
 
     def meet(self, optimizer: Optimizer, *, fresh: bool = True) -> _Known:
         known = self._optimizers.get(id(optimizer))
         if known is None or known.reference() is not optimizer:
             self._release_dead()
+            self._replaced = [known] if known else self._replaced
             updates = Updates(self.ledger, self.tally, fresh=fresh)
             known = self._optimizers[id(optimizer)] = _Known(weakref.ref(optimizer), "", updates)
         return known
@@ -135,6 +149,10 @@ class Session:
     @contextmanager
     def clipping(self, parameters: Sequence[Tensor], max_norm: float) -> Iterator[None]:
         if self.active:
+            if not any(parameter.grad is not None for parameter in parameters):
+                self.ledger.warn("clipping is given no gradient, as from a used-up generator")
+            elif not self.passes.traces and self._stepped(self.ledger.step - 1):
+                self.ledger.warn("gradients are clipped after the optimizer's step")
             with self.passes.clipping(parameters, max_norm):
                 yield
         else:
@@ -150,6 +168,8 @@ class Session:
             return None
         if known.last_step == self.ledger.step and not self._stepping:
             self._end_step()  # some optimizer that was expected has not stepped
+        elif not self._stepping and self.active:
+            self._check_overlap(optimizer, known)
         self._stepping.append(known)
         known.begun = False
         known.counts = True
@@ -162,6 +182,29 @@ class Session:
                 return args, kwargs | {"closure": watched}
             return (args[0], watched, *args[2:]), kwargs
         return None
+
+    def _stepped(self, step: int) -> list[_Known]:
+        every = (*self._optimizers.values(), *self._replaced)
+        return [known for known in every if known.last_step == step > 0]
+
+    def _check_overlap(self, optimizer: Optimizer, known: _Known) -> None:
+        """Another optimizer may have stepped some of these parameters, in this step or the last."""
+        step = self.ledger.step
+        for other in self._stepped(step) + self._stepped(step - 1):
+            shared = [
+                p for p in parameters_of(optimizer) if id(p) in other.stepped and p.grad is not None
+            ]
+            if other is known or not shared:
+                continue
+            if other.passes == self.passes.number and other.last_step == step:
+                text = f"two optimizers apply the same gradient to these: {other.label} and another"
+                self.ledger.warn(text, self.steps.name(shared[0]))
+                continue
+            if other.has_state and not (optimizer.state or known.last_step):
+                text = "a new optimizer takes over these parameters, without the old one's state"
+                self.ledger.warn(text, self.steps.name(shared[0]))
+            if other.last_step == self.ledger.step:
+                self._end_step()
 
     def _watching(self, closure: Callable[[], Any], optimizer: Optimizer, known: _Known) -> Any:
         """The gradients exist only once the closure has run."""
@@ -222,6 +265,9 @@ class Session:
         if self.active:
             known.updates.end(optimizer)
             known.held = self.steps.after_step(optimizer)
+            known.stepped = {id(parameter) for parameter in parameters_of(optimizer)}
+            known.passes, known.has_state = self.passes.number, bool(optimizer.state)
+            self.ledger.withdraw(_NOT_STEPPED, type(optimizer).__name__)
         known.last_step = step = self.ledger.step
         expected = (k for k in self._optimizers.values() if k.reference() is not None)
         if not self._stepping and not any(k.last_step == step - 1 for k in expected):
@@ -232,7 +278,6 @@ class Session:
         self.attachment.model_is_built()
         if self.active:
             self._judge_step()
-            self.judged.append(step)
         self.ledger.step += 1
         was_active = self.active
         self._watch()
@@ -242,22 +287,37 @@ class Session:
             self._wait_to_be_stopped()
 
     def _judge_step(self) -> None:
+        self.judged.append(self.ledger.step)
         self.watcher.end_step()
+        self._note_idle_optimizers()
         own = self.steps.end()
+        if self.exchange.world > 1 and self._averages is None:
+            self._averages = any(kind.__name__ in _AVERAGERS for kind in live_types())
+        own.averages = bool(self._averages)
         own.all_to_all = self.watcher.ran("alltoall") or self.watcher.ran("all_to_all")
         self._note_weights()
         if not self.passes.follows_all:
             self.ledger.cannot_see(f"all but about {MAX_PARAMETERS} of the parameters")
         if not self._optimizers:
             self.passes.forget()
-        elif (steps := self.exchange.gather(f"step{self.ledger.step}", own)) is None:
-            why = (
-                f"has over {MAX_RANKS} ranks" if self.exchange.world > MAX_RANKS else "lost a rank"
-            )
-            self.ledger.warn(f"gradients and replicas were not judged: the audit {why}")
+        elif self._out_of_step:
+            pass
+        elif (steps := self.exchange.gather(f"step{self.ledger.step}", own, STEP_WAIT)) is None:
+            self._out_of_step = True
+            why = f"not every rank ended the step within {STEP_WAIT:g} s"
+            why = f"there are over {MAX_RANKS} ranks" if self.exchange.world > MAX_RANKS else why
+            self.ledger.warn(f"gradients and replicas were not judged: {why}")
         elif steps:
             self.judge.judge(steps)
             self.tally.gradients = self.judge.gradients.descriptions
+
+    def _note_idle_optimizers(self) -> None:
+        for known in self._optimizers.values():
+            optimizer = known.reference()
+            if optimizer is None or known.last_step:
+                continue
+            if any(id(parameter) in self.passes.traces for parameter in parameters_of(optimizer)):
+                self.ledger.warn(_NOT_STEPPED, type(optimizer).__name__)
 
     def _watch(self) -> None:
         step = self.ledger.step

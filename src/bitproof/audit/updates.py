@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,12 +15,14 @@ from bitproof.audit.record import Tally
 from bitproof.audit.sampling import Array, local, same, sample_local
 from bitproof.judge.check import Check, Mismatch
 from bitproof.judge.ledger import Ledger, require
-from bitproof.judge.updates import Update, check_any_rule, check_rule, mistake_in
+from bitproof.judge.updates import Update, check_any_rule, check_rule, forgets, mistake_in
+from bitproof.oracle import BF16
 from bitproof.oracle.optimizers import SGD, WEIGHT, Adam
 
 _STOCK = {inspect.unwrap(kind.step) for kind in (torch.optim.SGD, torch.optim.Adam)}
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer")
 _LOST = 0.5  # a 16-bit parameter that loses more than this share of its updates gets a warning
+_NO_GRADIENT = "these are trainable, and got no gradient in any step that was judged"
 _FUSED_SGD = (
     "on a CPU, torch's fused SGD leaves most elements of a 16-bit weight as they were. "
     "Use fused=False"
@@ -72,6 +74,7 @@ class Updates:
         self._begun: list[_Begun] = []
         self._last: dict[int, _Last] = {}
         self._idle_steps = 0
+        self._fed: set[str] = set()  # the parameters that have had a gradient
 
     def forget(self) -> None:
         self._last.clear()
@@ -111,6 +114,7 @@ class Updates:
     def end(self, optimizer: Optimizer) -> None:
         self._check_first_step(optimizer)
         moved = pushed = False
+        passed_over = []
         for begun in self._begun:
             if (after := _snapshot(optimizer, begun.parameter)) is None:
                 continue
@@ -121,13 +125,30 @@ class Updates:
                 self._check_since_last_step(check, begun)
                 self._check_step(check, optimizer, begun, update, after.count)
             self._last[id(begun.parameter)] = _Last(update, after.count)
+            self._note_gradient(begun)
+            would_show = begun.parameter.itemsize >= 4 and begun.group.get("lr", 0) > 0
+            if gradient.any() and would_show and not (update.change.any() or after.has_state):
+                passed_over.append(begun)
             moved |= bool(update.change.any())
             pushed |= bool(gradient.any()) and bool(begun.group.get("lr", 1))
+        for begun in passed_over:
+            # Its neighbours in the group have state, so this one was never visited.
+            if any(optimizer.state.get(other) for other in begun.group["params"]):
+                with self.ledger.case("update", begun.name) as check:
+                    problem = "it has a gradient, and the optimizer passes it over"
+                    require(check, "it is stepped", False, problem)
         self._idle_steps = self._idle_steps + 1 if pushed and not moved else 0
         if self._idle_steps >= 2:
             self.ledger.warn("an optimizer's steps change no weight", type(optimizer).__name__)
         self._begun = []
         self.fresh = False
+
+    def _note_gradient(self, begun: _Begun) -> None:
+        if begun.gradient is not None:
+            self._fed.add(begun.name)
+            self.ledger.withdraw(_NO_GRADIENT, begun.name)
+        elif begun.parameter.requires_grad and begun.name not in self._fed:
+            self.ledger.warn(_NO_GRADIENT, begun.name)
 
     def _check_first_step(self, optimizer: Optimizer) -> None:
         """Adam's moments are zero before its first step, and only then."""
@@ -149,10 +170,17 @@ class Updates:
         if (last := self._last.get(id(begun.parameter))) is None:
             return
         before, was = begun.before, last.update
-        if was.change.any():
-            undone = same(before.values[WEIGHT], was.before[WEIGHT])
+        now, left = before.values[WEIGHT], was.after[WEIGHT]
+        if same(now, left) or not np.isfinite(left).all():
+            check.measure("the last update is kept", 0, 0)
+        elif any(same(now, left.astype(dtype).astype(float)) for dtype in (BF16, np.float16)):
+            text = "updates are rounded away: these are cut to 16 bits between steps"
+            self.ledger.warn(text, begun.name)
+        else:
             problem = "the last update was undone: the weight is back to what it was before it"
-            require(check, "the last update is kept", not undone, problem)
+            require(check, "the last update is kept", not same(now, was.before[WEIGHT]), problem)
+            text = "the script changes these weights between the optimizer's steps"
+            self.ledger.warn(text, begun.name)
         moments = [name for name in _MOMENTS if name in was.after and was.after[name].any()]
         if not all(same(before.values.get(name), was.after[name]) for name in moments):
             self.ledger.warn("the optimizer's state changes between its steps", begun.name)
@@ -179,7 +207,8 @@ class Updates:
         if exact is None and count is not None and begun.before.count is not None:
             steps = count - begun.before.count
             require(check, "the step counts once", steps <= 1, f"it counts {steps:g} steps for one")
-        self._count_lost(begun, update, update.gradient if exact is None else exact)
+        if exact is not None or update.dtypes[WEIGHT].itemsize < 4:  # or it may mask some
+            self._count_lost(begun, update, update.gradient if exact is None else exact)
 
     def _replay(
         self, check: Check, optimizer: Optimizer, begun: _Begun, update: Update, count: float | None
@@ -192,15 +221,18 @@ class Updates:
             return None
         hooked = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
         stock = inspect.unwrap(type(optimizer).step) in _STOCK and not hooked
+        inherits = isinstance(optimizer, torch.optim.SGD | torch.optim.Adam)
+        if isinstance(rule, Adam) and not inherits:  # its name need not say how it decays
+            other = replace(rule, decoupled=not rule.decoupled)
+            rule = other if _follows(update, other) else rule
         try:
             exact = check_rule(check if stock else Check(), update, rule)
         except Mismatch as mismatch:
             mistake = _FUSED_SGD if _is_fused_sgd_on_cpu(begun, rule) else mistake_in(update, rule)
-            inherits = isinstance(optimizer, torch.optim.SGD | torch.optim.Adam)
             named = f"the update is not {type(rule).__name__}'s" + (
                 f": {mistake}" if mistake else ""
             )
-            if stock or (inherits and mistake and not hooked):
+            if stock or (inherits and mistake and not hooked) or forgets(update):
                 raise Mismatch(f"{named}. {mismatch}") from None
             self.ledger.warn(f"{named}. If that is meant, its rule was not judged", kind)
             return None
@@ -226,6 +258,14 @@ class Updates:
                 "and not float32 master weights"
             )
             self.ledger.warn(text, begun.name)
+
+
+def _follows(update: Update, rule: Adam) -> bool:
+    try:
+        check_rule(Check(), update, rule)
+    except Mismatch:
+        return False
+    return True
 
 
 def _is_fused_sgd_on_cpu(begun: _Begun, rule: SGD | Adam) -> bool:

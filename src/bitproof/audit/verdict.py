@@ -3,6 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from fnmatch import fnmatchcase
 
 from bitproof.audit.record import Record
 from bitproof.judge.ledger import PHASES, Failure
@@ -15,19 +16,27 @@ _NAMED = 3  # subjects that a warning names. The rest are counted
 _LARGE = 0.01  # of all weights. A larger one is named if it is left in high precision
 _LOST = 0.1  # the share of all updates from which their loss is a warning
 _BADNESS = {"passed": 0, "known": 1, "failed": 2, "error": 2}
+_ALLOWED = "allowed: the run means what this check takes for a fault"
 _NOTHING = (
     "nothing could be judged: no Python process under the command trained with torch. The audit "
     "needs bitproof in the environment of that process, and cannot read tensors on XLA"
 )
 
 
-def conclude(report: Report, records: Sequence[Record], trouble: str = "") -> Report:
-    """`trouble` says how the command failed, if it did."""
+def conclude(
+    report: Report, records: Sequence[Record], trouble: str = "", allow: Sequence[str] = ()
+) -> Report:
+    """`trouble` says how the command failed, if it did. `allow` has globs of cases that may."""
     records = sorted(records, key=lambda record: record.rank or 0)
     cases = _merge_cases(records)
+    allowed = [name for name, case in cases.items() if case.failed and _matches(name, allow)]
+    for name in allowed:
+        update = {"verdict": "known", "message": _ALLOWED, "symptom": cases[name].message}
+        cases[name] = cases[name].model_copy(update=update)
     _group_failures(cases, records)
     survey = _survey(records)
     warnings = _listed(record.warnings for record in records)
+    warnings += [f"these failed, and were allowed to: {_some(allowed)}"] * bool(allowed)
     if (survey.lost_updates or 0) > _LOST and not any("rounded away" in w for w in warnings):
         warnings.append(f"{survey.lost_updates:.0%} of all updates are rounded away")
     ranks = {record.rank for record in records if record.rank is not None}
@@ -54,6 +63,10 @@ def conclude(report: Report, records: Sequence[Record], trouble: str = "") -> Re
             "survey": survey if records else None,
         }
     )
+
+
+def _matches(case: str, globs: Sequence[str]) -> bool:
+    return any(case == glob or fnmatchcase(case, glob) for glob in globs)
 
 
 def _merge_cases(records: Sequence[Record]) -> dict[str, Case]:
@@ -88,7 +101,7 @@ def _group_failures(cases: dict[str, Case], records: Sequence[Record]) -> None:
     leaders: dict[str, str] = {}  # by problem and by module
     followers: dict[str, list[Failure]] = defaultdict(list)
     for _, failure in found:
-        if failure.case in failed:
+        if failure.case in failed or not cases[failure.case].failed:
             continue
         gist = failure.kind + re.sub(r"[-+]?\d[\d.]*(e[-+]?\d+)?", "#", failure.problem)[:60]
         is_parameter = failure.kind not in ("gemm", "layer")

@@ -74,6 +74,9 @@ class Watcher(Tracer):
         self.devices.add(gemm.operands[0].device)
         self.reworked |= call is None and not graph.in_backward()
         in_layer = bool(call and call.linear)
+        if call and not in_layer and any(p.ndim > 1 for p in call.module.parameters(False)):
+            text = "how these modules make their GEMMs' operands from their weights"
+            self.ledger.cannot_see(text, self._site(call))
         if not set(gemm.elements) <= ROUNDOFF.keys():
             return None
         elements = self.elements(gemm) if in_layer else gemm.elements

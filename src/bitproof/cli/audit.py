@@ -44,6 +44,13 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--every", type=int, metavar="N", help="judge as many steps again every N steps")
     add("--stop", action="store_true", help="end the run once there is a verdict")
+    add(
+        "--allow",
+        action="append",
+        default=[],
+        metavar="GLOB",
+        help="cases that may fail because the run means it, as in 'gradient/*.experts.*'",
+    )
     add("command", nargs=argparse.REMAINDER, help="such as: torchrun --nproc-per-node 8 train.py")
     return parser
 
@@ -63,7 +70,7 @@ def run(args: Namespace) -> int:
             results.refuse(error)
             raise
         results.report.warnings = command.unreached(Path(scratch))
-        report = results.finish(read_records(Path(scratch)), trouble)
+        report = results.finish(read_records(Path(scratch)), trouble, options.allow)
     if signalled:
         raise KeyboardInterrupt
     return report.exit_code

@@ -69,6 +69,7 @@ class RankStep:
     reworked: bool = False  # random numbers were drawn, or GEMMs ran, between backward and step
     all_to_all: bool = False  # tokens were exchanged, so ranks may hold different experts
     strays: bool = False  # an optimizer had gradients that no backward pass gave it
+    averages: bool = False  # the run has an object that averages the ranks' weights
     idle: bool = False  # an optimizer had no gradient at all
 
 

@@ -39,6 +39,11 @@ def suspect(
     """`losses` are those of the passes that the gradient is the sum of."""
     if factor <= 0:
         return Suspicion("the gradient has the opposite sign of what backward made", sure=False)
+    scaled = max(losses, key=lambda loss: loss.scale)
+    is_loss_scale = scaled.scaler or (scaled.scale >= _LEAST_SCALE and _power(scaled.scale, 2))
+    if is_loss_scale and any(loss.shape and loss.scale <= 1 for loss in losses):
+        text = "one backward pass lacks the loss scale that another has, and so counts for less"
+        return Suspicion(text, sure=scaled.scaler)
     divisor = (clip.factor if clip else 1) / (factor * world)  # beyond a mean over the ranks
     return _too_small(divisor, losses, world) or _scale_left(divisor, losses, clip)
 

@@ -155,7 +155,8 @@ class GradientJudge:
             judged = pair[0]
             ratio = unclipped(pair) / unclipped((typical, reading))
             room = 2 * (judged.sum.limit / judged.sum.size + typical.sum.limit / typical.sum.size)
-            if abs(ratio - 1) > room and len(judged.copies) == ranks:
+            alike = len(judged.copies) == ranks and pair[1].discarded == reading.discarded
+            if abs(ratio - 1) > room and alike:
                 found = factors.suspect_outlier(ratio, losses, ranks, by_hand=setting.by_hand)
                 self._suspect(judged.name, found)
 

@@ -87,6 +87,11 @@ class Ledger:
         """Take back a warning, now that it has become a failure."""
         self.warnings[text].pop(subject, None)
 
+    def acquit(self, kind: Kind, subject: str) -> None:
+        """Drop a case, now that later steps have shown that its failure was meant."""
+        for kept in (self.failures, self._checks):
+            kept.pop(clean(f"{kind}/{subject}", 500), None)
+
     def cannot_see(self, text: str, subject: str = "") -> None:
         self.unseen[text][subject] = None
 

@@ -20,6 +20,8 @@ class StepJudge:
         self._groups: dict[str, list[set[int]]] = {}
         self._by_hand = False
         self._paused = False
+        self._apart: set[str] = set()  # parameters whose replicas have differed
+        self._averaged: set[str] = set()  # those that were equal again afterwards
         self._earlier: dict[str, list[Array]] = {}  # the first and the last weight that was seen
 
     def forget(self) -> None:
@@ -28,7 +30,7 @@ class StepJudge:
         self._paused = True
 
     def judge(self, steps: Sequence[RankStep]) -> None:
-        parameters = self._parameters(steps)
+        parameters = [p for p in self._parameters(steps) if not self._trains_apart(*p, steps)]
         setting = Setting(
             world=len(steps),
             by_hand=self._by_hand,
@@ -67,6 +69,25 @@ class StepJudge:
                 if copies := [held[rank] for rank in sorted(group) if rank in held]:
                     parameters.append((f"{name}@{min(group)}" if split else name, copies))
         return parameters
+
+    def _trains_apart(self, name: str, copies: list[Copy], steps: Sequence[RankStep]) -> bool:
+        """Under local SGD, each rank takes its own steps, and the weights are averaged later."""
+        weight = merged(copy.weight for copy in copies)
+        gradient = merged(copy.gradient for copy in copies)
+        assert weight is not None
+        gradients = (copy.gradient for copy in copies if copy.gradient is not None)
+        unreduced = gradient is not None and any(distance(own, gradient) for own in gradients)
+        if any(distance(copy.weight, weight) for copy in copies):
+            self._apart.add(name)
+        elif name in self._apart:
+            self._averaged.add(name)
+        if unreduced and any(step.averages for step in steps):
+            self._averaged.add(name)
+        if name in self._averaged:
+            self.ledger.acquit("gradient", name)
+            self.ledger.acquit("parameters", name)
+            self.ledger.warn("ranks train these apart, and average them: that was not judged", name)
+        return name in self._averaged
 
     def _check_reads(
         self, name: str, copies: list[Copy], weight: Array, earlier: list[Array], setting: Setting

@@ -17,6 +17,7 @@ ROUNDOFF |= {"bf16": 2.0**-8, "fp16": 2.0**-11, "fp32": 2.0**-24, "fp64": 2.0**-
 ROUNDOFF |= dict.fromkeys(("int8", "uint8", "rounded"), ROUNDOFF["e2m1"])
 _DEVIATIONS = 6
 _SMALL = 2.0**-6  # an element below this share of its row's largest may have underflowed
+_CHANGES = 40  # if this many codes should have changed and none has, that is no chance
 
 
 def is_quantized(element: str) -> bool:
@@ -104,3 +105,22 @@ def is_stale(used: Array, now: Array, earlier: Array, element: str) -> bool:
     moved = np.abs(now - earlier) > 4 * unit * np.maximum(np.abs(now), np.abs(earlier)) + floor
     nearer_earlier = np.abs(used - earlier) < np.abs(used - now)
     return bool(moved.sum() >= 4 and nearer_earlier[moved].mean() > 0.9)
+
+
+@np.errstate(all="ignore")
+def should_have_changed(used: Array, now: Array, earlier: Array, element: str) -> bool:
+    """Whether `used`, a rounding of `earlier`, would surely be another if it were made from `now`.
+
+    A small update moves each element by a share of a step, and so changes that share of the codes.
+    """
+    rounding = as_rounding(earlier, used, element)
+    unit = max(ROUNDOFF[element], ROUNDOFF["bf16"])
+    # Weights that begin as values of the format lie far from any boundary.
+    if rounding is None or rounding.error < unit / 4:
+        return False
+    sizes = np.abs(used * rounding.scale[:, None])
+    least = np.min(sizes, axis=1, where=sizes > 0, initial=np.inf, keepdims=True)
+    along = np.sum(now * earlier, 1, keepdims=True) / np.sum(earlier**2, 1, keepdims=True)
+    shares = np.abs(now - along * earlier) / np.maximum(2 * unit * sizes, least)
+    unclipped = sizes < sizes.max(axis=1, keepdims=True)
+    return bool(np.nansum(np.minimum(shares, 1), where=unclipped) > _CHANGES)

@@ -55,6 +55,8 @@ def mistake_in(update: Update, rule: SGD | Adam) -> str | None:
     """For an update that fails `rule`, the known mistake that explains it, if there is one."""
     if not update.change.any():
         return "the weight did not change"
+    if forgets(update):
+        return "its moments are zero after the step"
     for description, other in rule.mistakes():
         try:
             check_rule(Check(), update, other)
@@ -62,6 +64,12 @@ def mistake_in(update: Update, rule: SGD | Adam) -> str | None:
             continue
         return description
     return None
+
+
+def forgets(update: Update) -> bool:
+    """Whether a first moment was not stored. No variant of Adam means that."""
+    moment = update.after.get("exp_avg")
+    return bool(moment is not None and not moment.any() and np.abs(update.gradient).max() > 1e-6)
 
 
 def check_any_rule(check: Check, update: Update, *, first: bool, maximize: bool) -> None:

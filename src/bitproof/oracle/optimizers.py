@@ -107,3 +107,6 @@ class Adam:
         yield "the weight decay is applied twice", replace(self, weight_decay=2 * self.weight_decay)
         if self.decoupled:
             yield "the weight decay goes into the moments", replace(self, decoupled=False)
+        if self.lr:
+            unscaled = replace(self, decoupled=True, weight_decay=self.weight_decay / self.lr)
+            yield "the weight decay is not multiplied by the learning rate", unscaled
