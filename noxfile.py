@@ -35,6 +35,12 @@ def audit(session: nox.Session) -> None:
 
 
 @nox.session
+def checkpoint(session: nox.Session) -> None:
+    """Judges an exported model: nox -s checkpoint -- --quantized DIR --original DIR"""
+    check(session)
+
+
+@nox.session
 def numerics(session: nox.Session) -> None:
     """Casts, quantizers, GEMMs and layers, against the oracle."""
     check(session)

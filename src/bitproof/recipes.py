@@ -6,7 +6,7 @@ operand of a linear layer. docs/recipes.md states the arithmetic.
 
 import json
 import math
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import cache
 from typing import Any, ClassVar, Literal, get_args, get_origin
 
@@ -18,6 +18,10 @@ Tile = tuple[int | None, int | None]
 # Whose order of operations and whose edge cases apply: Transformer Engine's kernels, or torchao's.
 Convention = Literal["te", "torchao"]
 MXRule = Literal["rceil", "floor", "ceil", "even"]
+# What is rounded to the input's dtype: nothing, the scales, or the scaled elements too.
+Precision = Literal["float32", "input_scales", "input"]
+# How zeros, and tiles whose amax is tiny, huge or not finite, are compared with the oracle.
+Edges = Literal["bits", "values"]
 
 # The fixed "random" signs of NVFP4's 16-point Hadamard transform.
 HADAMARD_SIGNS = (1, 1, 1, -1, 1, -1, -1, -1, -1, -1, -1, 1, -1, 1, -1, -1)
@@ -44,8 +48,19 @@ _DELAYED_SCALE = Scale("scale_inv", None, "decode", (None, None))
 _MX_SCALE = Scale("scale_e8m0", E8M0, "decode", (1, 32))
 # The scale of a 16x16 NVFP4 tile is stored once for each of the tile's rows.
 _NVFP4_BLOCK_SCALE = Scale("scale_e4m3", E4M3, "decode", (1, 16))
-_NVFP4_AMAX = Scale("amax", None, "decode", (None, None), unit=NVFP4_RANGE)
-_NVFP4_TENSOR_SCALE = Scale("tensor_scale", None, "decode", (None, None))
+_NVFP4_TENSOR_SCALES = {
+    "te": Scale("amax", None, "decode", (None, None), unit=NVFP4_RANGE),
+    "torchao": Scale("tensor_scale", None, "decode", (None, None)),
+    "compressed_tensors": Scale("global_scale", None, "encode", (None, None)),
+}
+
+
+def _detail(default: Any) -> Any:
+    """A field that tells the oracle how another library computes. It changes no layout.
+
+    It is in `key` only if it is set, so that older keys stay the same.
+    """
+    return field(default=default, metadata={"optional": True, "detail": True})
 
 
 def _require(holds: bool, message: str) -> None:
@@ -58,6 +73,9 @@ class _Spec:
     kind: ClassVar[str]
     # The spec as JSON. It is stored, not derived, so that torch.compile sees a constant.
     key: str = field(init=False, repr=False, compare=False)
+    # The names of the details that are set.
+    details: tuple[str, ...] = field(init=False, repr=False, compare=False)
+    edges: Edges = _detail("bits")
 
     def __post_init__(self) -> None:
         values: dict[str, Any] = {"kind": self.kind}
@@ -81,6 +99,8 @@ class _Spec:
             if value != item.default or not item.metadata.get("optional"):
                 values[item.name] = value.name if isinstance(value, Format) else value
         object.__setattr__(self, "key", json.dumps(values))
+        details = (item.name for item in fields(self) if item.metadata.get("detail"))
+        object.__setattr__(self, "details", tuple(name for name in details if name in values))
 
     @property
     def scales(self) -> tuple[Scale, ...]:
@@ -108,6 +128,11 @@ class FloatScaling(_Spec):
     # A scale that overflows is replaced by the largest value of float32, or of the input's dtype.
     max_scale: Literal["float32", "input"] = "float32"
     convention: Convention = "te"
+    # With s = Q / amax and d = amax / Q, the codes are those of x * s, x / d or x * (1 / d).
+    # "both" multiplies by s, and stores d.
+    order: Literal["multiply", "divide", "invert", "both"] = _detail("multiply")
+    reciprocal: bool = _detail(False)  # s or d is a product with its divisor's reciprocal
+    precision: Precision = _detail("float32")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -153,6 +178,12 @@ class MXScaling(_Spec):
     rule: MXRule = "rceil"
     # An infinite amax makes the block NaN, or gets a finite scale under which it saturates.
     on_inf: Literal["nan", "saturate"] = "nan"
+    # The significand from which "even" rounds up. By default, where the format's own rounding does.
+    threshold: float | None = _detail(None)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _require(1 < (self.threshold or 2) <= 2, f"threshold {self.threshold} not in (1, 2]")
 
     @property
     def scales(self) -> tuple[Scale, ...]:
@@ -168,18 +199,24 @@ class NVFP4Scaling(_Spec):
     tile: Tile = (1, 16)
     hadamard: bool = False  # applies to the columnwise copy only
     stochastic: bool = False  # round the elements at random, and not to nearest
-    convention: Convention = "te"
+    convention: Literal["te", "torchao", "compressed_tensors"] = "te"
     # Under torchao's convention: divide by a constant as CUDA does, through its float32 reciprocal.
     # An optional field is in `key` only if it is set, so that older keys stay the same.
     reciprocal: bool = field(default=False, metadata={"optional": True})
+    order: Literal["multiply", "divide"] = _detail("multiply")  # how the scales are applied
+    precision: Precision = _detail("float32")
+    floor: float | None = _detail(None)  # the least block scale, in place of the convention's
+    filler: float | None = _detail(None)  # for a block of zeros, and in place of a scale of zero
 
     def __post_init__(self) -> None:
         super().__post_init__()
         _require(self.tile in ((1, 16), (16, 16)), f"NVFP4 tiles are 1x16 or 16x16: {self.tile}")
+        for name, value in (("floor", self.floor), ("filler", self.filler)):
+            _require(0 <= (value or 0) <= E4M3.max, f"{name} {value} not in 0..448")
 
     @property
     def scales(self) -> tuple[Scale, ...]:
-        return _NVFP4_BLOCK_SCALE, _NVFP4_AMAX if self.convention == "te" else _NVFP4_TENSOR_SCALE
+        return _NVFP4_BLOCK_SCALE, _NVFP4_TENSOR_SCALES[self.convention]
 
 
 Spec = FloatScaling | DelayedScaling | MXScaling | NVFP4Scaling
@@ -194,6 +231,16 @@ def spec_from_key(key: str) -> Spec:
     if kind not in kinds:
         raise unknown("kind of spec", kind, kinds)
     return kinds[kind](**values)
+
+
+def without_details(spec: Spec) -> Spec:
+    """The spec that a backend is handed. It knows its own arithmetic."""
+    if not spec.details:
+        return spec
+    plain: dict[str, Any] = {f.name: f.default for f in fields(spec) if f.name in spec.details}
+    if "order" in plain:
+        plain["reciprocal"] = False
+    return replace(spec, **plain)
 
 
 def rotates(spec: Spec) -> bool:
@@ -251,6 +298,7 @@ class Recipe:
 _ROW = FloatScaling(tile=(1, None), pow2=True, epsilon=1e-12, convention="torchao")
 _STRIP = FloatScaling(tile=(1, 128), pow2=True, max_scale="input")
 _SQUARE = FloatScaling(tile=(128, 128), pow2=True, max_scale="input")
+_MXFP4 = MXScaling(format=E2M1)
 
 RECIPES = {
     recipe.name: recipe
@@ -272,8 +320,11 @@ RECIPES = {
             NVFP4Scaling(tile=(16, 16)),
             NVFP4Scaling(hadamard=True, stochastic=True),
         ),
+        Recipe("mxfp4", _MXFP4, _MXFP4, _MXFP4),
     )
 }
+# Recipes that a backend may never have heard of. They are asked of it only by name.
+ON_REQUEST = ("mxfp4",)
 
 
 def as_recipe(recipe: Recipe | str) -> Recipe:

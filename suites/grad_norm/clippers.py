@@ -24,9 +24,10 @@ class Clipper:
         if self.form == "groups":
             options |= {"fsdp_group": grads.fsdp_group, "tp_group": grads.tp_group}
             options |= {"offload_params": grads.offloaded}
-        if grads.pp_group is not None:
-            options["pp_group"] = grads.pp_group
         accepted = inspect.signature(self.function).parameters
+        if grads.pp_group is not None:
+            name = "pp_mesh" if "pp_mesh" in accepted else "pp_group"  # torchtitan takes the mesh
+            options[name] = getattr(grads, name)
         if not any(argument.kind is argument.VAR_KEYWORD for argument in accepted.values()):
             usual = {"norm_type": 2.0, "tp_group": None, "offload_params": False}
             for name in sorted(options.keys() - accepted.keys()):

@@ -26,6 +26,7 @@ class Grads:
     fsdp_group: object = None
     tp_group: object = None
     pp_group: object = None
+    pp_mesh: object = None
     offloaded: bool = False
 
     def add(self, shape, mesh=None, *placements, here=True):
@@ -178,6 +179,7 @@ def pipeline(grads, world):
     for stage in range(2):
         grads.add((world, 3), mesh["dp"], Shard(0), here=stage == mesh.get_local_rank("pp"))
     grads.pp_group, grads.fsdp_group = mesh.get_all_groups()
+    grads.pp_mesh = mesh["pp"]
 
 
 def _model(grads, width):

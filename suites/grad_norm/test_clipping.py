@@ -147,12 +147,15 @@ def test_many_elements(check, clip, layout, device, rng):
 @pytest.mark.parametrize("p", [2.0, math.inf], ids="p{:g}".format)
 @pytest.mark.parametrize("poison", [math.nan, math.inf], ids=str)
 def test_nonfinite(check, clip, layout, poison, p, device, rng):
-    """The value is on the first rank, and then on the last. Every rank's norm must show it."""
+    """The value is on the first rank, and then on the last. Every rank's norm must show it.
+
+    Replicas are equal, so it is also on every rank that has a copy of that shard.
+    """
     norms = {}
     for rank in (0, dist.get_world_size() - 1):
         grads = build(layout, device, rng)
-        if rank == dist.get_rank():
-            grad = grads.parameters[-1].grad
+        grad = grads.parameters[-1].grad
+        if _holds_copy(layout, rank):
             getattr(grad, "to_local", grad.detach)().view(-1)[0] = poison
         norms[rank] = clip(grads, 1.0, p)
     for rank, norm in norms.items():
@@ -160,6 +163,13 @@ def test_nonfinite(check, clip, layout, poison, p, device, rng):
         check.measure("finite norms", math.isfinite(norm), 0)
         if math.isfinite(norm):
             raise Mismatch(f"the norm is finite ({norm:g}), with {poison} on rank {rank}")
+
+
+def _holds_copy(layout, rank):
+    """Whether this rank's part of its last gradient is also that of `rank`."""
+    own, half = dist.get_rank(), max(dist.get_world_size() // 2, 1)
+    copies = {"plain_among_shards": True, "mixed_meshes": own // half == rank // half}
+    return copies.get(layout.__name__, own == rank)
 
 
 @pytest.mark.once

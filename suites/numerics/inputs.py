@@ -142,6 +142,7 @@ FAMILIES = (
     *(normal, heavy_tailed, negative, ties, near_ties, scale_ties, scale_edges),
     *(zero_blocks, zeros, subnormal, tiny, huge, wide, nan, inf),
 )
+IN_FLOAT16 = (ties, subnormal, huge)
 
 
 def exact_under_hadamard(x):

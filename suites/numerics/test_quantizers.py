@@ -1,18 +1,21 @@
 """Codes and scales equal the oracle's, bit for bit, rowwise and columnwise."""
 
 from dataclasses import replace
+from functools import partial
 
 import inputs
 import numpy as np
 import pytest
 import torch
-from variants import nearest
+from closest import closest
+from variants import nearest, variants
 
 from bitproof import oracle
 from bitproof.backends import Unsupported
 from bitproof.formats import E8M0
 from bitproof.judge.arrays import DTYPES
 from bitproof.judge.backend import from_backend
+from bitproof.judge.figures import figures_of
 from bitproof.judge.quantizer import check_quantized, check_quantizer
 from bitproof.oracle import bounds
 from bitproof.recipes import DelayedScaling, FloatScaling, rotates
@@ -20,7 +23,7 @@ from bitproof.stored.golden.reference import ORACLE
 
 FAMILIES = [
     *((family, dtype) for family in inputs.FAMILIES for dtype in ("fp32", "bf16")),
-    *((family, "fp16") for family in (inputs.ties, inputs.subnormal, inputs.huge)),
+    *((family, "fp16") for family in inputs.IN_FLOAT16),
 ]
 SHAPES = {
     "ragged": lambda x: x[:131, :135].copy(),
@@ -35,9 +38,18 @@ SHAPES = {
 
 
 def both_copies(check, backend, x, spec):
-    check_quantizer(check, backend, x, spec)
+    """Returns the backend's rowwise copy."""
+    search = partial(closest, backend)
+    rowwise = check_quantizer(check, backend, x, spec, closest=search)
     x = inputs.exact_under_hadamard(x) if rotates(spec) else x
-    check_quantizer(check, backend, x, spec, columnwise=True)
+    check_quantizer(check, backend, x, spec, columnwise=True, closest=search)
+    return rowwise
+
+
+def offered(backend, recipe, specs):
+    """Those of the specs that the backend has. It may quantize only weights."""
+    refused = variants(backend, recipe)
+    return [spec for spec in dict.fromkeys(specs) if not refused.get(nearest(spec))]
 
 
 def test_available(backend, reason):
@@ -56,14 +68,14 @@ def test_quantize(check, backend, spec, family, dtype, rng):
 @pytest.mark.parametrize("family", inputs.FAMILIES, ids=lambda family: family.__name__)
 def test_whole_blocks(check, backend, recipe, family, rng):
     """With no ragged edge, a backend may take a faster path."""
-    for spec in dict.fromkeys(recipe.specs):
+    for spec in offered(backend, recipe, recipe.specs):
         for dtype in (DTYPES["fp32"], oracle.BF16):
             both_copies(check, backend, family(rng, spec, dtype)[:128, :256].copy(), spec)
 
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_shape(check, backend, recipe, shape, rng):
-    for spec in dict.fromkeys(map(nearest, recipe.specs)):
+    for spec in offered(backend, recipe, map(nearest, recipe.specs)):
         both_copies(
             check, backend, SHAPES[shape](inputs.heavy_tailed(rng, spec, oracle.BF16)), spec
         )
@@ -75,12 +87,13 @@ def test_buffers(check, backend, recipe, rng):
     shape = (64, 256)
     tensors = [(rng.standard_normal(shape) * size).astype(oracle.BF16) for size in (5, 0.3)]
     view = backend.tensor(np.ones(64 * 257, oracle.BF16))[64:].view(shape)
+    search = partial(closest, backend)
     results = []
     for x in tensors:
         view.data.copy_(backend.tensor(x))
-        results.append(backend.adapter.quantize(view, spec, False))
+        results.append(backend.quantize_tensor(view, spec))
     for name, x, q in zip(("first call", "second call"), tensors, results, strict=True):
-        if check_quantized(check, x, from_backend(q, spec), name=name):
+        if check_quantized(check, x, from_backend(q, spec), name=name, closest=search):
             check.covers.add("quantizer")
 
 
@@ -90,7 +103,7 @@ def test_threads(check, backend, recipe, rng):
     before = torch.get_num_threads()
     torch.set_num_threads(3)
     try:
-        both_copies(check, backend, x, nearest(recipe.input))
+        both_copies(check, backend, x, offered(backend, recipe, map(nearest, recipe.specs))[0])
     finally:
         torch.set_num_threads(before)
 
@@ -110,8 +123,12 @@ def test_tensor(check, backend, recipe, stored, options):
         check.at_most(f"{stored.role} that are not finite", spoilt, 0, "The file itself is broken.")
         raise Unsupported(f"{stored.role} are not quantized again. They are all finite")
     x = stored.load()
-    for spec in dict.fromkeys(map(nearest, recipe.specs if options.full else [recipe.weight])):
-        both_copies(check, backend, x, spec)
+    weight = nearest(recipe.weight)
+    if got := both_copies(check, backend, x, weight):
+        check.figures = figures_of(x, got)
+    for spec in offered(backend, recipe, map(nearest, recipe.specs)) if options.full else ():
+        if spec != weight:
+            both_copies(check, backend, x, spec)
 
 
 def test_golden(check, backend, golden):

@@ -7,6 +7,9 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from bitproof.backends import protocol
+    from bitproof.backends.exporters.compressed_tensors import CompressedTensors
+    from bitproof.backends.exporters.modelopt import ModelOpt
+    from bitproof.backends.exporters.transformers import Transformers
     from bitproof.backends.runtime import Runtime
     from bitproof.backends.torch import StockTorch
     from bitproof.backends.torch_xla import TorchXLA
@@ -18,8 +21,11 @@ if TYPE_CHECKING:
     te = TransformerEngine()
     stock = StockTorch()
     xla = TorchXLA()
+    ct = CompressedTensors()
+    mo = ModelOpt()
+    hf = Transformers()
 
-    quantize: list[protocol.SupportsQuantize] = [ours, ao, te]
+    quantize: list[protocol.SupportsQuantize] = [ours, ao, te, ct, mo, hf]
     dequantize: list[protocol.SupportsDequantize] = [ours, ao, te]
     cast: list[protocol.SupportsCast] = [ours, ao, xla, stock]
     hadamard: list[protocol.SupportsHadamard] = [ours]
@@ -40,7 +46,8 @@ if TYPE_CHECKING:
     xla_clip_grad_norm: list[protocol.SupportsXlaClipGradNorm] = [xla]
     xla_strategy: list[protocol.HasXlaStrategy] = [ours]
     formats: list[protocol.HasFormats] = [xla, stock]
-    define: list[protocol.SupportsDefine] = [ours, ao, te, stock]
+    define: list[protocol.SupportsDefine] = [ours, ao, te, stock, ct, mo, hf]
+    source: list[protocol.SupportsSource] = [ao, ct, mo, hf]
     is_native: list[protocol.SupportsIsNative] = [ours, ao, te, stock]
     fast_accumulation: list[protocol.SupportsFastAccumulation] = [ours, ao, te, stock]
     rounds_before_bias: list[protocol.HasRoundsBeforeBias] = [ours, ao]

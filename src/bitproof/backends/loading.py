@@ -25,7 +25,11 @@ BUILT_IN = {
     "torch": "bitproof.backends.torch:StockTorch",
     "transformer_engine": "bitproof.backends.transformer_engine:TransformerEngine",
     "torch_xla": "bitproof.backends.torch_xla:TorchXLA",
+    "compressed_tensors": "bitproof.backends.exporters.compressed_tensors:CompressedTensors",
+    "modelopt": "bitproof.backends.exporters.modelopt:ModelOpt",
+    "transformers": "bitproof.backends.exporters.transformers:Transformers",
 }
+DISTRIBUTIONS = {"modelopt": "nvidia-modelopt"}  # where pip knows the package by another name
 
 
 def for_device(names: Sequence[str], device: str) -> list[str]:

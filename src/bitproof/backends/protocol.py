@@ -171,6 +171,11 @@ class SupportsDefine(Protocol):
         """The spec as this backend documents it. The oracle then follows that definition."""
 
 
+class SupportsSource(Protocol):
+    def source(self, spec: Spec, /) -> str:
+        """For bug reports: Python with no bitproof, which sets `codes` and `scales` from `x`."""
+
+
 class SupportsIsNative(Protocol):
     def is_native(self, recipe: Recipe, device: torch.device, /) -> bool:
         """Whether the recipe's GEMMs run on low-precision hardware, real or simulated."""

@@ -16,7 +16,7 @@ from bitproof.parallel import grad_norm
 from bitproof.parallel.xla_fsdp import XLAFSDPStrategy
 from bitproof.quant import Quantized, layouts, native, quantizers
 from bitproof.quant.delayed import DelayedState
-from bitproof.quant.quantizers import amax_of
+from bitproof.quant.quantizers import amax_of, why_not_computed
 from bitproof.recipes import DelayedScaling, Recipe, Spec
 
 
@@ -35,6 +35,7 @@ class Runtime:
         return ()
 
     def quantize(self, x: Tensor, spec: Spec, columnwise: bool) -> Quantized:
+        _require_computed(spec)
         return quant.quantize(x, spec, columnwise=columnwise)
 
     def dequantize(self, q: Quantized) -> Tensor:
@@ -74,12 +75,14 @@ class Runtime:
         return quant.cast(self.gemm(left, right, torch.float32) * scale, fmt)
 
     def linear(self, linear: nn.Linear, recipe: Recipe) -> nn.Module:
+        _require_computed(*recipe.specs)
         quant.convert(linear, recipe)
         return linear
 
     def layernorm_linear(
         self, norm: nn.LayerNorm | nn.RMSNorm, linear: nn.Linear, recipe: Recipe
     ) -> nn.Module:
+        _require_computed(*recipe.specs)
         layer = quant.LayerNormLinear(
             linear.in_features,
             linear.out_features,
@@ -111,6 +114,7 @@ class Runtime:
         style: Literal["column", "row"],
         quantized_gather: bool,
     ) -> nn.Module:
+        _require_computed(*recipe.specs)
         split = parallel.column_parallel if style == "column" else parallel.row_parallel
         quant.convert(linear, recipe)
         assert isinstance(linear, quant.Linear)
@@ -121,7 +125,14 @@ class Runtime:
     ) -> None:
         if quantized_gather and isinstance(recipe.weight, DelayedScaling):
             raise Unsupported("under delayed scaling, FSDP2 gathers weights in high precision")
+        _require_computed(*recipe.specs)
         quant.convert(model, recipe, skip=map(escape, skip))
 
     def shard(self, model: nn.Module, layers: Sequence[str], **options: Any) -> None:
         parallel.shard(model, layers, **options)
+
+
+def _require_computed(*specs: Spec) -> None:
+    """A subclass may define its own quantizer in a way that these layers cannot follow."""
+    if reason := next(filter(None, map(why_not_computed, specs)), None):
+        raise Unsupported(reason)

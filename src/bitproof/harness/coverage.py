@@ -16,6 +16,7 @@ from bitproof.judge.results import Case, Coverage
 _MISSING: dict[Coverage | None, str] = {
     "casts": "no cast was compared",
     "quantizer": "no quantizer was compared on real data",
+    "weights": "no quantized weight was compared with its original",
     "gemm": "no GEMM was compared",
     "values": "nothing of substance was compared",
     None: "nothing was compared",
@@ -113,6 +114,7 @@ def scope_of(
         return Scope(demands=[Demand(needs=suite.needs)], narrowed=narrowed)
     named = [name for name in needs if name in options.backend or require & {"all", name}]
     pairs = [(name, recipe) for name in with_recipes for recipe in options.recipes]
+    asked = options.asks_for
     planned = {(case.backend, case.recipe) for case in cases}
 
     demands = [demand(name, None, required=bool(require & {"all", name})) for name in named]
@@ -120,7 +122,7 @@ def scope_of(
     demands += [
         demand(name, recipe, required=True)
         for name, recipe in pairs
-        if recipe in require or ("all" in require and (name, recipe) in planned)
+        if recipe in require or ("all" in require and (name, recipe) in planned and asked(recipe))
     ]
     if "native" in require and suite.needs == "quantizer":
         demands += [Demand(backend=name, needs="gemm", required=True) for name in with_recipes]

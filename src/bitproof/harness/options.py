@@ -15,10 +15,10 @@ from bitproof.devices import SIMULATED_GPUS, check_simulation, default_device
 from bitproof.errors import BadInput, unknown
 from bitproof.files import expand_user
 from bitproof.harness.suites import SUITES, Suite
-from bitproof.judge.results import Case
-from bitproof.recipes import RECIPES
+from bitproof.judge.results import HARMS, Case, Harm
+from bitproof.recipes import ON_REQUEST, RECIPES
 
-_PATHS = ("tensors", "golden", "config", "findings")
+_PATHS = ("tensors", "golden", "config", "findings", "quantized", "original")
 
 
 class Options(BaseModel):
@@ -37,7 +37,12 @@ class Options(BaseModel):
     golden: Path | None = None
     config: Path | None = None
     findings: Path | None = None
+    no_findings: bool = False
+    fail_on: Harm = HARMS[-1]
     model: str | None = None
+    quantized: Path | None = None
+    original: Path | None = None
+    load: bool = False
     ranks: list[int] = []
     cluster: Cluster = Cluster()
 
@@ -65,6 +70,15 @@ class Options(BaseModel):
         selected = (self.recipe or RECIPES) if self.definition.has_recipes else ()
         return [name for name in RECIPES if name in selected]
 
+    def asks_for(self, recipe: str) -> bool:
+        """Whether a bare `--require` would include the recipe."""
+        return recipe not in ON_REQUEST or recipe in (*self.recipe, *self.require)
+
+    def recipes_of(self, backend: str) -> list[str]:
+        """A backend of the user's may be older than a recipe, and so gets it only on request."""
+        knows_all = backend in BUILT_IN and self.definition.runs_every_recipe
+        return [name for name in self.recipes if knows_all or self.asks_for(name)]
+
     @property
     def files(self) -> list[Path]:
         """The user's files that the run reads."""
@@ -75,11 +89,13 @@ class Options(BaseModel):
         words = ["bitproof", "check", self.suite, "--seed", str(self.seed)]
         if case.backend and case.backend not in ("oracle", "file"):
             words += ["--backend", case.backend]
-        if self.recipe and case.recipe:
+        if case.recipe and (self.recipe or case.recipe in ON_REQUEST):
             words += ["--recipe", case.recipe]
         for name, value in self.model_dump(exclude_defaults=True).items():
             if name in ("device", "simulate", "level", "model", *_PATHS):
                 words += [f"--{name}", str(value)]
+            elif name in ("no_findings", "load"):
+                words.append(f"--{name.replace('_', '-')}")
         if self.ranks:
             words += ["--ranks", ",".join(map(str, self.ranks))]
         return shlex.join([*words, "--case", case.id])
@@ -166,6 +182,15 @@ def parser() -> argparse.ArgumentParser:
     add("--model", metavar="NAME_OR_DIR", help="numerics: also run the GEMM shapes of this model")
     add("--config", metavar="FILE", help="e2e-fp8: check this training config instead")
     add("--findings", metavar="FILE", help="known findings of your own")
+    add("--no-findings", action="store_true", help="let bitproof's known findings fail")
+    add(
+        "--fail-on",
+        choices=HARMS[1:],
+        help="the least harm that fails a case (default: any other bits than the oracle's)",
+    )
+    add("--quantized", metavar="DIR", help="checkpoint: the exported model")
+    add("--original", metavar="DIR", help="checkpoint: the model that it was made from")
+    add("--load", action="store_true", help="checkpoint: also load it through transformers")
     cluster.add_arguments(made)
     return made
 
@@ -184,6 +209,10 @@ def parse(suite: str, arguments: list[str]) -> tuple[Options, list[str]]:
     options = Options.model_validate(given | {"cluster": cluster.from_arguments(parsed)})
     if parsed.timeout is None:  # on XLA, a case may have to start the chips and compile a graph
         options.timeout = SUITES["xla" if options.has_xla_ranks else suite].timeouts[options.full]
+    if missing := [name for name in options.definition.required if not getattr(options, name)]:
+        raise BadInput(f"{suite} needs {' and '.join(f'--{name} DIR' for name in missing)}")
+    if not options.definition.backends:  # it only reads files, also in an accelerator's image
+        options.device = "cpu"
     _settle_ranks(options)
     check_simulation(options.simulate, options.device)
     if options.simulate and not options.definition.simulates:
@@ -205,11 +234,9 @@ def drop_unused(options: Options) -> list[str]:
     They are no error, since nox gives the same options to each of several sessions.
     """
     suite = options.definition
-    unused = [
-        name
-        for name in ("tensors", "golden", "model", "config", "ranks")
-        if name not in suite.takes
-    ]
+    of_some = dict.fromkeys(name for other in SUITES.values() for name in other.takes)
+    unused = [name for name in of_some if name not in suite.takes]
+    unused += [] if suite.backends else ["backend"]
     warnings = []
     for name in unused if suite.has_recipes else [*unused, "recipe"]:
         if getattr(options, name):

@@ -23,6 +23,8 @@ from bitproof.judge.findings import with_own
 from bitproof.judge.results import Coverage
 from bitproof.quant.xla import why_inexact
 from bitproof.recipes import RECIPES, Recipe
+from bitproof.stored.checkpoint.export import Export
+from bitproof.stored.checkpoint.loading import require_loader
 from bitproof.stored.findings import read_findings, stock_findings
 from bitproof.stored.golden.folder import read_golden
 from bitproof.stored.tensors import list_tensors, not_judged
@@ -61,23 +63,30 @@ class Plan:
         self.warnings = not_judged(options.tensors, self.tensors) if options.tensors else []
         self.golden = read_golden(options.golden) if options.golden else []
         self.model_gemms = model_gemms(options.model, options.full) if options.model else []
+        self.export = None
+        if options.quantized and options.original:
+            self.export = Export(options.quantized, options.original)
+            self.warnings += self.export.warnings
+            if options.load:
+                require_loader(self.export.quantization.method)
         self.worlds: list[int] = []
         self.xla_worlds: list[int] = []  # counts of XLA devices, which torchrun does not start
         if options.simulate:
             simulate.install(options.simulate)
             self.warnings.append(_SIMULATED.format(options.simulate))
         device = self._choose_device()
+        stock = [] if options.no_findings else stock_findings()
         opened, self.absent = open_backends(
-            options.backend, suite.backends, suite.methods, device, stock_findings()
+            options.backend, suite.backends, suite.methods, device, stock
         )
         self.backends = {backend.name: backend for backend in opened}
         # Each recipe that a backend offers, in that backend's own definition.
         self.offered: list[tuple[BackendUnderTest, Recipe]] = []
         # For the name of a backend and of a recipe that it does not offer, the reason.
         self.unavailable = {
-            (name, recipe.name): reason
+            (name, recipe): reason
             for name, reason in self.absent.items()
-            for recipe in self.recipes
+            for recipe in options.recipes_of(name)
         }
         # The same two for a backend with GEMMs and no quantizer. `--require` asks nothing of these.
         self.bare_gemms: list[tuple[BackendUnderTest, Recipe]] = []
@@ -119,7 +128,7 @@ class Plan:
         return device
 
     def _probe_recipes(self, backend: BackendUnderTest) -> None:
-        for recipe in self.recipes:
+        for recipe in (RECIPES[name] for name in self.options.recipes_of(backend.name)):
             reason = backend.why_no_recipe(recipe)
             if not reason and self.options.definition.needs_layers:
                 reason = backend.why_no_layer(recipe)
@@ -129,7 +138,7 @@ class Plan:
                 self.offered.append((backend, backend.recipe(recipe)))
 
     def _probe_gemms(self, backend: BackendUnderTest) -> None:
-        for recipe in self.recipes:
+        for recipe in (RECIPES[name] for name in self.options.recipes_of(backend.name)):
             if reason := backend.why_no_gemm(recipe):
                 self.no_bare_gemm[backend.name, recipe.name] = reason
             else:
@@ -151,11 +160,15 @@ class Plan:
             raise CannotRun(f"{name} is required here, but {self.absent[name]}")
         offering = {backend.name for backend, _ in self.offered}
         for (name, recipe), reason in self.unavailable.items():
-            idle = name not in offering and name in (*required, *self.options.backend)
-            if idle or required & {"all", recipe}:
+            if recipe in required or ("all" in required and self.options.asks_for(recipe)):
                 raise CannotRun(f"{recipe} on {name} is required but unavailable: {reason}")
+        for name in [n for n in (*self.options.backend, *sorted(required)) if n not in offering]:
+            if why := {r: text for (of, r), text in self.unavailable.items() if of == name}:
+                reasons = "; ".join(dict.fromkeys(why.values()))
+                raise CannotRun(f"{name} offers none of {', '.join(why)}: {reasons}")
         for backend, offered in [*self.offered, *self.bare_gemms] if "native" in required else []:
-            if (how := backend.arithmetic(offered)) != "native":
+            how = backend.arithmetic(offered)
+            if how != "native" and self.options.asks_for(offered.name):
                 raise CannotRun(f"--require native, but {offered.name} on {backend.name} is {how}")
 
 

@@ -4,40 +4,37 @@ import faulthandler
 import gc
 import json
 import os
-import re
 import signal
 import time
 import zlib
 from collections.abc import Generator, Iterator
 from contextlib import suppress
-from itertools import count
-from pathlib import Path
 
 import numpy as np
 import pytest
 
+from bitproof.backends import BUILT_IN
+from bitproof.backends.packages import packages_of
 from bitproof.devices import manual_seed
-from bitproof.errors import BitproofError, brief
+from bitproof.errors import BitproofError
 from bitproof.harness import coverage
 from bitproof.harness.collection import CASE, CHECK, PLAN, Collector, world_of
+from bitproof.harness.failing_inputs import save_failing_input
 from bitproof.harness.options import Options
 from bitproof.harness.parent_watch import exit_with_parent
 from bitproof.harness.ranks.pool import Pool
 from bitproof.harness.ranks.worker import Worker
 from bitproof.harness.ranks.xla import XlaRanks
 from bitproof.harness.settings import RankSettings, RunnerSettings, read_settings
-from bitproof.judge.check import Check, Mismatch, QuantizerInput
-from bitproof.judge.quantizer import shrink
+from bitproof.judge.check import Check
 from bitproof.judge.results import Case
-from bitproof.judge.verdicts import conclude
+from bitproof.judge.verdicts import conclude, worst_mismatch
 from bitproof.printable import clean
-from bitproof.report.stack import describe_device
-from bitproof.stored.golden.writing import save_vector
+from bitproof.report.stack import describe_device, versions_of
 from bitproof.train.command import require_packages
 from bitproof.train.resolve import load_config
 from bitproof.train.stand_ins import stand_ins
 
-MAX_SAVED_VECTORS = 20
 # Quick cases that a runner claims at a time. Neighbouring cases use the same kernels and imports.
 _BATCH = 24
 
@@ -125,7 +122,9 @@ class Reporter(Collector):
         self.send(loading=self.options.backend or self.options.definition.backends)
         super().prepare(session)
         self.send(loading=[], warnings=self.plan.warnings)
-        self.send(stack={"device": describe_device(self.options.device)})
+        own = {name: packages_of(name) for name in self.plan.backends if name not in BUILT_IN}
+        stack = {name: versions_of(packages) for name, packages in own.items() if packages}
+        self.send(stack=stack | {"device": describe_device(self.options.device)})
         if self.pool:
             self.pool.meet()
 
@@ -195,13 +194,16 @@ class Reporter(Collector):
             return (yield)
         error = call.excinfo.value if call.excinfo else None
         case = item.stash[CASE]
-        case = conclude(case, item.stash[CHECK], error, self.findings(case))
+        check = item.stash[CHECK]
+        case = conclude(case, check, error, self.findings(case), self.options.fail_on)
         case.seconds = round(call.duration, 4)
         self.cases[case.id] = case
         if case.failed:
             self.exit_code = 1
             case.repeat = self.options.repeat(case)
-            self._save_vector(case, error)
+            if mismatch := worst_mismatch(check, error):
+                backend = self.plan.backends.get(case.backend or "")
+                save_failing_input(case, mismatch, backend, self.options.folder, self._claim)
         else:
             call.excinfo = None  # spares pytest the formatting of a traceback
         self.send(case=case.model_dump())
@@ -211,26 +213,6 @@ class Reporter(Collector):
         elif case.verdict != "passed":
             report.outcome, report.longrepr = "skipped", (str(item.path), 0, case.message)
         return report
-
-    def _save_vector(self, case: Case, error: BaseException | None) -> None:
-        failing = error.failing_input if isinstance(error, Mismatch) else None
-        if failing is None or not (number := self._claim_vector_number()):
-            return
-        if isinstance(failing, QuantizerInput) and case.backend:
-            failing = shrink(self.plan.backends[case.backend], failing)
-        name = re.sub(r"[^A-Za-z0-9.-]+", "_", case.id)
-        # An earlier run's vector may still be there, if it is an input of this run.
-        folders = (Path("failures", f"{n:02}-{name}") for n in count(number, MAX_SAVED_VECTORS))
-        folder = next(f for f in folders if not os.path.lexists(self.options.folder / f))
-        try:
-            save_vector(self.options.folder / folder, failing)
-            case.vector = str(folder)
-        except OSError as problem:
-            case.message += f"\nThe failing input could not be saved: {brief(problem)}"
-
-    def _claim_vector_number(self) -> int | None:
-        numbers = range(1, MAX_SAVED_VECTORS + 1)
-        return next((number for number in numbers if self._claim(f"vector-{number}")), None)
 
     def _claim(self, name: str) -> bool:
         """Whether this runner is the first of the run to ask for `name`."""

@@ -18,7 +18,8 @@ class Suite:
     folder: str  # under suites/
     backends: tuple[str, ...] = ("bitproof", "torchao", "transformer_engine")  # without --backend
     methods: tuple[str, ...] = ("quantize",)  # a backend needs one of these
-    takes: tuple[str, ...] = ("ranks",)  # of --tensors, --golden, --model, --config and --ranks
+    takes: tuple[str, ...] = ("ranks",)  # of the options that only some suites have
+    required: tuple[str, ...] = ()  # those of them that it cannot do without
     needs: Coverage = "values"  # what shows that a backend, or one of its recipes, was checked
     judges_backends: bool = True  # otherwise they are only its peers or its tools
     one_world: bool = False  # it runs on the largest of --ranks alone
@@ -29,6 +30,7 @@ class Suite:
     simulates: bool = True  # it takes --simulate
     needs_trainer: bool = False  # it runs `bitproof train`, and so needs the `train` extra
     needs_layers: bool = False  # a backend that has only a recipe's quantizer cannot take part
+    runs_every_recipe: bool = False  # on built-in backends, also those that are ON_REQUEST
     spreads_over_cores: bool = False  # it has many small cases, which several processes can share
     # For each backend, slow imports that it makes on first use. Ranks get them ready-made.
     preload: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
@@ -44,6 +46,7 @@ SUITES = {
         backends=("bitproof", "torchao", "torch", "transformer_engine"),
         takes=("tensors", "golden", "model"),
         needs="quantizer",
+        runs_every_recipe=True,
         spreads_over_cores=True,
     ),
     "grad-norm": Suite(
@@ -68,6 +71,17 @@ SUITES = {
         timeouts=(900, 3600),
         needs_trainer=True,
         needs_layers=True,
+    ),
+    "checkpoint": Suite(
+        "checkpoint",
+        backends=(),
+        methods=(),
+        takes=("quantized", "original", "load"),
+        required=("quantized", "original"),
+        needs="weights",
+        judges_backends=False,
+        timeouts=(3600, 3600),
+        simulates=False,
     ),
     "xla": Suite(
         "xla",

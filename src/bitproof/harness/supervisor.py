@@ -183,6 +183,8 @@ class _Run:
         n = self.report.counts()
         returncode = runner.process.returncode
         self.warn(_gone_findings(self.report.cases))
+        if mild := sum(bool(case.harm) and not case.failed for case in self.report.cases):
+            self.warn([f"--fail-on lets {mild} cases pass that differ from the oracle"])
         loading = f"at start-up, while it loaded {', '.join(runner.loading)}"
         if cut_short:
             running = self.report.running = runner.running

@@ -24,7 +24,7 @@ from bitproof.oracle import Array, QuantizedArray
 from bitproof.oracle.bounds import FLOAT32_BITS, TENSOR_CORE_BITS
 from bitproof.oracle.modes import EMULATED, Mode
 from bitproof.oracle.tensor_cores import gpu_family
-from bitproof.recipes import DelayedScaling, Recipe, Spec
+from bitproof.recipes import DelayedScaling, Recipe, Spec, without_details
 
 _PROBE = 128  # the side of a matrix that holds whole tiles under every recipe
 _OTHER_PROBE = (160, 288)  # the shape of most inputs of the numerics suite
@@ -74,7 +74,11 @@ class BackendUnderTest:
 
     def recipe(self, recipe: Recipe) -> Recipe:
         """The recipe in this backend's definition."""
-        x, w, dy = (self.define(spec) for spec in recipe.specs)
+        w = self.define(recipe.weight)
+        try:
+            x, dy = self.define(recipe.input), self.define(recipe.grad_output)
+        except Unsupported:  # it quantizes only weights
+            x = dy = w
         return replace(recipe, input=x, weight=w, grad_output=dy)
 
     def why_no_spec(self, spec: Spec) -> str | None:
@@ -86,15 +90,17 @@ class BackendUnderTest:
         for shape in ((_PROBE, _PROBE), _OTHER_PROBE):
             for dtype in ("bf16", "fp32", "fp16"):
                 ones = self.tensor(np.ones(shape, DTYPES[dtype]))
-                reason = _refusal(partial(self.adapter.quantize, ones, spec, False))
+                reason = _refusal(partial(self.quantize_tensor, ones, spec))
                 if reason is None:
                     return None
                 reasons.append(reason)
         return reasons[0]
 
     def why_no_recipe(self, recipe: Recipe) -> str | None:
+        """A quantizer of weights alone is enough."""
         try:
-            return self.why_no_spec(self.recipe(recipe).input)
+            own = self.recipe(recipe)
+            return self.why_no_spec(own.input) and self.why_no_spec(own.weight)
         except Unsupported as reason:
             return str(reason)
 
@@ -146,10 +152,15 @@ class BackendUnderTest:
     def cast(self, x: Array, fmt: Format, stochastic: bool = False) -> Array:
         return to_numpy(self.require(protocol.SupportsCast).cast(self.tensor(x), fmt, stochastic))
 
+    def quantize_tensor(
+        self, x: torch.Tensor, spec: Spec, columnwise: bool = False
+    ) -> quant.Quantized:
+        adapter = self.require(protocol.SupportsQuantize)
+        return adapter.quantize(x, without_details(spec), columnwise)
+
     def quantize(self, x: Array, spec: Spec, columnwise: bool = False) -> QuantizedArray:
         tensor = self.tensor(x)
-        q = self.require(protocol.SupportsQuantize).quantize(tensor, spec, columnwise)
-        result = from_backend(q, spec)
+        result = from_backend(self.quantize_tensor(tensor, spec, columnwise), spec)
         if to_numpy(tensor).tobytes() != x.tobytes():
             raise Mismatch("quantize changed its input")
         return result
@@ -192,7 +203,7 @@ class BackendUnderTest:
 
     def _to_backend(self, q: QuantizedArray) -> quant.Quantized:
         scales = {name: self.tensor(np.ascontiguousarray(s)) for name, s in q.scales.items()}
-        return quant.Quantized(self.tensor(q.codes), scales, q.spec, q.shape)
+        return quant.Quantized(self.tensor(q.codes), scales, without_details(q.spec), q.shape)
 
 
 def _refusal(probe: Callable[[], object]) -> str | None:

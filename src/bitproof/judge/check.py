@@ -4,12 +4,13 @@ import hashlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from bitproof.formats import Format
-from bitproof.judge.results import MAP_COLUMNS, MAP_ROWS, Coverage, Map, Measure
+from bitproof.judge.harm import grade_bits
+from bitproof.judge.results import HARMS, MAP_COLUMNS, MAP_ROWS, MILD, Coverage, Harm, Map, Measure
 from bitproof.oracle import Array, decode
 from bitproof.oracle.bounds import Estimate
 from bitproof.recipes import Spec
@@ -33,21 +34,36 @@ class Mismatch(AssertionError):
 
     failing_input: CastInput | QuantizerInput | None = None  # for the caller to save
     map: Map | None = None  # where the output is wrong
+    harm: Harm = "wrong-value"  # unless its values show otherwise
+    cause: str = ""  # what it has in common with other mismatches
+    define: str = ""  # source code under which it would be none
+    at: tuple[int, ...] = ()  # the element that shows it best
+
+    def graded(self, harm: Harm, cause: str = "") -> Self:
+        self.harm, self.cause = harm, cause
+        return self
+
+    @property
+    def mildness(self) -> int:
+        return HARMS.index(self.harm)
 
 
 class Check:
     """Makes comparisons, and keeps their measures and a digest of the outputs.
 
     A comparison that fails raises `Mismatch`. With `keep_going` it adds that to `mismatches`
-    instead, so that the caller can see every one.
+    instead, so that the caller can see every one. With `past_mild` it goes on only after a mild
+    one, which must not hide a worse.
     """
 
-    def __init__(self, *, keep_going: bool = False) -> None:
+    def __init__(self, *, keep_going: bool = False, past_mild: bool = False) -> None:
         self.keep_going = keep_going
+        self.past_mild = past_mild
         self.mismatches: list[Mismatch] = []
         self.measures: dict[str, Measure] = {}
         self.notes: dict[str, str] = {}  # facts worth reporting, such as an accumulator's width
         self.curves: dict[str, list[float | None]] = {}
+        self.figures: dict[str, float] = {}
         self.findings: set[str] = set()  # ids of the known findings that this case ran into
         self.covers: set[Coverage] = set()  # what the comparisons so far show to be right
         self.calls: set[str] = set()  # library functions that the backend was seen to call
@@ -72,10 +88,11 @@ class Check:
         except Mismatch as mismatch:
             if self.map is not earlier_map:
                 mismatch.map = self.map
-            if not self.keep_going:
+            if not (self.keep_going or (self.past_mild and mismatch.harm in MILD)):
                 raise
-            # Without its traceback, a mismatch does not keep the compared arrays alive.
-            self.mismatches.append(mismatch.with_traceback(None))
+            if self.keep_going or all(mismatch.mildness < m.mildness for m in self.mismatches):
+                # Without its traceback, a mismatch does not keep the compared arrays alive.
+                self.mismatches.append(mismatch.with_traceback(None))
         finally:
             self._comparing = False
 
@@ -132,7 +149,7 @@ class Check:
         with self.comparison():
             if not error <= bound:
                 message = f"{name}: {error:.6g} is over the bound {bound:.6g}. {meaning}"
-                raise Mismatch(message.strip())
+                raise Mismatch(message.strip()).graded(_harm_of(error))
             self.covers.add("values")
 
     def same_bits(
@@ -158,6 +175,10 @@ class Check:
                     f"{name}: {wrong.sum()} of {wrong.size} differ. First at {list(at)}: "
                     + ("" if source is None else f"input {show(source[at])}, ")
                     + f"expected {show(want[at], fmt)}, got {show(got[at], fmt)}"
+                ).graded(
+                    grade_bits(
+                        got[wrong], want[wrong], fmt, None if source is None else source[wrong]
+                    )
                 )
             if want.any():
                 self.covers.add(covers)
@@ -189,9 +210,14 @@ class Check:
                     f"{name}: {wrong.sum()} of {wrong.size} are out of bounds. "
                     f"First at {place}: "
                     f"expected {value[at]:.9g} +- {slack[at]:.3g}, got {given[at]:.9g}"
-                )
+                ).graded(_harm_of(given[wrong & np.isfinite(value)]))
             if np.any(want.value):
                 self.covers.add("values")
+
+
+def _harm_of(values: Array | float) -> Harm:
+    """For values that are out of their bounds."""
+    return "wrong-value" if np.isfinite(values).all() else "not-finite"
 
 
 @np.errstate(all="ignore")

@@ -10,7 +10,7 @@ from typing import Self
 from packaging.specifiers import SpecifierSet
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
-from bitproof.backends import BUILT_IN
+from bitproof.backends.loading import BUILT_IN, DISTRIBUTIONS
 from bitproof.backends.protocol import Arithmetic
 from bitproof.devices import xla_platform
 from bitproof.errors import BadInput, unknown
@@ -89,7 +89,7 @@ class Finding(BaseModel):
         return not self.versions or SpecifierSet(self.versions).contains(version, prereleases=True)
 
     def holds_here(self, device: str) -> bool:
-        package = self.package or self.backend
+        package = self.package or DISTRIBUTIONS.get(self.backend, self.backend)
         try:
             version = importlib.metadata.version(package) if self.versions else ""
         except importlib.metadata.PackageNotFoundError:

@@ -5,7 +5,7 @@ Each function takes the input matrix and the oracle's result.
 
 import numpy as np
 
-from bitproof.formats import E4M3
+from bitproof.formats import E2M1, E4M3
 from bitproof.oracle import Array, QuantizedArray, decode
 from bitproof.oracle.tensor import spread, tile_amax
 from bitproof.recipes import FloatScaling, MXScaling, NVFP4Scaling
@@ -55,6 +55,45 @@ def pow2_boundary(x: Array, want: QuantizedArray) -> Array | bool:
     return _amax_just_over_boundary(x, want)
 
 
+def scale_underflow(x: Array, want: QuantizedArray) -> Array | bool:
+    """Tiles for which amax / Q is zero, at least in bf16."""
+    if not isinstance(want.spec, FloatScaling):
+        return False
+    amax = tile_amax(x, want.spec.tile, skip_nan=False)
+    return spread(amax / want.spec.format.max < 2.0**-133, want.spec.tile, x.shape)
+
+
+def mx_block_not_finite(x: Array, want: QuantizedArray) -> Array | bool:
+    if not isinstance(want.spec, MXScaling):
+        return False
+    amax = tile_amax(x, want.spec.tile, skip_nan=False)
+    return spread(~np.isfinite(amax), want.spec.tile, x.shape)
+
+
+def mx_amax_rounds_to_infinity(x: Array, want: QuantizedArray) -> Array | bool:
+    """Blocks whose amax rounds up past the last power of two of float32 or float16."""
+    if not isinstance(want.spec, MXScaling):
+        return False
+    fraction, exponent = np.frexp(tile_amax(x, want.spec.tile, skip_nan=False))
+    return spread((fraction >= 0.875) & np.isin(exponent, (16, 128)), want.spec.tile, x.shape)
+
+
+def scale_overflow(x: Array, want: QuantizedArray) -> Array | bool:
+    """Tiles for which Q / amax is beyond float32."""
+    if not isinstance(want.spec, FloatScaling):
+        return False
+    amax = tile_amax(x, want.spec.tile, skip_nan=False)
+    overflows = np.isinf(np.float32(want.spec.format.max) / amax) & (amax > 0)
+    return spread(overflows, want.spec.tile, x.shape)
+
+
+def mxfp4_tie(x: Array, want: QuantizedArray) -> Array | bool:
+    """The midpoints from which rounding to even goes away from zero."""
+    if not (isinstance(want.spec, MXScaling) and want.spec.format == E2M1):
+        return False
+    return np.isin(np.abs(x / want.block_factors()), (0.75, 1.75, 3.5))
+
+
 def nvfp4_zero_tensor_scale(x: Array, want: QuantizedArray) -> Array | bool:
     return isinstance(want.spec, NVFP4Scaling) and want.tensor_factor() == 0
 
@@ -75,6 +114,11 @@ MASKS = {
         mx_negative_zero,
         block_not_finite,
         pow2_boundary,
+        scale_underflow,
+        mx_block_not_finite,
+        mx_amax_rounds_to_infinity,
+        scale_overflow,
+        mxfp4_tie,
         nvfp4_zero_tensor_scale,
         nvfp4_multiplier_overflow,
     )

@@ -1,6 +1,6 @@
 """Compares casts and quantizers with the oracle, and says where and how they differ."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -9,11 +9,14 @@ import numpy as np
 from bitproof import oracle
 from bitproof.formats import Format
 from bitproof.judge.check import CastInput, Check, Mismatch, QuantizerInput, differing, first, show
+from bitproof.judge.definitions import describe_definition, source_of_define
 from bitproof.judge.findings import Finding
+from bitproof.judge.harm import grade, symptom, wrong_by_value
 from bitproof.judge.masks import MASKS
+from bitproof.judge.results import MILD
 from bitproof.oracle import Array, QuantizedArray
 from bitproof.oracle.tensor import as_matrix, spread
-from bitproof.recipes import Spec, rotates
+from bitproof.recipes import Spec, rotates, without_details
 
 if TYPE_CHECKING:
     from bitproof.judge.backend import BackendUnderTest
@@ -21,6 +24,9 @@ if TYPE_CHECKING:
 # With fewer nonzero codes than this, a wrong quantizer can be right by luck. One element, for
 # instance, gets the largest code under any rounding. The number is a choice: one MX block.
 SUBSTANTIAL = 32
+_FEW = 64  # elements. A smallest input with more has as many of them as possible set to zero
+# Gives the known definition that a backend's results under a spec come closest to.
+Closest = Callable[[Spec], Spec]
 
 
 def check_cast(check: Check, x: Array, got: Array, fmt: Format) -> None:
@@ -32,21 +38,34 @@ def check_cast(check: Check, x: Array, got: Array, fmt: Format) -> None:
         except Mismatch as mismatch:
             if got.shape == want.shape and got.dtype == want.dtype:
                 mismatch.failing_input = CastInput(x[differing(got, want, fmt)][:1], fmt)
+                mismatch.cause = f"the cast to {fmt}"
             raise
 
 
 def check_quantizer(
-    check: Check, backend: "BackendUnderTest", x: Array, spec: Spec, columnwise: bool = False
-) -> None:
+    check: Check,
+    backend: "BackendUnderTest",
+    x: Array,
+    spec: Spec,
+    columnwise: bool = False,
+    closest: Closest | None = None,
+) -> QuantizedArray | None:
     """Have the backend quantize x, and compare the result with the oracle's."""
+    got = None
     with check.comparison():
         try:
             got = backend.quantize(x, spec, columnwise)
-            if check_quantized(check, x, got, columnwise=columnwise, findings=backend.findings):
+            known = backend.findings
+            if check_quantized(
+                check, x, got, columnwise=columnwise, findings=known, closest=closest
+            ):
                 check.covers.add("quantizer")
         except Mismatch as mismatch:
-            mismatch.failing_input = QuantizerInput(x, spec, columnwise)
+            mismatch.failing_input = mismatch.failing_input or QuantizerInput(x, spec, columnwise)
+            if mismatch.harm in MILD and got and _is_substantial(got):
+                check.covers |= {"values", "quantizer"}  # if `--fail-on` lets it pass
             raise
+    return got
 
 
 @np.errstate(all="ignore")
@@ -59,6 +78,7 @@ def check_quantized(
     scale: float = 1.0,
     name: str | None = None,
     findings: Sequence[Finding] = (),
+    closest: Closest | None = None,
 ) -> bool:
     """The codes and scales in `got` are, bit for bit, those that its spec gives for x.
 
@@ -67,23 +87,62 @@ def check_quantized(
     and had substance.
     """
     name = name or ("columnwise" if columnwise else "rowwise")
-    want = oracle.quantize(x, got.spec, columnwise=columnwise, scale=scale)
     with check.comparison():
-        wrong = _wrong_elements(check, name, got, want)
-        check.measure(name, int(np.count_nonzero(wrong)), 0)
-        if wrong.any():
-            matrix = as_matrix(x, columnwise)
-            if columnwise and rotates(got.spec):
-                matrix = oracle.hadamard(matrix)
-            unexplained = _unexplained(check, matrix, want, wrong, findings)
-            check.locate(name, unexplained)
-            if unexplained.any():
-                raise Mismatch(_describe(name, matrix, got, want, unexplained))
-        magnitudes = want.elements() & (2 ** (want.spec.format.bits - 1) - 1)
-        if np.count_nonzero(magnitudes[~wrong]) >= SUBSTANTIAL:
-            check.covers.add("values")
-            return True
+        try:
+            return _compare(check, name, x, got, columnwise, scale, findings)
+        except Mismatch as mismatch:
+            if not (closest and mismatch.cause) or (other := closest(got.spec)) == got.spec:
+                raise
+            try:
+                _compare(Check(), name, x, replace(got, spec=other), columnwise, scale, findings)
+            except Mismatch as fault:  # the other definition would only distract from this
+                fault.failing_input = QuantizerInput(x, other, columnwise)
+                raise fault from None
+            harm = mismatch.harm if mismatch.harm in MILD else "more-error"
+            mismatch.graded(harm, describe_definition(got.spec, other))
+            mismatch.define = source_of_define(got.spec, other)
+            raise
     return False
+
+
+def _compare(
+    check: Check,
+    name: str,
+    x: Array,
+    got: QuantizedArray,
+    columnwise: bool,
+    scale: float,
+    findings: Sequence[Finding],
+) -> bool:
+    spec = got.spec
+    want = oracle.quantize(x, spec, columnwise=columnwise, scale=scale)
+    wrong = _wrong_elements(check, name, got, want)
+    if wrong.any() or spec.edges == "values":
+        matrix = as_matrix(x, columnwise)
+        matrix = oracle.hadamard(matrix) if columnwise and rotates(spec) else matrix
+        # Harm is measured against the recipe, since a library's own arithmetic may be poor.
+        usual = want
+        if spec.details:
+            usual = oracle.quantize(x, without_details(spec), columnwise=columnwise, scale=scale)
+    if spec.edges == "values":
+        wrong = wrong_by_value(matrix, got, want, usual, wrong)
+    check.measure(name, int(np.count_nonzero(wrong)), 0)
+    if wrong.any():
+        unexplained = _unexplained(check, matrix, want, wrong, findings)
+        check.locate(name, unexplained)
+        if unexplained.any():
+            harm, harmed = grade(matrix, got, usual, unexplained)
+            mismatch = Mismatch(_describe(name, matrix, got, want, unexplained, first(harmed)))
+            mismatch.at = first(harmed)
+            raise mismatch.graded(harm, symptom(matrix, got, want, mismatch.at))
+    if substantial := _is_substantial(want, ~wrong):
+        check.covers.add("values")
+    return substantial
+
+
+def _is_substantial(q: QuantizedArray, where: Array | slice = slice(None)) -> bool:
+    magnitudes = q.elements() & (2 ** (q.spec.format.bits - 1) - 1)
+    return bool(np.count_nonzero(magnitudes[where]) >= SUBSTANTIAL)
 
 
 def _unexplained(
@@ -120,9 +179,13 @@ def _wrong_elements(check: Check, name: str, got: QuantizedArray, want: Quantize
 
 
 def _describe(
-    name: str, matrix: Array, got: QuantizedArray, want: QuantizedArray, wrong: Array
+    name: str,
+    matrix: Array,
+    got: QuantizedArray,
+    want: QuantizedArray,
+    wrong: Array,
+    at: tuple[int, ...],
 ) -> str:
-    at = first(wrong)
     fmt = want.spec.format
     lines = [
         f"{name}: {wrong.sum()} of {wrong.size} elements have a wrong code or scale. "
@@ -134,25 +197,41 @@ def _describe(
         block = tuple(i // size if size else 0 for i, size in zip(at, scale.tile, strict=True))
         right, given = (show(q.scales[scale.name][block], scale.format) for q in (want, got))
         lines.append(f"  {scale.name} of block {list(block)}: expected {right}, got {given}")
+    lines.append(f"  decoded: expected {want.exact()[at]:.9g}, got {got.exact()[at]:.9g}")
     return "\n".join(lines)
 
 
-def shrink(backend: "BackendUnderTest", failing: QuantizerInput) -> QuantizerInput:
-    """Halve the input for as long as the backend still fails on one of the halves."""
+def shrink(backend: "BackendUnderTest", mismatch: Mismatch) -> Mismatch:
+    """The same mismatch on as small an input as halving finds."""
+    failing = mismatch.failing_input
+    assert isinstance(failing, QuantizerInput)
 
-    def fails(part: Array) -> bool:
+    def on(part: Array) -> Mismatch | None:
         try:
             check_quantizer(Check(), backend, part, failing.spec, failing.columnwise)
-        except Mismatch:
-            return True
+        except Mismatch as found:
+            alike = (found.harm, found.cause) == (mismatch.harm, mismatch.cause)
+            return found if alike or mismatch.define else None
         except Exception:  # a backend may refuse a smaller shape in any way it likes
-            return False
-        return False
+            return None
+        return None
 
-    x = failing.x
-    while (smaller := next(filter(fails, _halves(x)), None)) is not None:
-        x = smaller
-    return replace(failing, x=x)
+    x, smallest = failing.x, mismatch
+    for simpler in (_halves, _half_zeroed):
+        while found := next(filter(None, map(on, simpler(x))), None):
+            assert found.failing_input
+            x, smallest = found.failing_input.x, found
+    return smallest
+
+
+def _half_zeroed(x: Array) -> Iterator[Array]:
+    """For a backend that takes only whole tiles."""
+    filled = np.flatnonzero(x)
+    if x.size > _FEW and len(filled) > 1:
+        for half in np.array_split(filled, 2):
+            emptier = x.copy()
+            emptier.flat[half] = 0
+            yield emptier
 
 
 def _halves(x: Array) -> Iterator[Array]:

@@ -1,7 +1,7 @@
 """What judging gives, as plain data. Importing this module loads no torch or NumPy."""
 
 import math
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, Self, get_args
 
 from pydantic import BaseModel, Field, PositiveInt
 
@@ -10,7 +10,11 @@ from bitproof.backends.protocol import Arithmetic
 Verdict = Literal["passed", "failed", "error", "skipped", "known", "not_run"]
 # What a case shows to be right. "values" is any comparison on real data. The others add to it,
 # except "casts": a cast says nothing about a recipe.
-Coverage = Literal["casts", "values", "quantizer", "gemm"]
+Coverage = Literal["casts", "values", "quantizer", "gemm", "weights"]
+# What a failure does to the values, from the worst to the least.
+Harm = Literal["not-finite", "wrong-value", "more-error", "other-bits"]
+HARMS: tuple[Harm, ...] = get_args(Harm)
+MILD: tuple[Harm, ...] = ("more-error", "other-bits")
 
 MAP_ROWS, MAP_COLUMNS = 32, 64
 
@@ -86,8 +90,14 @@ class Case(BaseModel):
     symptom: str = ""  # the failure that one of them excused by its message
     gone: list[str] = []  # ids of the findings that were expected here, and did not show
     follows: str | None = None  # the id of an earlier failure that this one is grouped under
+    harm: Harm | None = None  # of a mismatch. A known case has one if `--fail-on` let it pass
+    cause: str = ""  # the same text in all cases that are wrong in the same way
+    define: str = ""  # the source of a `define` method under which the case would pass
+    figures: dict[str, float] = {}  # of a stored tensor, such as its quantization error
     repeat: str | None = None  # the command that repeats a failure
     vector: str | None = None  # folder of the smallest failing input, relative to the report
+    smallest: str = ""  # that input, in a few words
+    issue: str | None = None  # a bug report with a reproducer, relative to the report
     map: Map | None = None
 
     @property

@@ -7,7 +7,7 @@ from pathlib import Path
 from bitproof.backends import Unsupported
 from bitproof.judge.check import Check, Mismatch
 from bitproof.judge.findings import Finding
-from bitproof.judge.results import Case, Measure, Verdict
+from bitproof.judge.results import HARMS, Case, Harm, Measure, Verdict
 from bitproof.printable import clean
 
 _MAX_SYMPTOM = 1000  # characters
@@ -18,9 +18,16 @@ class RankError(Exception):
 
 
 def conclude(
-    case: Case, check: Check, error: BaseException | None, findings: list[Finding]
+    case: Case,
+    check: Check,
+    error: BaseException | None,
+    findings: list[Finding],
+    fail_on: Harm = HARMS[-1],
 ) -> Case:
-    """The case with its verdict. `error` is what the case raised, if anything."""
+    """The case with its verdict. `error` is what the case raised, if anything.
+
+    A mismatch that does less harm than `fail_on` counts as known.
+    """
     expected = [f for f in findings if f.expects(case.id) and _is_present(f, case, check)]
     seen = set(check.findings)
     excused = []
@@ -32,13 +39,20 @@ def conclude(
         else:
             unexcused.append(problem)
     shown = [finding for finding in findings if finding.id in seen]
-    verdict, message = _verdict(case, check, _combined(unexcused), shown)
+    outcome = _combined(unexcused)
+    verdict, message = _verdict(case, check, outcome, shown)
+    graded = {}
+    if isinstance(outcome, Mismatch):
+        graded = {"harm": outcome.harm, "cause": outcome.cause, "define": outcome.define}
+        if outcome.mildness > HARMS.index(fail_on):
+            verdict = "known"
     sound = verdict in ("passed", "known")
     gone = [f.id for f in expected if f.id not in seen and not f.is_inherited_by(case.backend)]
     measures = list(check.measures.values())
     tightest = max(measures, key=Measure.nearness, default=None)
     return case.model_copy(
-        update={
+        update=graded
+        | {
             "verdict": verdict,
             "message": clean(message),
             "error": tightest and tightest.error,
@@ -47,11 +61,12 @@ def conclude(
             "digest": check.digest,
             "notes": {clean(name, 200): clean(note) for name, note in check.notes.items()},
             "curves": check.curves,
+            "figures": check.figures,
             "findings": sorted(seen),
             "symptom": clean("\n".join(excused), _MAX_SYMPTOM),
             "gone": gone if sound else [],
             "covers": sorted(check.covers) if sound and not excused else [],
-            "map": check.map if verdict == "failed" else None,
+            "map": (getattr(outcome, "map", None) or check.map) if verdict == "failed" else None,
         }
     )
 
@@ -85,7 +100,16 @@ def _combined(problems: list[BaseException]) -> BaseException | None:
         return problems[0] if problems else None
     if not isinstance(problems[-1], Mismatch | Unsupported):
         return problems[-1]
-    return Mismatch("\n".join(str(p) for p in problems if isinstance(p, Mismatch)))
+    mismatches = [p for p in problems if isinstance(p, Mismatch)]
+    worst = min(mismatches, key=lambda mismatch: mismatch.mildness)
+    joined = Mismatch("\n".join(str(m) for m in mismatches if m.harm == worst.harm))
+    vars(joined).update(vars(worst))
+    return joined
+
+
+def worst_mismatch(check: Check, error: BaseException | None) -> Mismatch | None:
+    found = [p for p in (*check.mismatches, error) if isinstance(p, Mismatch)]
+    return min(found, key=lambda mismatch: mismatch.mildness, default=None)
 
 
 def _verdict(

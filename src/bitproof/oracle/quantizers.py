@@ -53,7 +53,7 @@ def apply_scales(
         case MXScaling():
             scaled, stored = _mx(matrix, spec)
         case NVFP4Scaling():
-            scaled, stored = _nvfp4(matrix, spec)
+            scaled, stored = _nvfp4(matrix, spec, x.dtype)
     return scaled, dict(zip(spec.scale_names, stored, strict=True))
 
 
@@ -70,20 +70,61 @@ def hadamard(x: Array) -> Array:
     return total.reshape(rows, padded.shape[1]).astype(BF16)
 
 
+def _narrowed(x: Array, dtype: np.dtype) -> Array:
+    return x.astype(dtype, copy=False).astype(f32, copy=False)
+
+
+def _dtypes(spec: FloatScaling | NVFP4Scaling, dtype: np.dtype) -> tuple[np.dtype, np.dtype]:
+    """What the scales are rounded to, and what the scaled elements are."""
+    wide = np.dtype(f32)
+    return wide if spec.precision == "float32" else dtype, (
+        dtype if spec.precision == "input" else wide
+    )
+
+
+def _over(top: float, amax: Array, dtype: np.dtype, *, reciprocal: bool) -> Array:
+    quotient = _narrowed(1 / amax, dtype) * f32(top) if reciprocal else f32(top) / amax
+    return _narrowed(quotient, dtype)
+
+
+def _under(amax: Array, bottom: float, *, reciprocal: bool) -> Array:
+    return amax * (f32(1) / f32(bottom)) if reciprocal else amax / f32(bottom)
+
+
+def _power_of_two(x: Array, rounding: np.ufunc) -> Array:
+    fraction, exponent = np.frexp(x)
+    return np.ldexp(rounding(2 * fraction), exponent - 1)
+
+
 def _float(x: Array, spec: FloatScaling, dtype: np.dtype) -> Scaled:
-    amax = tile_amax(x, spec.tile, skip_nan=spec.convention == "te")
-    if spec.convention == "te":
-        amax = np.maximum(amax, f32(spec.epsilon))
-        scale = f32(spec.format.max) / amax
-        scale[np.isinf(scale)] = ml_dtypes.finfo(dtype if spec.max_scale == "input" else f32).max
-        scale[(amax == 0) | np.isinf(amax)] = 1
+    top = spec.format.max
+    scales, elements = _dtypes(spec, dtype)
+    largest = f32(ml_dtypes.finfo(dtype if spec.max_scale == "input" else scales).max)
+    found = tile_amax(x, spec.tile, skip_nan=spec.convention == "te")
+    amax = np.maximum(found, f32(spec.epsilon))
+    unscaled = (amax == 0) | np.isinf(amax)
+    if spec.convention == "torchao" and not spec.reciprocal and spec.precision == "float32":
+        encode = (top / np.maximum(found.astype(np.float64), spec.epsilon)).astype(f32)
     else:
-        scale = (spec.format.max / np.maximum(amax.astype(np.float64), spec.epsilon)).astype(f32)
+        encode = _over(top, amax, scales, reciprocal=spec.reciprocal)
+        encode[np.isinf(encode)] = largest
+        encode[unscaled] = 1
     if spec.pow2:
-        fraction, exponent = np.frexp(scale)
-        scale = np.ldexp(np.floor(2 * fraction), exponent - 1)
-    stored = 1 / scale if spec.scales[0].direction == "decode" else scale
-    return x * spread(scale, spec.tile, x.shape), [stored]
+        encode = _power_of_two(encode, np.floor)
+    if spec.order == "multiply":
+        factor = _narrowed(1 / encode, elements)
+    else:
+        factor = _narrowed(_under(amax, top, reciprocal=spec.reciprocal), scales)
+        factor = np.where(unscaled, f32(1), np.maximum(factor, _narrowed(1 / largest, scales)))
+        factor = _power_of_two(factor, np.ceil) if spec.pow2 else factor
+    if spec.order in ("divide", "invert"):
+        encode = np.minimum(_narrowed(1 / factor, elements), largest)
+    if spec.order == "divide":
+        scaled = x / spread(factor, spec.tile, x.shape)
+    else:
+        scaled = x * spread(encode, spec.tile, x.shape)
+    stored = factor if spec.scales[0].direction == "decode" else encode
+    return _narrowed(scaled, elements), [stored]
 
 
 def _delayed(x: Array, scale: np.float32) -> Scaled:
@@ -101,7 +142,7 @@ def _mx(x: Array, spec: MXScaling) -> Scaled:
     if spec.rule in ("rceil", "ceil"):
         power += significand > 1
     elif spec.rule == "even":
-        power += significand >= 2 - 2.0 ** -(fmt.mantissa_bits + 1)
+        power += significand >= (spec.threshold or 2 - 2.0 ** -(fmt.mantissa_bits + 1))
     infinite = np.isinf(amax) | ((spec.rule == "even") & (power == 128))
     if spec.rule != "rceil":
         power -= fmt.emax
@@ -112,25 +153,46 @@ def _mx(x: Array, spec: MXScaling) -> Scaled:
     return x * spread(multiplier, spec.tile, x.shape), [stored]
 
 
-def _nvfp4(x: Array, spec: NVFP4Scaling) -> Scaled:
+def _nvfp4(x: Array, spec: NVFP4Scaling, dtype: np.dtype) -> Scaled:
+    scales, _ = _dtypes(spec, dtype)
     block_amax = tile_amax(x, spec.tile, skip_nan=spec.convention == "te")
     amax = block_amax.max(keepdims=True, initial=0)
-    if spec.convention == "te":
-        encode = np.minimum(f32(NVFP4_RANGE) / amax, FLOAT32_MAX)
-        encode[(amax == 0) | (encode == 0)] = 1
-        block = cast(block_amax * (encode * (f32(1) / f32(E2M1.max))), E4M3)
-        multiplier = np.minimum(1 / (decode(block, E4M3) * (1 / encode)), FLOAT32_MAX)
-        scaled = x * spread(multiplier, spec.tile, x.shape)
-        per_tensor = amax
-    else:
+    divides = spec.order == "divide"
+    if spec.convention == "torchao":
         per_tensor, sixth = (
-            value * (f32(1) / f32(constant)) if spec.reciprocal else value / f32(constant)
+            _narrowed(_under(value, constant, reciprocal=spec.reciprocal), scales)
             for value, constant in ((amax, NVFP4_RANGE), (block_amax, E2M1.max))
         )
+        ratio = block_amax / (f32(E2M1.max) * per_tensor) if divides else sixth / per_tensor
         # torchao's formula gives 0 / 0 here, and 0 * inf below. The spec keeps zeros as zeros.
-        ratio = np.where((sixth == 0) & (per_tensor == 0), f32(0), sixth / per_tensor)
-        block = cast(np.maximum(ratio, f32(2.0**E4M3.emin)), E4M3)
+        block = _block_scales(np.where((sixth == 0) & (per_tensor == 0), f32(0), ratio), spec)
+        factor = decode(block, E4M3) * per_tensor
         multiplier = (1 / per_tensor) / decode(block, E4M3)
-        scaled = np.where(x == 0, x, x * spread(multiplier, spec.tile, x.shape))
+    else:
+        encode = _over(NVFP4_RANGE, amax, scales, reciprocal=spec.reciprocal and divides)
+        encode = np.minimum(encode, f32(ml_dtypes.finfo(scales).max))
+        encode[(amax == 0) | (encode == 0)] = 1
+        if divides:
+            ratio = encode * _narrowed(block_amax / f32(E2M1.max), scales)
+        else:
+            ratio = block_amax * (encode * (f32(1) / f32(E2M1.max)))
+        block = _block_scales(ratio, spec)
+        factor = decode(block, E4M3) / encode
+        multiplier = np.minimum(1 / (decode(block, E4M3) * (1 / encode)), FLOAT32_MAX)
+        per_tensor = amax if spec.convention == "te" else encode
+    if divides:
+        scaled = x / spread(factor, spec.tile, x.shape)
+    else:
+        scaled = x * spread(multiplier, spec.tile, x.shape)
+    if divides or spec.convention == "torchao":
+        scaled = np.where(x == 0, x, scaled)
     per_row = np.repeat(block, spec.tile[0] or 1, axis=0)[: x.shape[0]]
     return scaled, [per_row, per_tensor]
+
+
+def _block_scales(ratio: Array, spec: NVFP4Scaling) -> Array:
+    usual = 2.0**E4M3.emin if spec.convention == "torchao" else 0
+    block = cast(np.maximum(ratio, f32(usual if spec.floor is None else spec.floor)), E4M3)
+    if spec.filler is not None:
+        block[(ratio == 0) | (block == 0)] = cast(np.array(spec.filler), E4M3)
+    return block

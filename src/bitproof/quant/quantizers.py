@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from bitproof.errors import BadInput
 from bitproof.formats import Format, element_format
 from bitproof.quant import plain
 from bitproof.quant.elements import FLOAT32_MAX, check_input, random_bytes
@@ -34,11 +35,22 @@ def _unshared(amax: Tensor, tile: Tile) -> Tensor:
     return amax
 
 
+def why_not_computed(spec: Spec) -> str | None:
+    """Some specs only describe another library to the oracle."""
+    if spec.details:
+        return f"bitproof's runtime has one arithmetic, and takes no {' or '.join(spec.details)}"
+    if isinstance(spec, NVFP4Scaling) and spec.convention == "compressed_tensors":
+        return "bitproof's runtime does not quantize under compressed-tensors' convention"
+    return None
+
+
 @ieee
 def quantize_matrix(
     x: Tensor, spec: Spec, columnwise: bool, scale: Tensor | None, share: ShareAmax = _unshared
 ) -> list[Tensor]:
     """The codes, then the scales in the order of `spec.scale_names`."""
+    if reason := why_not_computed(spec):
+        raise BadInput(reason)
     warn_if_flushing(x)
     kernels = kernels_for_spec(x, spec)
     matrix = kernels.operand(x, columnwise, columnwise and rotates(spec))

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from bitproof.errors import BadInput
+from bitproof.formats import Format
 from bitproof.quant import plain
 from bitproof.quant.elements import decode, every_byte, pack, unpack
 from bitproof.quant.kernels import kernels_for, kernels_for_spec
@@ -17,6 +18,12 @@ from bitproof.quant.xla import ieee
 from bitproof.recipes import Scale, Spec
 
 Layout = tuple[tuple[int, int], torch.dtype]  # the shape and dtype of a stored matrix
+_TORCH_TYPES = {
+    "e4m3": torch.float8_e4m3fn,
+    "e5m2": torch.float8_e5m2,
+    "e2m1": torch.float4_e2m1fn_x2,
+    "e8m0": torch.float8_e8m0fnu,
+}
 
 
 def layout(spec: Spec, shape: tuple[int, int]) -> list[Layout]:
@@ -37,9 +44,9 @@ def _scale_layout(scale: Scale, shape: tuple[int, int]) -> Layout:
 class Quantized:
     """Codes and scales, row-major, neither padded nor swizzled.
 
-    `codes` is uint8 and has `shape`, except that a format such as E2M1 packs several columns into
-    a byte. `scales` has one matrix for each of `spec.scales`, under that scale's name, with one
-    entry for each tile of the tensor seen as [M, K].
+    `codes` is uint8, or torch's type for the format, and has `shape`, except that a format such as
+    E2M1 packs several columns into a byte. `scales` has one matrix for each of `spec.scales`, under
+    that scale's name, with one entry for each tile of the tensor seen as [M, K].
     """
 
     codes: Tensor
@@ -72,6 +79,8 @@ class Quantized:
         """NVFP4's factor for the whole tensor. It is float64, where a tiny one cannot underflow."""
         scale = self.spec.scales[1]
         stored = self._checked_scale(scale).double()
+        if scale.direction == "encode":
+            return stored.reciprocal()
         return stored if scale.unit == 1 else stored / scale.unit
 
     def spread(self, per_tile: Tensor) -> Tensor:
@@ -133,11 +142,16 @@ class Quantized:
     def _checked_codes(self) -> Tensor:
         """The codes as a matrix."""
         want = _codes_layout(self.spec, self.matrix_shape)
-        return self._checked("codes", as_matrix(self.codes), want)
+        return self._checked("codes", as_matrix(_as_bytes(self.codes, self.spec.format)), want)
 
     def _checked_scale(self, scale: Scale) -> Tensor:
         want = _scale_layout(scale, self.matrix_shape)
-        return self._checked(scale.name, self.scales.get(scale.name), want)
+        stored = self.scales.get(scale.name)
+        if isinstance(stored, Tensor):
+            stored = _as_bytes(stored, scale.format)
+            if stored.ndim == 0 and want[0] == (1, 1):
+                stored = stored.reshape(1, 1)
+        return self._checked(scale.name, stored, want)
 
     def _checked(self, name: str, part: object, want: Layout) -> Tensor:
         if not isinstance(part, Tensor):
@@ -148,6 +162,10 @@ class Quantized:
                 f"{list(self.shape)} needs {want[1]} {list(want[0])} on {self.device}"
             )
         return part
+
+
+def _as_bytes(part: Tensor, fmt: Format | None) -> Tensor:
+    return part.view(torch.uint8) if fmt and part.dtype == _TORCH_TYPES.get(fmt.name) else part
 
 
 def _scale_values(scale: Scale, stored: Tensor) -> Tensor:

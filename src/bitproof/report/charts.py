@@ -2,13 +2,14 @@
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 
 from bitproof.judge.results import Case, Map
 
 WIDTH, HEIGHT = 460, 200  # of a chart's plotting area
 MAX_POINTS, MAX_LINES = 500, 6
+_EXPECTED = "what the format should give"
 _LARGEST = 1e300  # larger values count as not finite, so that the range of an axis stays finite
 
 
@@ -19,6 +20,10 @@ class Line:
     last: float | None
     gaps: list[float]  # the x position of each step whose value is not finite
 
+    @property
+    def is_reference(self) -> bool:
+        return "twin" in self.name or self.name == _EXPECTED
+
 
 @dataclass
 class Chart:
@@ -26,6 +31,7 @@ class Chart:
     lines: list[Line]
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
+    axis: str = "step"
 
 
 def shades(where: Map) -> dict[int, str]:
@@ -45,6 +51,19 @@ def of_cases(cases: list[Case]) -> list[tuple[Case, Chart]]:
     """The charts of all cases, starting with those of the cases that failed."""
     ordered = sorted(cases, key=lambda case: not case.failed)
     return [(case, chart) for case in ordered for chart in _charts(case.curves)]
+
+
+def of_figures(cases: list[Case]) -> Chart | None:
+    """A checkpoint's error by layer. That of a weight that failed could dwarf all others."""
+    some = [case for case in cases if "expected" in case.figures]
+    if not some:
+        return None
+    curves: dict[str, list[float | None]] = {
+        "error: stored": [None if c.failed else 100 * c.figures.get("error", 0) for c in some],
+        f"error: {_EXPECTED}": [100 * case.figures["expected"] for case in some],
+    }
+    title, axis = "Error by layer, in percent", "weight, from the first layer to the last"
+    return replace(_charts(curves)[0], title=title, axis=axis)
 
 
 def _charts(curves: dict[str, list[float | None]]) -> list[Chart]:

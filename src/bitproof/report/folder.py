@@ -14,6 +14,7 @@ from bitproof.files import real_path
 from bitproof.report import files
 
 PAGES = ("report.html", "summary.md")  # what `bitproof report` makes of the reports
+ISSUE = "issue.md"  # the bug report beside a failing input
 _VECTOR_FILES = ("manifest.json", "inputs.safetensors", "outputs.safetensors")
 
 
@@ -66,8 +67,8 @@ def clear(folder: Path, inputs: Sequence[Path] = ()) -> None:
         real = real_path(vector)
         in_use = any(real.is_relative_to(path) or path.is_relative_to(real) for path in needed)
         if not (in_use or vector.is_symlink()) and _is_saved_vector(vector):
-            for name in _VECTOR_FILES:
-                (vector / name).unlink()
+            for name in (*_VECTOR_FILES, ISSUE):
+                (vector / name).unlink(missing_ok=True)
             vector.rmdir()
     with suppress(OSError):  # it is absent, or holds something that stays
         (folder / "failures").rmdir()
@@ -75,7 +76,7 @@ def clear(folder: Path, inputs: Sequence[Path] = ()) -> None:
 
 def _is_saved_vector(vector: Path) -> bool:
     """A saved vector's manifest names its folder, so a copy under another name is not one."""
-    if sorted(file.name for file in vector.iterdir()) != sorted(_VECTOR_FILES):
+    if {file.name for file in vector.iterdir()} - {ISSUE} != set(_VECTOR_FILES):
         return False
     return f'"name": "{vector.name}"'.encode() in (vector / "manifest.json").read_bytes()
 

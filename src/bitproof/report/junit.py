@@ -62,7 +62,9 @@ def _test_case(session: str, case: Case, limit: int, with_notes: bool) -> TestCa
         kind = {"failed": Failure, "error": Error}.get(case.verdict, Skipped)
         message = case.message or "not run"
         result = kind(clean(message.partition("\n")[0], min(limit, 300)), case.verdict)
-        lines = message, case.symptom, case.repeat and f"Repeat: {case.repeat}"
+        graded = case.harm and f"Harm: {case.harm}. {case.cause}".strip()
+        repeat = case.repeat and f"Repeat: {case.repeat}"
+        lines = message, case.symptom, graded, case.define, repeat
         result.text = clean("\n".join(filter(None, lines)), limit)
         entry.result = [result]
     said = f"arithmetic: {case.arithmetic}" if case.arithmetic else ""

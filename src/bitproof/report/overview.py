@@ -2,7 +2,6 @@
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass
-from itertools import zip_longest
 from typing import Literal
 
 from bitproof.judge.results import Case, Measure
@@ -13,6 +12,13 @@ Cell = list[tuple[str, Tone]]
 SPEED_COLUMNS = ["work", "by", "its time over ours (quartiles)", "median"]
 CAUGHT_BY = "caught by "  # how the notes of a planted fault's case name a check
 AGAINST = "against "  # how the notes of a benchmark name a peer
+_FIGURES = {
+    "error": ("error", ".2%"),
+    "expected": ("the format's", ".2%"),
+    "underflow": ("underflow", ".2%"),
+    "outliers": ("beyond 6 RMS", ".3%"),
+    "peak": ("amax / RMS", ".1f"),
+}
 
 
 @dataclass
@@ -111,17 +117,21 @@ def tensor_cores(cases: list[Case]) -> list[tuple[str, int]]:
 
 def known(cases: list[Case]) -> list[tuple[str, int]]:
     """Each finding that showed, as `id: summary`, and in how many cases."""
-    lines = (case.message.splitlines() for case in cases if case.verdict == "known")
+    lines = (
+        case.message.splitlines() for case in cases if case.verdict == "known" and not case.harm
+    )
     return sorted(Counter(line for some in lines for line in some).items())
 
 
-def failures(cases: list[Case]) -> list[Case]:
-    """The failed cases, taken from each check and backend in turn, so the first few are varied."""
-    kinds: dict[tuple[str, str | None], list[Case]] = defaultdict(list)
-    for case in cases:
-        if case.failed and not case.follows:
-            kinds[case.check, case.backend].append(case)
-    return [case for turn in zip_longest(*kinds.values()) for case in turn if case]
+def figures(cases: list[Case]) -> tuple[list[str], list[list[str]]]:
+    """A table of the stored tensors that have figures, from the largest error down."""
+    some = sorted((c for c in cases if "error" in c.figures), key=lambda c: -c.figures["error"])
+    names = [name for name in _FIGURES if any(name in case.figures for case in some)]
+    rows = [
+        [c.id, *(format(c.figures[n], _FIGURES[n][1]) if n in c.figures else "" for n in names)]
+        for c in some
+    ]
+    return ["tensor", *(_FIGURES[name][0] for name in names)], rows
 
 
 def tightest(cases: list[Case]) -> list[tuple[Case, Measure, int]]:

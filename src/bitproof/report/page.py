@@ -5,6 +5,7 @@ from markupsafe import Markup
 
 from bitproof.printable import clean
 from bitproof.report import charts, overview, survey
+from bitproof.report.causes import causes
 from bitproof.report.model import Report
 
 MAX_TEXT = 3000  # characters of any one value on the page
@@ -22,6 +23,7 @@ def html(reports: dict[str, Report]) -> str:
     environment.filters["number"] = overview.number
     template = environment.get_template("page.html.jinja")
     helpers = {"overview": overview, "charts": charts, "survey": survey, "drawn": _drawn}
+    helpers["causes"] = causes
     return template.render(reports=reports, **helpers)
 
 

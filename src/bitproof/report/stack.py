@@ -4,14 +4,15 @@ import importlib.metadata
 import os
 import platform
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 
 import bitproof
-from bitproof.backends import BUILT_IN
+from bitproof.backends.loading import BUILT_IN, DISTRIBUTIONS
 from bitproof.devices import SIMULATED_GPUS, simulated_gpu, xla_platform
 
 # Besides the package of each built-in backend, these can change a result.
-_LIBRARIES = ("libtpu", "numpy", "ml_dtypes", "llvmlite", "triton", "transformers")
+_LIBRARIES = ("libtpu", "numpy", "ml_dtypes", "llvmlite", "triton")
 
 
 def describe_stack() -> dict[str, str]:
@@ -19,7 +20,7 @@ def describe_stack() -> dict[str, str]:
     stack = {"bitproof": bitproof.__version__, "python": platform.python_version()}
     for package in (*sorted(BUILT_IN.keys() - stack.keys()), *_LIBRARIES):
         try:
-            stack[package] = importlib.metadata.version(package)
+            stack[package] = importlib.metadata.version(DISTRIBUTIONS.get(package, package))
         except importlib.metadata.PackageNotFoundError:
             continue
     stack["platform"] = f"{platform.system()} {platform.machine()}"
@@ -28,6 +29,10 @@ def describe_stack() -> dict[str, str]:
     fallback = f"build:{built.read_text().strip()}" if built.is_file() else "none"
     stack["image"] = os.environ.get("BITPROOF_IMAGE") or fallback
     return stack
+
+
+def versions_of(packages: Iterable[str]) -> str:
+    return ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
 
 
 def describe_device(name: str) -> str:

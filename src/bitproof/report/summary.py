@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from bitproof.judge.results import Case
 from bitproof.printable import clean
 from bitproof.report import overview, survey
+from bitproof.report.causes import causes
 from bitproof.report.model import Report
 
 MAX_BYTES = 60_000  # a GitHub comment takes 65,536 characters, and a job summary 1 MiB
@@ -45,13 +46,17 @@ def _blocks(name: str, report: Report) -> Iterator[str]:
         facts = [f"{name}: {text}" for name, text in survey.facts(report.survey).items()]
         unseen = [f"not seen: {text}" for text in report.survey.unseen]
         yield _fenced(clean("\n".join([*facts, *unseen]), 4000))
-    failures = overview.failures(report.cases)
-    for case in failures[:_FAILURES]:
+    found = causes(report.cases)
+    for cause in found[:_FAILURES]:
+        case = cause.case
         repeat = f"\nRepeat: {clean(case.repeat, 600)}" if case.repeat else ""
-        message = _fenced(clean(case.message, 1000) + repeat)
-        yield f"**{case.verdict}** {_code(case.id)}\n\n{message}"
-    if failures[_FAILURES:]:
-        yield f"{len(failures) - _FAILURES} more failures are in report.html."
+        parts = (clean(text, 1000) for text in (case.cause, case.message, case.define) if text)
+        alike = f" and {len(cause.cases) - 1} like it" if cause.cases[1:] else ""
+        harm = f" ({cause.harm})" if cause.harm else ""
+        message = _fenced("\n".join(parts) + repeat)
+        yield f"**{case.verdict}** {_code(case.id)}{alike}{harm}\n\n{message}"
+    if more := sum(len(cause.cases) for cause in found[_FAILURES:]):
+        yield f"{more} more failures are in report.html."
     lists = {
         "tensor cores": overview.tensor_cores,
         "known finding": overview.known,

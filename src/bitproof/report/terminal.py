@@ -13,9 +13,11 @@ from rich.text import Text
 from bitproof.judge.results import Case
 from bitproof.printable import clean
 from bitproof.report import overview, survey
+from bitproof.report.causes import Cause, causes
 from bitproof.report.model import Report, Survey
 
 _LOG_INTERVAL = 15.0  # seconds between progress lines where there is no terminal
+_CAUSES, _TENSORS = 12, 5  # rows of their tables
 _STRIP = 40  # characters in the picture of an audit's layers
 _MARKS = {False: "▁▂▄▆█", True: ".:+*#"}  # its shades, by whether the terminal has only ASCII
 _STYLES = {"bad": "bold red", "good": "green", "known": "yellow", "dim": "dim"}
@@ -84,13 +86,16 @@ def summarize(report: Report, folder: Path) -> None:
         level = "" if report.survey else f", {report.level}, seed {report.seed}"
         out.print(f"\n{report.session}{level}: {', '.join(stack)}")
         out.print(_grid(report.cases))
+        if len(found := causes(report.cases)) > 1 and not report.survey:
+            _print_causes(out, found)
+        columns, rows = overview.figures(report.cases)
+        if rows:
+            out.print(f"The largest errors, of {len(rows)}", style="bold")
+            out.print(_filled(table(*columns), rows[:_TENSORS]))
         if report.survey:
             _print_survey(out, report.survey)
         if rows := overview.speeds(report.cases):
-            speeds = table(*overview.SPEED_COLUMNS)
-            for row in rows:
-                speeds.add_row(*row)
-            out.print(speeds)
+            out.print(_filled(table(*overview.SPEED_COLUMNS), rows))
         print_details(out, report.cases, failures=5)
     warn(report.warnings)
     if report.cause:
@@ -101,6 +106,18 @@ def summarize(report: Report, folder: Path) -> None:
             f"{report.status.upper()} in {report.seconds:.0f} s: {overview.tally(report.cases)}",
             style="bold green" if report.status == "passed" else "bold red",
         )
+
+
+def _filled(empty: Table, rows: list[list[str]]) -> Table:
+    for row in rows:
+        empty.add_row(*(Text(clean(cell, 300)) for cell in row))
+    return empty
+
+
+def _print_causes(out: Console, found: list[Cause]) -> None:
+    out.print("Failures by cause, worst first", style="bold")
+    rows = [[c.harm, str(len(c.cases)), c.case.backend or "", c.text] for c in found[:_CAUSES]]
+    out.print(_filled(table("harm", "cases", "backend", "cause"), rows))
 
 
 def _print_survey(out: Console, found: Survey) -> None:
@@ -147,14 +164,30 @@ def print_details(out: Console, cases: list[Case], *, failures: int) -> None:
         )
     for finding, count in known:
         out.print(f"{count:6}  {finding}", style="yellow")
-    failed = [case for case in cases if case.failed and not case.follows]
-    for case in failed[:failures]:
-        out.print(f"\n{case.verdict.upper()} {case.id}", style="bold red")
-        out.print(indent(clean(case.message, 2000), "  "))
-        if case.repeat:
-            out.print(f"  Repeat: {case.repeat}")
-        if case.vector:
-            out.print(f"  Smallest failing input, beside the report: {case.vector}")
-    if failed[failures:]:
-        out.print(f"\n... and {len(failed) - failures} more failures", style="red")
+    found = causes(cases)
+    for cause in found[:failures]:
+        _print_cause(out, cause)
+    if more := sum(len(cause.cases) for cause in found[failures:]):
+        out.print(f"\n... and {more} more failures, of {len(found) - failures} causes", style="red")
     out.print()
+
+
+def _print_cause(out: Console, cause: Cause) -> None:
+    case = cause.case
+    alike = f" and {len(cause.cases) - 1} like it" if cause.cases[1:] else ""
+    verdict, style = (case.verdict.upper(), "bold red") if case.failed else ("ALLOWED", "yellow")
+    out.print(f"\n{verdict} {case.id}{alike}", style=style)
+    if case.cause:
+        out.print(f"  {cause.harm.capitalize()}. Cause: {clean(case.cause, 500)}")
+    out.print(indent(clean(case.message, 2000), "  "))
+    if case.define:
+        out.print("  If that is meant, add this to the backend, or its change to your `define`:\n")
+        out.print(indent(clean(case.define), "    ") + "\n")
+    if case.repeat:
+        out.print(f"  Repeat: {case.repeat}")
+    if case.vector:
+        out.print(f"  Smallest failing input, beside the report: {case.vector}")
+    if case.smallest:
+        out.print(f"    {case.smallest}")
+    if case.issue:
+        out.print(f"  Text for a bug report: {case.issue}")

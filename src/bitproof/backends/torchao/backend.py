@@ -18,7 +18,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from bitproof import parallel
 from bitproof.backends.protocol import Unsupported
-from bitproof.backends.torchao import float8, support
+from bitproof.backends.torchao import float8, sources, support
 from bitproof.errors import brief
 from bitproof.formats import E2M1, Format
 from bitproof.quant import Quantized
@@ -26,7 +26,7 @@ from bitproof.quant.elements import FP8_DTYPES
 from bitproof.quant.tiles import as_matrix
 from bitproof.recipes import FloatScaling, MXScaling, NVFP4Scaling, Recipe, Spec
 
-_NO_NVFP4_GEMM = "torchao's NVFP4 GEMM needs Blackwell, and this adapter does not drive it"
+_NO_FP4_GEMM = "torchao's FP4 GEMMs need Blackwell, and this adapter does not drive them"
 # Each module of this package that imports a prototype, and what users know that prototype as.
 _PARTS = {"mx": "MXFP8", "mx_layer": "MXFP8 training", "nvfp4": "NVFP4", "block": "block scaling"}
 _PART_OF_SPEC = {MXScaling: "mx", NVFP4Scaling: "nvfp4"}
@@ -86,6 +86,9 @@ class TorchAO:
         named = dict(zip(spec.scale_names, scales, strict=True))
         return Quantized(codes.view(torch.uint8), named, spec, tuple(matrix.shape))
 
+    def source(self, spec: Spec) -> str:
+        return sources.for_spec(spec)
+
     def dequantize(self, q: Quantized) -> Tensor:
         return _part_for(q.spec).dequantize(q)
 
@@ -102,20 +105,20 @@ class TorchAO:
         return _part("mx").swizzle(scales)
 
     def gemm(self, left: Quantized, right: Quantized, dtype: torch.dtype) -> Tensor:
-        if isinstance(left.spec, NVFP4Scaling):
-            raise Unsupported(_NO_NVFP4_GEMM)
+        if left.spec.format == E2M1:
+            raise Unsupported(_NO_FP4_GEMM)
         return _part_for(left.spec).gemm(left, right, dtype)
 
     def fast_gemm(self, left: Quantized, right: Quantized, dtype: torch.dtype) -> Tensor:
         return float8.gemm(left, right, dtype, fast=True)
 
     def linear(self, linear: nn.Linear, recipe: Recipe) -> nn.Module:
+        if recipe.input.format == E2M1:
+            raise Unsupported(_NO_FP4_GEMM)
         if isinstance(recipe.input, MXScaling):
             return _part("mx_layer").MXLinear(linear, recipe)
         if support.is_block(recipe.input):
             return _part("block").BlockLinear(linear)
-        if not isinstance(recipe.input, FloatScaling):
-            raise Unsupported(_NO_NVFP4_GEMM)
         return float8.linear(linear, recipe)
 
     def layernorm_linear(

@@ -1,4 +1,4 @@
-"""torchao's prototype of MXFP8: its quantizers, its GEMM and its layout of scales."""
+"""torchao's prototype of MX formats: its quantizers, its GEMM and its layout of scales."""
 
 from typing import Any
 
@@ -17,18 +17,20 @@ from bitproof.backends.torchao.support import (
     is_native,
     runs_gpu_kernels,
 )
+from bitproof.formats import E2M1
 from bitproof.quant import Quantized
 from bitproof.quant.elements import FP8_DTYPES
 from bitproof.recipes import MXScaling
 
 BLOCK = 32
+DTYPES = FP8_DTYPES | {E2M1: torch.float4_e2m1fn_x2}
 
 
 def quantize(matrix: Tensor, spec: MXScaling) -> list[Tensor]:
     """The codes, and then the scales, from the quantizer in plain torch."""
     check_blocks(matrix, BLOCK)
     rule = ScaleCalculationMode(spec.rule)
-    scale, codes = to_mx(matrix.contiguous(), FP8_DTYPES[spec.format], BLOCK, rule)
+    scale, codes = to_mx(matrix.contiguous(), DTYPES[spec.format], BLOCK, rule)
     return [codes, scale.view(torch.uint8)]
 
 
@@ -77,8 +79,9 @@ def swizzle(scales: Tensor) -> Tensor:
 
 
 def _to_torchao(q: Quantized, dtype: torch.dtype, native: bool = False) -> Any:
-    data = q.codes.view(FP8_DTYPES[q.spec.format])
-    check_blocks(data, BLOCK)
+    element = DTYPES[q.spec.format]
+    data = q.codes if q.spec.format == E2M1 else q.codes.view(element)
+    check_blocks(data, BLOCK // q.spec.format.codes_per_byte)
     scale = q.scales["scale_e8m0"].view(torch.float8_e8m0fnu)
     preference = KernelPreference.AUTO if native else KernelPreference.EMULATED
-    return MXTensor(data, scale, data.dtype, BLOCK, dtype, preference, None, False)
+    return MXTensor(data, scale, element, BLOCK, dtype, preference, None, False)

@@ -10,7 +10,6 @@ from torch import Tensor
 from bitproof.backends.protocol import Unsupported
 from bitproof.devices import compute_capability, simulated_gpu
 from bitproof.formats import E4M3
-from bitproof.quant.elements import FP8_DTYPES
 from bitproof.recipes import FloatScaling, MXScaling, NVFP4Scaling, Spec
 
 PER_TENSOR, PER_ROW = (None, None), (1, None)
@@ -28,10 +27,8 @@ def define(spec: Spec, device: torch.device) -> Spec:
             _check_block_scaling(spec, device)
             # Unlike torchao.float8, these kernels store the scale that decodes.
             return FloatScaling(tile=spec.tile, epsilon=_EPSILON)
-        case MXScaling() if spec.format in FP8_DTYPES:
-            return replace(spec, on_inf="saturate")
         case MXScaling():
-            raise Unsupported("this adapter drives torchao's MX formats only with FP8 elements")
+            return replace(spec, on_inf="saturate")
         case NVFP4Scaling() if _VERSION < (0, 17):
             raise Unsupported(
                 "before 0.17, torchao divides by NVFP4's scales where later versions multiply. "
