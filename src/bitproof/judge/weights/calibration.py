@@ -1,4 +1,4 @@
-"""Calibration moves weights on purpose. This judges what still holds then. Its limits are choices."""
+"""Judges what still holds once calibration has moved a weight. The limits are choices."""
 
 from typing import Literal
 

@@ -80,7 +80,7 @@ def _slips(coded: Coded, found: Fit) -> Iterator[tuple[Blame, Coded]]:
 
 @np.errstate(all="ignore")
 def wrong_scales(x: Array, coded: Coded, found: Fit, rows: slice) -> Blame | None:
-    """If each tile's codes are the nearest ones under some scale, it is the scales that are wrong."""
+    """If each tile's codes are the nearest ones under some scale, the scales are to blame."""
     original, values = widened(x[rows]), coded.values(rows)
     sizes = np.abs(values)
     room = half_step(sizes, coded) + np.float32(2 * slack_of(coded)) * sizes

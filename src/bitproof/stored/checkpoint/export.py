@@ -19,8 +19,8 @@ _SURVEYED = 12  # weights in which calibration is looked for
 # Loaders recompute these, or run without them.
 _OPTIONAL = re.compile(r"inv_freq$|position_ids$|^mtp\.")
 _NOT_JUDGED: dict[Calibration, str] = {
-    "compensated": "Its weights are moved on purpose, so each is held only to its size and to three "
-    "times the format's error. A wrong code, or a wrong scale of a small tile, would pass",
+    "compensated": "Its weights are moved on purpose, so each is held only to its size and to "
+    "three times the format's error. A wrong code, or a wrong scale of a small tile, would pass",
     "rescaled": "Its rows and columns are scaled on purpose, so each weight is compared up to such "
     "factors. A wrong scale of a row or a tensor would pass, and so would a changed norm or bias",
     "rotated": "Its weights are rotated, so no value can be compared with the original",

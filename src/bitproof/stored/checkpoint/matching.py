@@ -1,4 +1,4 @@
-"""Finds a tensor's counterpart in another model, which may fuse or split projections and experts."""
+"""Finds a tensor's counterpart in another model, which may fuse projections and experts."""
 
 import math
 import re

@@ -135,8 +135,9 @@ class Model:
         self.quantization = quantization
         self.problems = list(quantization.problems) if quantization else []  # of its other files
         self.family = str(config.get("model_type"))
+        # Each weight takes its own scales out of this.
         self.added = {key: tensor for key, tensor in tensors.items() if _ADDED.search(key)}
-        entries = [self._entry(t) for key, t in tensors.items() if key not in self.added]
+        entries = [self._entry(t) for key, t in tensors.items() if not _ADDED.search(key)]
         entries.sort(key=lambda entry: _in_order(entry.name))
         self.entries: dict[str, Entry] = {}
         for entry in entries:  # a second tensor of one name is then extra
