@@ -93,7 +93,8 @@ def test_buffers(check, backend, recipe, rng):
         view.data.copy_(backend.tensor(x))
         results.append(backend.quantize_tensor(view, spec))
     for name, x, q in zip(("first call", "second call"), tensors, results, strict=True):
-        if check_quantized(check, x, from_backend(q, spec), name=name, closest=search):
+        got = from_backend(q, spec)
+        if check_quantized(check, x, got, name=name, findings=backend.findings, closest=search):
             check.covers.add("quantizer")
 
 

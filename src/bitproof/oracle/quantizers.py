@@ -70,8 +70,8 @@ def hadamard(x: Array) -> Array:
     return total.reshape(rows, padded.shape[1]).astype(BF16)
 
 
-def _narrowed(x: Array, dtype: np.dtype) -> Array:
-    return x.astype(dtype, copy=False).astype(f32, copy=False)
+def _narrowed(x: Array | np.floating, dtype: np.dtype) -> Array:
+    return np.asarray(x, dtype).astype(f32, copy=False)
 
 
 def _dtypes(spec: FloatScaling | NVFP4Scaling, dtype: np.dtype) -> tuple[np.dtype, np.dtype]:

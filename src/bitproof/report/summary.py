@@ -62,8 +62,8 @@ def _blocks(name: str, report: Report) -> Iterator[str]:
         "known finding": overview.known,
         "skipped": overview.skips,
     }
-    for title, found in lists.items():
-        if rows := [[str(count), _cell(text)] for text, count in found(report.cases)[:_ROWS]]:
+    for title, counted in lists.items():
+        if rows := [[str(count), _cell(text)] for text, count in counted(report.cases)[:_ROWS]]:
             yield _table(["cases", title], rows)
 
 

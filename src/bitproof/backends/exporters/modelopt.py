@@ -1,16 +1,14 @@
 """The quantized tensors of NVIDIA's Model Optimizer."""
 
-from dataclasses import replace
-
 import modelopt.torch.quantization.qtensor  # noqa: F401 (so that the backend does not load without it)
 import torch
 
 from bitproof.backends.exporters.base import Call, Exporter
 from bitproof.backends.protocol import Unsupported
-from bitproof.formats import E4M3, E5M2
-from bitproof.recipes import FloatScaling, MXScaling, NVFP4Scaling, Spec
+from bitproof.formats import E2M1, E4M3
+from bitproof.recipes import FloatScaling, MXScaling, NVFP4Scaling, Spec, Tile
 
-_FP8_TILES = {
+_FP8_TILES: dict[Tile, dict[str, object]] = {
     (None, None): {},
     (1, None): {"axis": 0},
     (128, 128): {"block_sizes": {-1: 128, -2: 128}},
@@ -45,9 +43,10 @@ class ModelOpt(Exporter):
                 return FloatScaling(
                     tile=spec.tile, order="divide", precision="input", edges="values"
                 )
-            case MXScaling() if spec.format != E5M2:
-                on_inf = "saturate" if spec.format == E4M3 else "nan"
-                return replace(spec, rule="rceil", on_inf=on_inf, edges="values")
+            case MXScaling() if spec.format == E4M3:
+                return MXScaling(on_inf="saturate", edges="values")
+            case MXScaling() if spec.format == E2M1:
+                return MXScaling(format=E2M1, edges="values")
             case NVFP4Scaling():
                 return NVFP4Scaling(
                     convention="torchao", order="divide", floor=2.0**-9, filler=1.0, edges="values"
@@ -57,7 +56,7 @@ class ModelOpt(Exporter):
     def _call(self, spec: Spec) -> Call:
         match self.define(spec):
             case FloatScaling():
-                return export_fp8, dict(_FP8_TILES[spec.tile])
+                return export_fp8, _FP8_TILES[spec.tile]
             case MXScaling():
                 return export_mx, {"bits": spec.format.bits}
         return export_nvfp4, {}

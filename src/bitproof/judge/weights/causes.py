@@ -53,7 +53,7 @@ def _slips(coded: Coded, found: Fit) -> Iterator[tuple[Blame, Coded]]:
         layouts["the scales are transposed"] = scales.reshape(across, down).T
         layouts["the scales are transposed, and reshaped"] = scales.T.reshape(down, across)
     if coded.kind != "float" and not (down % 128 or across % 4):
-        at = swizzled_position(*np.indices(scales.shape), across)
+        at = swizzled_position(np.arange(down)[:, None], np.arange(across), across)
         layouts["the scales are swizzled, as for a GEMM"] = scales.ravel()[at]
     for cause, other in layouts.items():
         yield Blame(names.scales, cause), replace(coded, scales=other)

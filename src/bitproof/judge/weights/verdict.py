@@ -51,14 +51,15 @@ def check_weight(
     if found.off and not np.isfinite(coded.values()).all():
         raise not_finite(names.codes, where)
     if found.off and moved:
-        culprit = _check_moved(check, x, coded, moved, expected) and blame(x, coded, found)
+        too_far = _check_moved(check, x, coded, moved, expected)
+        culprit = blame(x, coded, found) if too_far else None
     else:
         check.measure("codes that are not the nearest", found.off, 0)
         culprit = blame(x, coded, found) if found.off else _misfit(check, coded, found)
     if culprit:
         check.locate(names.codes, found.off_tiles)
         mismatch = failure(culprit, where)
-        sizes = f"Its error is {found.error:.3%}, where the format gives {expected:.3%}"
+        sizes = f"Its error is {100 * found.error:.4g}%, where the format gives {expected:.3%}"
         mismatch.args = (f"{mismatch}\n{sizes}",)
         raise mismatch
     if found.amax.any():

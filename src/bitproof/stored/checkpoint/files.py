@@ -100,4 +100,4 @@ class _Reader:
         if self._elements > _ELEMENTS_PER_OPENING:
             self._open.cache_clear()
             self._elements = elements
-        return self._open(file).get_tensor(key)  # type: ignore[no-any-return]
+        return self._open(file).get_tensor(key)

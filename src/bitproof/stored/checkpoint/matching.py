@@ -106,7 +106,7 @@ def _find(model: Model, name: str, expert: int | None) -> View | None:
         return View(entry, expert) if exists else None
     if expert is not None:
         entry = model.entries.get(name.replace("experts.", f"experts.{expert}.", 1))
-        return entry and View(entry)
+        return View(entry) if entry else None
     if single := _EXPERT.fullmatch(name):
         stacked = f"{single[1]}.{single[3]}".replace(".bias", "_bias")
         return _find(model, stacked, int(single[2])) if stacked in model.entries else None
