@@ -152,7 +152,7 @@ def test_a_case_that_compares_nothing_is_an_error():
 
 
 def listed_versions(finding):
-    releases = (f"{major}.{minor}" for major in range(3) for minor in range(30))
+    releases = (f"{major}.{minor}" for major in range(6) for minor in range(60))
     held = [release for release in releases if finding.lists(release)]
     return " to ".join(dict.fromkeys((held[0], held[-1])))
 

@@ -7,9 +7,11 @@ import tarfile
 import time
 
 import pytest
+import torch
 from containers import finish, locked_down, run, started
+from exports import by_compressed_tensors, tensors_of
 from helpers import ROOT, read_reports
-from huggingface_hub import hf_hub_download
+from huggingface_hub import hf_hub_download, snapshot_download
 
 from bitproof.cli import main
 
@@ -110,6 +112,26 @@ def test_real_weights(results):
     code, output = run([*NUMERICS, "--", "--tensors", "/model.safetensors", *cases], **options)
     assert code == 0, output
     assert read_reports(results / "numerics")[0].counts()["passed"] >= 10 * 6
+
+
+def test_a_real_export_passes_until_a_scale_is_altered(results, tmp_path):
+    original = tmp_path / "models/original"
+    files = ["config.json", "model.safetensors"]
+    snapshot_download("HuggingFaceTB/SmolLM2-135M", local_dir=original, allow_patterns=files)
+    export = by_compressed_tensors(original, tmp_path / "models/export", "NVFP4A16")
+    options = locked_down(results, f"{original.parent}:/models:ro") | {"user": str(os.getuid())}
+    command = "nox -s checkpoint -- --quantized /models/export --original /models/original"
+    code, output = run(command, **options)
+    assert code == 0, output
+    cases = read_reports(results / "checkpoint")[0].cases
+    assert sum("weights" in case.covers for case in cases) == 30 * 7
+    key = "model.layers.17.mlp.down_proj.weight_scale"
+    with tensors_of(export) as tensors:
+        tensors[key].view(torch.uint8)[300, 40] -= 1
+    code, output = run(command, **options)
+    assert code == 1
+    (failed,) = (case for case in read_reports(results / "checkpoint")[0].cases if case.failed)
+    assert failed.message.startswith(f"{key}: ")
 
 
 @pytest.mark.parametrize("session", ["grad-norm", "all-gather", "e2e-fp8"])

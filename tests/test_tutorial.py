@@ -3,10 +3,12 @@
 import re
 import shlex
 import shutil
+from textwrap import indent
 
 from helpers import ROOT, read_reports
 
 from bitproof.cli import main
+from bitproof.report.causes import causes
 
 TEXT = (ROOT / "docs/tutorial.md").read_text()
 
@@ -30,11 +32,18 @@ def test_its_commands_do_what_it_says(tmp_path, monkeypatch, capsys):
     for line in commands:
         assert main(shlex.split(line, comments=True)[1:]) == int("# exits 1" in line), line
     output = capsys.readouterr().out
-    assert all(block in output for block in blocks("text"))
     assert "failed -> known: whole-gradient-counted-per-rank" in output
     assert "plain_among_shards" in (tmp_path / "results/report.html").read_text()
     assert read_reports(tmp_path / "mine/numerics")[0].counts()["passed"] > 30
 
     source = tmp_path / "my_backend.py"
     source.write_text(source.read_text().replace("amax.new_tensor(448) / amax", "448 / amax"))
-    assert main(shlex.split(commands[-2])[1:]) == 1
+    again = shlex.split(commands[-2])[1:]
+    assert main(again) == 1
+    output += capsys.readouterr().out
+    (cause,) = causes(read_reports(tmp_path / "mine/numerics")[0].cases)
+    assert cause.case.harm == "other-bits"
+    assert all(block in output for block in blocks("text"))
+    assert main([*again, "--fail-on", "more-error", "--case", "quantize/*"]) == 0
+    source.write_text(f"{source.read_text()}\n{indent(cause.case.define, '    ')}\n")
+    assert main(again) == 0

@@ -16,7 +16,7 @@ OURS = "bitproof"
 
 
 def race(check, device, contenders, rounds=15):
-    """Time each function in `contenders`, by name. One that is unsupported is left out."""
+    """Gives the median seconds of each of `contenders`. One that is unsupported is left out."""
     facts = {}
     for name, work in contenders.items():
         with suppress(Unsupported):
@@ -27,6 +27,7 @@ def race(check, device, contenders, rounds=15):
         for name in facts:
             times[name].append(seconds(contenders[name], device))
     record(check, times, facts)
+    return {name: statistics.median(own) for name, own in times.items()}
 
 
 def record(check, times, facts):
