@@ -130,7 +130,7 @@ class SupportsClipGradNorm(Protocol):
     def clip_grad_norm(
         self, parameters: Iterable[Tensor], max_norm: float, /, *, norm_type: float = 2.0
     ) -> Tensor | float:
-        """As torch's `clip_grad_norm_`. If it also takes `pp_group`, pipeline cases run too."""
+        """As torch's `clip_grad_norm_`. With `pp_group` or `pp_mesh`, pipeline cases run too."""
 
 
 class SupportsFsdp2ClipGradNorm(Protocol):
