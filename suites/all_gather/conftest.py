@@ -4,14 +4,17 @@
 functions that derive shapes from the world size are in rows.py.
 """
 
+import inspect
 from dataclasses import replace
 
+import combinations
 import numpy as np
 import pytest
 
+from bitproof.backends.protocol import SupportsConvert, SupportsShard
 from bitproof.harness.collection import PLAN
 from bitproof.harness.plan import param
-from bitproof.recipes import is_stochastic
+from bitproof.recipes import DelayedScaling, is_stochastic
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -20,6 +23,10 @@ def pytest_generate_tests(metafunc):
     if "reason" in metafunc.fixturenames:
         reasons = plan.unavailable.items()
         metafunc.parametrize("reason", [param(r, backend=b, recipe=n) for (b, n), r in reasons])
+        return
+    if "settings" in metafunc.fixturenames:
+        cases = [case for backend in plan.backends.values() for case in _design(plan, backend)]
+        metafunc.parametrize(["backend", "recipe", "settings"], cases)
         return
     (rows,) = metafunc.definition.get_closest_marker("rows").args
     cases = [
@@ -37,6 +44,24 @@ def pytest_generate_tests(metafunc):
         for label, row in rows(recipe, world, plan.options.full)
     ]
     metafunc.parametrize(["backend", "recipe", "row"], cases)
+
+
+def _design(plan, backend):
+    """Delayed scaling is left out: stacks differ in what ends one of its steps."""
+    if not (backend.offers(SupportsConvert) and backend.offers(SupportsShard)):
+        return []
+    recipes = {
+        recipe.name: _rounding_to_nearest(recipe)
+        for offering, recipe in plan.offered
+        if offering is backend
+        and not (isinstance(recipe.input, DelayedScaling) or backend.why_no_layer(recipe))
+    }
+    lacking = [
+        (name, "gather") for name, recipe in recipes.items() if backend.why_no_gather(recipe)
+    ]
+    arguments = inspect.signature(backend.adapter.shard).parameters.values()
+    takes_overrides = any(a.name == "overrides" or a.kind is a.VAR_KEYWORD for a in arguments)
+    return combinations.cases(plan, backend, recipes, lacking, takes_overrides, has_recipes=True)
 
 
 def _rounding_to_nearest(recipe):

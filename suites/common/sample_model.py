@@ -1,4 +1,4 @@
-"""Generates a small Llama, a tokenizer, data and a config, so that training needs no download."""
+"""Generates a small model, a tokenizer, data and a config, so that training needs no download."""
 
 import json
 from collections.abc import Iterator
@@ -27,6 +27,11 @@ SMALL_SHAPES = {
     "num_hidden_layers": 2,
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
+}
+MOE_SHAPES = SMALL_SHAPES | {
+    "moe_intermediate_size": 64,
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
 }
 EOS = "<|endoftext|>"
 _WORDS = "ant bee cat dog eel fox gnu hen ibis jay koi lynx mole newt owl pig".split()  # noqa: SIM905
@@ -62,11 +67,10 @@ def make_model(folder: Path, seed: int, shapes: dict[str, Any]) -> None:
     transformers.PreTrainedTokenizerFast(tokenizer_object=bpe, eos_token=EOS).save_pretrained(
         folder
     )
-    config = transformers.LlamaConfig(
-        **shapes, tie_word_embeddings=True, bos_token_id=0, eos_token_id=0
-    )
+    family = transformers.Qwen3MoeConfig if "num_experts" in shapes else transformers.LlamaConfig
+    config = family(**shapes, tie_word_embeddings=True, bos_token_id=0, eos_token_id=0)
     torch.manual_seed(seed)
-    transformers.LlamaForCausalLM(config).save_pretrained(folder)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
 
 
 def make_config(

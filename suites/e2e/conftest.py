@@ -1,12 +1,13 @@
 """Gives each check its backend, recipe and config. Checks share the runs that they have in common.
 
 The quick level trains with `current`, and `@pytest.mark.also(name)` adds a recipe to one check.
+It runs the model with experts only in the checks with `@pytest.mark.experts`, which share one run.
 """
 
 import pytest
 import transformers
 from runs import Trainings, forking
-from sample_model import REAL_MODEL, make_config
+from sample_model import MOE_SHAPES, REAL_MODEL, SMALL_SHAPES, make_config
 
 from bitproof.backends import Unsupported
 from bitproof.errors import brief
@@ -44,7 +45,11 @@ def pytest_generate_tests(metafunc):
     for backend, recipe in offered:
         name = recipe and recipe.name
         real = options.full and not options.config and name in (None, "current")
-        for model in ["config" if options.config else "small", *["real"] * real]:
+        marked = options.full or metafunc.definition.get_closest_marker("experts")
+        moe = bool(
+            marked and not options.config and not (recipe and backend.why_no_experts(recipe))
+        )
+        for model in ["config" if options.config else "small", *["moe"] * moe, *["real"] * real]:
             values = (backend, model, recipe) if with_recipe else (backend, model)
             label = "-".join(filter(None, (name, model)))
             cases.append(param(*values, backend=backend.name, recipe=name, label=label))
@@ -64,7 +69,8 @@ def trainings(backend, model, options, made, tmp_path_factory, pytestconfig):
     if model not in made:
         folder = tmp_path_factory.mktemp(model)
         base_model = _real_model() if model == "real" else None
-        made[model] = options.config or make_config(folder, options.seed, base_model)
+        shapes = MOE_SHAPES if model == "moe" else SMALL_SHAPES
+        made[model] = options.config or make_config(folder, options.seed, base_model, shapes)
     if (backend.name, model) not in made:
         scratch = tmp_path_factory.mktemp("runs")
         (ranks,) = pytestconfig.stash[PLAN].worlds

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-import torch
 from safetensors.numpy import load_file
 from survey import survey
 
@@ -16,7 +15,6 @@ from bitproof.audit.record import read_records
 from bitproof.audit.settings import Settings
 from bitproof.audit.verdict import conclude
 from bitproof.backends import Unsupported
-from bitproof.backends.protocol import SupportsConvert
 from bitproof.harness import forks
 from bitproof.judge.check import Mismatch
 from bitproof.report.model import Report
@@ -101,12 +99,8 @@ class Trainings:
 
     def gathers(self, recipe):
         """Whether the config asks for a quantized all-gather, and the backend offers one."""
-        model = torch.nn.Sequential(torch.nn.Linear(128, 128, device=self.backend.device))
-        try:
-            self.backend.require(SupportsConvert).convert(model, recipe, [], True)
-        except Unsupported:
-            return False
-        return self.config.fp8_enable_fsdp_float8_all_gather
+        asked = self.config.fp8_enable_fsdp_float8_all_gather
+        return asked and not self.backend.why_no_gather(recipe)
 
     def main(self, recipe):
         """The low-precision run. Its first steps are audited."""

@@ -12,6 +12,7 @@ from bitproof.train.samples import load_tokenizer
 @dataclass(frozen=True)
 class Survey:
     promised: list[str]  # the linear layers that `fp8` covers, and that text reaches
+    experts: list[str]  # the 3-D weights that it covers, on a backend that has a grouped layer
     # For each weight that a forward pass gathers, its shape and whether `fp8` covers it.
     gathered: list[tuple[torch.Size, bool]]
 
@@ -32,13 +33,22 @@ def survey(config):
     covered = {
         name: layer
         for name, layer in linear[1:-1]
-        if type(layer) is nn.Linear and not any(size % 16 for size in layer.weight.shape)
+        if type(layer) is nn.Linear
+        and not any(size % 16 for size in layer.weight.shape)
+        and not {"gate", "router"} & set(name.split("."))
+    }
+    experts = {
+        f"{name}.{key}": weight
+        for name, module in model.named_modules()
+        for key, weight in module.named_parameters(recurse=False)
+        if weight.ndim == 3 and hasattr(module, "is_transposed")
     }
     grouped = groups(model, config)
     idle = [m for m in model.modules() if type(m).__name__ in grouped and m not in called]
     left = {weight for module in idle for weight in module.parameters()}
-    quantized = {layer.weight for layer in covered.values()}
+    quantized = {layer.weight for layer in covered.values()} | set(experts.values())
     return Survey(
         promised=[name for name, layer in covered.items() if layer in called or is_expert(name)],
+        experts=list(experts),
         gathered=[(w.shape, w in quantized) for w in model.parameters() if w not in left],
     )

@@ -2,6 +2,7 @@
 
 import math
 
+import pytest
 from runs import check_gap
 from survey import is_expert
 
@@ -12,6 +13,7 @@ from bitproof.recipes import transposes
 from bitproof.train.state import UNUSED
 
 
+@pytest.mark.experts
 def test_quantized_gemms(check, trainings, recipe):
     """A quantized layer runs one quantized GEMM forward and two backward. Other layers run none."""
     uses = trainings.main(recipe).summary.layers
@@ -23,7 +25,15 @@ def test_quantized_gemms(check, trainings, recipe):
     if all(name in uses and uses[name].forward is None for name in promised):
         raise Unsupported("its GEMMs are not torch operators, so they cannot be counted")
     seen = {name: (use.forward, use.backward) for name, use in uses.items()}
+    if why := trainings.survey.experts and trainings.backend.why_no_experts(recipe):
+        check.notes["experts, which are not quantized"] = why
+    for name in () if why else trainings.survey.experts:
+        if (counts := seen.get(name, (0, 0))) != (None, None):
+            # Each expert may have GEMMs of its own, or all may share one.
+            promised.append(name)
+            seen[name] = min(counts[0], 1), min(counts[1], 2)
     want = dict.fromkeys(uses, (0, 0)) | dict.fromkeys(promised, (1, 2))
+    want |= {name: seen[name] for name in trainings.survey.experts if None in seen.get(name, ())}
     wrong = [f"{n} has {seen.get(n)}, not {want[n]}" for n in want if seen.get(n) != want[n]]
     check.notes["quantized layers"] = f"{len(promised)} of {len(uses)}"
     if unused := sum(use.precision == UNUSED for use in uses.values()):
@@ -32,6 +42,7 @@ def test_quantized_gemms(check, trainings, recipe):
     check.at_most("layers with other GEMMs", len(wrong), 0, why + "; ".join(wrong[:3]))
 
 
+@pytest.mark.experts
 def test_gathered_bytes(check, trainings, recipe):
     """The all-gathers move about as many bytes as the codes and scales need.
 
@@ -43,10 +54,11 @@ def test_gathered_bytes(check, trainings, recipe):
     if world == 1 or not trainings.gathers(recipe):
         raise Unsupported("no weights are gathered as codes: not asked for, offered or sharded")
     least = most = 0
+    has_experts = not trainings.backend.why_no_experts(recipe)
     for shape, quantized in trainings.survey.gathered:
         rows = world * math.ceil(shape[0] / world)  # with FSDP2's padding
         columns = math.prod(shape[1:])
-        if not quantized:
+        if not quantized or (len(shape) == 3 and not has_experts):
             size = rows * columns * (2 if trainings.config.bf16 else 4)
             least += size
             most += size
@@ -55,16 +67,19 @@ def test_gathered_bytes(check, trainings, recipe):
         down, across = (size or math.inf for size in spec.scales[0].tile)
         codes = copies * rows * spec.format.packed_bytes(columns)
         # The slack for scales is a choice: 4 bytes for each tile, with two extra tiles each way.
-        shard = rows // world, columns
+        matrices, shard = (
+            (rows, shape[1:]) if len(shape) == 3 else (world, (rows // world, columns))
+        )
         tiles = max((m // down + 2) * (k // across + 2) for m, k in (shard, shard[::-1]))
         least += codes + (copies - 1)
-        most += codes + copies * world * 4 * tiles
+        most += codes + copies * matrices * 4 * tiles
     gathered = run.summary.gathered_bytes
     check.at_most("bytes gathered", gathered, most, "The gather was not low precision")
     if gathered < least:
         raise Mismatch(f"{gathered} bytes were gathered, and codes and scales need {least}")
 
 
+@pytest.mark.experts
 def test_captured_step(check, trainings, backend, recipe):
     """The first steps pass `bitproof audit`, and each layer's GEMMs have the recipe's formats."""
     audit = trainings.main(recipe).audit

@@ -1,6 +1,7 @@
 """A run's output files exist and load with stock tools, and its loss falls."""
 
 import numpy as np
+import pytest
 import transformers
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -12,6 +13,7 @@ from bitproof.train.state import STATE
 MIN_STEPS = 20
 
 
+@pytest.mark.experts
 def test_outputs(check, trainings, recipe):
     run = trainings.main(recipe)
     trust = trainings.config.trust_remote_code
@@ -34,6 +36,7 @@ def test_outputs(check, trainings, recipe):
     check.same_bits("train/train_loss", logged, np.float32([np.mean(run.losses)]))
 
 
+@pytest.mark.experts
 def test_loss_falls(check, trainings, recipe):
     """The loss falls from the first third of the steps to the last, and on the validation rows."""
     run = trainings.main(recipe)

@@ -1,5 +1,6 @@
 """Gives each check its cases: every backend's clipping functions, on every world size that fits."""
 
+import combinations
 import pytest
 from clippers import clippers
 from layouts import LAYOUTS
@@ -24,6 +25,13 @@ def pytest_generate_tests(metafunc):
             for n in plan.xla_worlds
         ]
         metafunc.parametrize(["backend", "world"], rows)
+        return
+    if "settings" in metafunc.fixturenames:
+        rows = []
+        for backend in plan.backends.values():
+            forms = {clip.form: clip for clip in clippers(backend)}
+            rows += combinations.cases(plan, backend, forms, [(form, "gather") for form in forms])
+        metafunc.parametrize(["backend", "clipper", "settings"], rows)
         return
     marker = metafunc.definition.get_closest_marker("layouts")
     layouts = [LAYOUTS[name] for name in (marker.args if marker else LAYOUTS)]

@@ -13,7 +13,7 @@ import torch
 from gemm_kernels import kernels_of
 from variants import label, nearest, variants
 
-from bitproof.backends.protocol import HasFormats
+from bitproof.backends.protocol import HasFormats, SupportsGroupedMm
 from bitproof.harness.collection import PLAN
 from bitproof.harness.plan import param
 from bitproof.stored.golden.manifest import WrongChecksum
@@ -69,6 +69,15 @@ def kernels(plan):
         param(backend, kernel, backend=backend.name, recipe=recipe.name, label=kernel.label)
         for backend, recipe in [*plan.offered, *plan.bare_gemms]
         for kernel in kernels_of(backend, recipe)
+    ]
+
+
+def plain_modes(plan):
+    """For a backend with an unquantized grouped GEMM."""
+    return [
+        param(backend, backend.plain_mode(), backend=backend.name, recipe=None, label="bf16")
+        for backend in plan.backends.values()
+        if backend.offers(SupportsGroupedMm)
     ]
 
 
@@ -134,6 +143,7 @@ CASES = {
     "spec": specs,
     "recipe": recipes,
     "kernel": kernels,
+    "mode": plain_modes,
     "reason": reasons,
     "golden": goldens,
 }

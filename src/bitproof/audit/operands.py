@@ -9,18 +9,20 @@ import numpy as np
 from bitproof.audit.models import Models, Slot
 from bitproof.audit.operators import Part
 from bitproof.audit.record import Tally
-from bitproof.audit.sampling import Array, lines, sample
+from bitproof.audit.sampling import Array, grid, lines, sample
 from bitproof.judge.ledger import Ledger, require, times
 from bitproof.judge.rounding import ROUNDOFF, is_quantized, is_stale
 
 _LIKE = 0.9  # the cosine from which an operand is taken for a weight
 _LEAST = 16  # elements that this rank must hold of a weight's sample
+_EXPERTS = 4  # that are sampled of a 3-D weight
 _FORMATS = ("bf16", "e4m3", "e5m2", "e2m1")
 
 
 @dataclass
 class _Weight:
     slot: Slot
+    expert: int
     size: int
     versions: list[Array]  # its sample as it is now, then as it was in earlier steps
     fresh: bool = False
@@ -34,7 +36,7 @@ class Operands:
         self.tally = tally
         self.models = models
         self._by_shape: dict[tuple[int, ...], list[_Weight]] | None = None
-        self._earlier: dict[int, list[Array]] = {}
+        self._earlier: dict[tuple[int, int], list[Array]] = {}
 
     def recognise(self, part: Part) -> tuple[str, str] | None:
         """The name of the weight that is the right operand, and what it was rounded to."""
@@ -66,14 +68,20 @@ class Operands:
         return name, element
 
     def end_step(self) -> None:
-        for weight in (w for some in (self._by_shape or {}).values() for w in some):
-            self._earlier[id(weight.slot)] = [weight.versions[0], *weight.versions[1:][-1:]]
+        weights = [weight for some in (self._by_shape or {}).values() for weight in some]
+        # Experts may start as copies of each other, so one that is read anew speaks for all.
+        fresh = {id(weight.slot) for weight in weights if weight.fresh}
+        for weight in weights:
+            self._earlier[id(weight.slot), weight.expert] = [
+                weight.versions[0],
+                *weight.versions[1:][-1:],
+            ]
             if not (weight.fresh or weight.stale):
                 continue
             with self.ledger.case("weights", self.models.slot_name(weight.slot)) as check:
                 # A reference model may have the old values, but then the new ones are read too.
                 problem = "the forward pass read the weight as it was before the update"
-                require(check, "the weight that is read", weight.fresh, problem)
+                require(check, "the weight that is read", id(weight.slot) in fresh, problem)
                 for gain in weight.gains:
                     problem = f"a GEMM decodes it {times(gain)}: its scale is wrong"
                     require(check, "its scale", abs(gain - 1) < ROUNDOFF["e2m1"], problem)
@@ -84,11 +92,16 @@ class Operands:
             self.models.scan_once()
             self._by_shape = defaultdict(list)
             for slot, tensor in self.models.slots():
-                now = sample(tensor) if tensor.ndim == 2 else None
-                if now is not None and np.unique(now[np.isfinite(now)]).size >= _LEAST // 2:
-                    earlier = [e for e in self._earlier.get(id(slot), []) if e.shape == now.shape]
-                    weight = _Weight(slot, tensor.numel(), [now, *earlier])
-                    self._by_shape[tuple(tensor.shape)].append(weight)
+                shape = tuple(tensor.shape[-2:])
+                experts = lines(len(tensor), _EXPERTS) if tensor.ndim == 3 else [0]
+                for expert in experts if tensor.ndim in (2, 3) else ():
+                    now = sample(tensor, expert * math.prod(shape) + grid(shape))
+                    if now is not None and np.unique(now[np.isfinite(now)]).size >= _LEAST // 2:
+                        seen = self._earlier.get((id(slot), expert), [])
+                        versions = [now, *(old for old in seen if old.shape == now.shape)]
+                        self._by_shape[shape].append(
+                            _Weight(slot, expert, tensor.numel(), versions)
+                        )
         return self._by_shape
 
 

@@ -108,7 +108,9 @@ class Watcher(Tracer):
             if call and call.linear:
                 call.kept = call.kept or Sampled()
                 call.kept.gemms.append(_as_ran(part, elements, stock=is_stock(call.module)))
-            elif not (part.where or self.stepping or graph.in_backward()):
+            elif (not part.where or _has_experts(gemm, call)) and not (
+                self.stepping or graph.in_backward()
+            ):
                 weight = self.operands.recognise(part)
                 site = weight[0].removesuffix(".weight") if weight else site
             if gemm.operands[0].itemsize <= 2 or any(map(is_quantized, elements)):
@@ -138,6 +140,12 @@ class Watcher(Tracer):
         if call:
             return self.models.name(call.module)
         return "(optimizer)" if self.stepping else "(no module)"
+
+
+def _has_experts(gemm: Gemm, call: Call | None) -> bool:
+    """Whether a batch of products may have a weight as its operand, which attention's has not."""
+    own = call.module.parameters(recurse=False) if call else ()
+    return "grouped" in gemm.name or any(weight.ndim == 3 for weight in own)
 
 
 def _as_ran(part: Part, elements: tuple[str, ...], *, stock: bool) -> Ran:

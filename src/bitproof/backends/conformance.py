@@ -37,6 +37,8 @@ if TYPE_CHECKING:
     gemm_to_fp8: list[protocol.SupportsGemmToFp8] = [ours, stock]
     linear: list[protocol.SupportsLinear] = [ours, ao, te]
     layernorm_linear: list[protocol.SupportsLayerNormLinear] = [ours, ao, te]
+    grouped_linear: list[protocol.SupportsGroupedLinear] = [ours, ao, te]
+    grouped_mm: list[protocol.SupportsGroupedMm] = [stock]
     all_gather: list[protocol.SupportsAllGather] = [ours, ao, te]
     parallel_linear: list[protocol.SupportsParallelLinear] = [ours, ao, te]
     convert: list[protocol.SupportsConvert] = [ours, ao, te]

@@ -96,6 +96,20 @@ class SupportsLayerNormLinear(Protocol):
         """A layer that holds the same Parameter objects, and returns (y, ln_out)."""
 
 
+class SupportsGroupedLinear(Protocol):
+    def grouped_linear(self, weight: Tensor, recipe: Recipe, /) -> nn.Module:
+        """A layer for weights like this one, [experts, N, K]. It holds no parameter.
+
+        It is called as `layer(x, weight, ends)`. The rows of x are sorted by expert, and the int32
+        `ends` has where each expert's end. Any later rows are padding, whose results are not read.
+        """
+
+
+class SupportsGroupedMm(Protocol):
+    def grouped_mm(self, x: Tensor, weight: Tensor, ends: Tensor, /) -> Tensor:
+        """As a call of that layer, in bf16 with no quantization. It is differentiable."""
+
+
 class SupportsAllGather(Protocol):
     def all_gather(self, x: Tensor, spec: Spec, mesh: DeviceMesh, columnwise: bool, /) -> Quantized:
         """What `quantize` gives for the rows of all ranks of a 1D mesh. They travel as codes."""
@@ -222,7 +236,7 @@ def define_spec(backend: object, spec: Spec) -> Spec:
 
 def declared_fast(backend: object, recipe: Recipe) -> Collection[str] | None:
     """The GEMMs that the backend declares to use fast accumulation, or None if it does not say."""
-    about = {"gemm", "linear", "layernorm_linear", "parallel_linear", "convert"}
+    about = {"gemm", "linear", "layernorm_linear", "grouped_linear", "parallel_linear", "convert"}
     if offers(backend, SupportsFastAccumulation) and _stands(backend, "fast_accumulation", about):
         return backend.fast_accumulation(recipe)
     return None
@@ -230,6 +244,14 @@ def declared_fast(backend: object, recipe: Recipe) -> Collection[str] | None:
 
 def has_fast_gemm(backend: object) -> bool:
     return offers(backend, SupportsFastGemm) and _stands(backend, "fast_gemm", {"gemm"})
+
+
+def grouped_linear_of(backend: object, weight: Tensor, recipe: Recipe) -> nn.Module:
+    """A base class's experts do not stand in for those of a backend that has its own layers."""
+    about = {"linear", "convert"}
+    if offers(backend, SupportsGroupedLinear) and _stands(backend, "grouped_linear", about):
+        return backend.grouped_linear(weight, recipe)
+    raise Unsupported("the backend has no grouped_linear method of its own")
 
 
 def _stands(backend: object, member: str, about: set[str]) -> bool:

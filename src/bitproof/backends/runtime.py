@@ -16,6 +16,7 @@ from bitproof.parallel import grad_norm
 from bitproof.parallel.xla_fsdp import XLAFSDPStrategy
 from bitproof.quant import Quantized, layouts, native, quantizers
 from bitproof.quant.delayed import DelayedState
+from bitproof.quant.experts import has_experts
 from bitproof.quant.quantizers import amax_of, why_not_computed
 from bitproof.recipes import DelayedScaling, Recipe, Spec
 
@@ -96,6 +97,10 @@ class Runtime:
         layer.layer_norm_weight, layer.layer_norm_bias = norm.weight, getattr(norm, "bias", None)
         return layer
 
+    def grouped_linear(self, weight: Tensor, recipe: Recipe) -> nn.Module:
+        _require_computed(*recipe.specs)
+        return quant.GroupedLinear(len(weight), recipe, weight.device)
+
     clip_grad_norm = staticmethod(grad_norm.clip_grad_norm_)
     fsdp2_clip_grad_norm = staticmethod(grad_norm.fsdp2_clip_grad_norm)
     xla_strategy: type[XLAFSDPStrategy] = XLAFSDPStrategy
@@ -126,7 +131,9 @@ class Runtime:
         if quantized_gather and isinstance(recipe.weight, DelayedScaling):
             raise Unsupported("under delayed scaling, FSDP2 gathers weights in high precision")
         _require_computed(*recipe.specs)
-        quant.convert(model, recipe, skip=map(escape, skip))
+        # The caller converts experts, through `grouped_linear`.
+        experts = [name for name, module in model.named_modules() if has_experts(module)]
+        quant.convert(model, recipe, skip=map(escape, [*skip, *experts]), routers=True)
 
     def shard(self, model: nn.Module, layers: Sequence[str], **options: Any) -> None:
         parallel.shard(model, layers, **options)

@@ -1,4 +1,4 @@
-"""What torch offers: casts to FP8, scaled GEMMs and gradient clipping, but no quantizer."""
+"""What torch offers: casts to FP8, scaled and grouped GEMMs and clipping, but no quantizer."""
 
 import re
 from collections.abc import Collection
@@ -53,6 +53,13 @@ class StockTorch:
 
     def gemm_to_fp8(self, left: Quantized, right: Quantized, fmt: Format, scale: Tensor) -> Tensor:
         return _scaled_mm(left, right, FP8_DTYPES[fmt], output_scale=scale).view(torch.uint8)
+
+    def grouped_mm(self, x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+        if not (x.is_cpu or (compute_capability(x.device) or (0, 0)) >= (8, 0)):
+            raise Unsupported("torch's grouped GEMM needs a CPU, or compute capability 8.0 or more")
+        if x.is_cuda and (ends % 8).any():
+            raise Unsupported("on a GPU, wgrad takes only groups of a multiple of 16 bytes")
+        return torch._grouped_mm(x, weight.transpose(1, 2), ends)
 
 
 def _scaled_mm(

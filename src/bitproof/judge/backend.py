@@ -121,6 +121,18 @@ class BackendUnderTest:
         linear = torch.nn.Linear(_PROBE, _PROBE, device=self.device)
         return _refusal(lambda: self.adapter.linear(linear, self.recipe(recipe)))
 
+    def why_no_experts(self, recipe: Recipe) -> str | None:
+        return _refusal(
+            partial(self.grouped_linear, np.ones((1, _PROBE, _PROBE), np.float32), recipe)
+        )
+
+    def why_no_gather(self, recipe: Recipe) -> str | None:
+        """Why FSDP2 cannot gather its weights as codes."""
+        model = torch.nn.Sequential(torch.nn.Linear(_PROBE, _PROBE, device=self.device))
+        return _refusal(
+            lambda: self.require(protocol.SupportsConvert).convert(model, recipe, [], True)
+        )
+
     def arithmetic(self, recipe: Recipe | None) -> Arithmetic:
         return protocol.arithmetic_of(self.adapter, recipe, self.device)
 
@@ -130,7 +142,12 @@ class BackendUnderTest:
         if self.arithmetic(recipe) != "emulated":
             promotes = not fast and protocol.declared_fast(self.adapter, recipe) is not None
             return Mode("promoted" if promotes else "fast", gpu)
-        if self.device.type == "cuda":  # the dequantized operands may go to its 16-bit unit
+        return self.plain_mode()  # the dequantized operands may go to a GPU's 16-bit unit
+
+    def plain_mode(self) -> Mode:
+        """That of a GEMM with no quantized operand."""
+        if self.device.type == "cuda":
+            gpu = gpu_family(compute_capability(self.device))
             return Mode("emulated", gpu or "a100", reduced_split=True)
         return EMULATED
 
@@ -200,6 +217,9 @@ class BackendUnderTest:
         a, b = self._to_backend(left), self._to_backend(right)
         factor = self.tensor(np.array(scale, np.float32))
         return to_numpy(self.require(protocol.SupportsGemmToFp8).gemm_to_fp8(a, b, fmt, factor))
+
+    def grouped_linear(self, weight: Array, recipe: Recipe) -> torch.nn.Module:
+        return protocol.grouped_linear_of(self.adapter, self.tensor(weight), recipe)
 
     def _to_backend(self, q: QuantizedArray) -> quant.Quantized:
         scales = {name: self.tensor(np.ascontiguousarray(s)) for name, s in q.scales.items()}

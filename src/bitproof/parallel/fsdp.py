@@ -1,13 +1,13 @@
 """Applies FSDP2 to a model: one group for each layer of a class, and one for the rest."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import (
     CPUOffloadPolicy,
@@ -20,9 +20,9 @@ from bitproof.errors import BadInput, unknown
 from bitproof.parallel.gather import Split, check_exact
 from bitproof.parallel.grad_norm import to_local_if_dtensor
 from bitproof.parallel.weights import Gathering, ShardedWeight, copies_sent, with_local
-from bitproof.quant import Linear
+from bitproof.quant.conversion import quantized_weights
 from bitproof.quant.delayed import DelayedState
-from bitproof.recipes import DelayedScaling
+from bitproof.recipes import DelayedScaling, Spec, rotates
 
 
 @dataclass(frozen=True)
@@ -44,28 +44,31 @@ def shard(
     reshard_after_forward: bool = True,
     offload: bool = False,
     quantized_gather: bool = False,
+    overrides: Mapping[str, Any] | None = None,
 ) -> Sharding:
     """Shard in place. Convert the model before this, and build the optimizer after it.
 
     `layers` are classes or their names. `mesh` is all ranks by default; a 2D one, replicas by
     shards, gives HSDP. Shards keep their dtype and are gathered as `param_dtype`, or as codes with
-    `quantized_gather`. Gradients are averaged in float32.
+    `quantized_gather`. Gradients are averaged in float32. `overrides` are further arguments of
+    `fully_shard`, and replace those that this function would pass.
     """
     if mesh is None:
         device = next(model.parameters()).device.type
         mesh = init_device_mesh(device, (dist.get_world_size(),))
     own, in_root = _find_layers(model, [layers] if isinstance(layers, str | type) else layers)
-    quantized, unquantized = _wrap(model, mesh, param_dtype) if quantized_gather else ([], {})
-    for module in model.modules():
-        if isinstance(module, DelayedState):
-            module.groups += tuple(mesh.get_all_groups())
     pinned = mesh.device_type != "cpu"  # pinning needs an accelerator
     options: dict[str, Any] = {
         "mesh": mesh,
         "mp_policy": MixedPrecisionPolicy(param_dtype, reduce_dtype=torch.float32),
         "reshard_after_forward": reshard_after_forward,
         "offload_policy": CPUOffloadPolicy(pin_memory=pinned) if offload else OffloadPolicy(),
+        **(overrides or {}),
     }
+    quantized, unquantized = _wrap(model, options) if quantized_gather else ([], {})
+    for module in model.modules():
+        if isinstance(module, DelayedState):
+            module.groups += tuple(mesh.get_all_groups())
     for layer in (*reversed(own.values()), model):  # inner layers first
         fully_shard(layer, **options)
     return Sharding(list(own), in_root, quantized, unquantized)
@@ -97,47 +100,59 @@ def _uses(module: nn.Module) -> Counter[int]:
     return Counter(id(p) for _, p in module.named_parameters(remove_duplicate=False))
 
 
-def _wrap(
-    model: nn.Module, mesh: DeviceMesh, dtype: torch.dtype | None
-) -> tuple[list[str], dict[str, str]]:
+def _wrap(model: nn.Module, options: Mapping[str, Any]) -> tuple[list[str], dict[str, str]]:
     """Make weights gather as codes. Returns the layers that do, and why each other does not."""
-    users: dict[int, dict[str, nn.Module]] = {}
+    if options.get("shard_placement_fn") or type(options["reshard_after_forward"]) is int:
+        raise BadInput("quantized_gather takes no shard_placement_fn, nor a size to reshard to")
+    users: dict[int, dict[str, Spec | None]] = {}  # the spec under which each reads a parameter
     for name, module in model.named_modules():
-        for parameter in module.parameters(recurse=False):
-            users.setdefault(id(parameter), {})[name] = module
-    layers = {name: m for name, m in model.named_modules() if isinstance(m, Linear)}
+        recipes = quantized_weights(module)
+        for key, parameter in module.named_parameters(recurse=False):
+            spec = recipes[key].weight if key in recipes else None
+            users.setdefault(id(parameter), {})[name] = spec
+    layers = {name: m for name, m in model.named_modules() if quantized_weights(m)}
     if not layers:
         raise BadInput("quantized_gather needs quantized layers: call bitproof.convert first")
+    ignored = set(map(id, options.get("ignored_params") or ()))
     wrapped: dict[int, nn.Parameter] = {}
     left = {}
     for name, layer in layers.items():
-        spec = layer.recipe.weight
-        for other, user in users[id(layer.weight)].items():
-            if not isinstance(user, Linear) or user.recipe.weight != spec:
-                left[name] = f"its weight is tied to {other}, which needs it in high precision"
-        if name not in left:
-            try:
-                wrapped[id(layer.weight)] = _as_sharded_weight(layer, mesh, dtype)
-            except BadInput as error:
-                raise BadInput(f"cannot gather {name or 'the layer'} as codes: {error}") from None
+        for key, recipe in quantized_weights(layer).items():
+            weight = getattr(layer, key)
+            if others := [
+                user for user, spec in users[id(weight)].items() if spec != recipe.weight
+            ]:
+                left[name] = f"its weight is tied to {others[-1]}, which needs it in high precision"
+            elif id(weight) in ignored:
+                left[name] = "FSDP2 ignores its weight"
+            else:
+                try:
+                    wrapped[id(weight)] = _as_sharded_weight(weight, recipe.weight, options)
+                except BadInput as error:
+                    raise BadInput(
+                        f"cannot gather {name or 'the layer'} as codes: {error}"
+                    ) from None
     for layer in layers.values():
-        layer.weight = wrapped.get(id(layer.weight), layer.weight)
-        layer.register_state_dict_post_hook(_save_plain_weight)
+        for key in quantized_weights(layer):
+            setattr(layer, key, wrapped.get(id(getattr(layer, key)), getattr(layer, key)))
+        layer.register_state_dict_post_hook(_save_plain_weights)
     return [name for name in layers if name not in left], left
 
 
-def _as_sharded_weight(layer: Linear, mesh: DeviceMesh, dtype: torch.dtype | None) -> nn.Parameter:
-    spec, local = layer.recipe.weight, to_local_if_dtensor(layer.weight.detach())
+def _as_sharded_weight(weight: Tensor, spec: Spec, options: Mapping[str, Any]) -> nn.Parameter:
+    local, mesh = to_local_if_dtensor(weight.detach()), options["mesh"]
     if isinstance(spec, DelayedScaling):
         raise BadInput("delayed scaling reads the amax of the high-precision weight")
-    for columnwise in copies_sent(spec):
+    if local.ndim == 3 and rotates(spec):
+        raise BadInput("the weights of experts are gathered without a Hadamard transform")
+    for columnwise in copies_sent(spec) if local.ndim == 2 else ():
         check_exact(spec, columnwise, Split.chunks(len(local), mesh.get_group(mesh.ndim - 1)))
-    weight = ShardedWeight(local, Gathering(spec, tuple(local.shape), dtype))
-    return nn.Parameter(with_local(layer.weight, weight), layer.weight.requires_grad)
+    how = Gathering(spec, tuple(local.shape), options["mp_policy"].param_dtype)
+    return nn.Parameter(with_local(weight, ShardedWeight(local, how)), weight.requires_grad)
 
 
-def _save_plain_weight(module: nn.Module, state: dict[str, Any], prefix: str, _: object) -> None:
-    """Put a plain view of the weight in `state_dict`, so that it loads without bitproof."""
-    weight = state[f"{prefix}weight"]
-    if isinstance(local := to_local_if_dtensor(weight), ShardedWeight):
-        state[f"{prefix}weight"] = with_local(weight, local.plain)
+def _save_plain_weights(module: nn.Module, state: dict[str, Any], prefix: str, _: object) -> None:
+    """Put a plain view of each weight in `state_dict`, so that it loads without bitproof."""
+    for key in (prefix + name for name in quantized_weights(module)):
+        if isinstance(local := to_local_if_dtensor(state[key]), ShardedWeight):
+            state[key] = with_local(state[key], local.plain)

@@ -23,6 +23,7 @@ from bitproof.quant.delayed import DelayedState
 from bitproof.quant.derivatives import first_order
 from bitproof.quant.elements import check_devices, check_input
 from bitproof.quant.function import States, end_step, tied_to_operands
+from bitproof.quant.layers import activation_dtype
 from bitproof.quant.ops import flatten, unflatten
 from bitproof.quant.quantizers import amax_of
 from bitproof.quant.tiles import as_matrix
@@ -81,7 +82,7 @@ class ParallelLinear(Linear):
         group = self.mesh.get_group()
         if input.ndim < 2 or input.shape[-1] != weight.shape[1]:
             raise BadInput(f"expected rows of {weight.shape[1]} features, not {tuple(input.shape)}")
-        x = as_matrix(input.to(self._activation_dtype(input)))
+        x = as_matrix(input.to(activation_dtype(input)))
         between = input.shape[1:-1]  # the dimensions between the sequence and the features
         if self.column:
             split = Split.of(x, group)

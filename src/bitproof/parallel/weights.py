@@ -10,12 +10,14 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map_only
 
+from bitproof.parallel.experts import ExpertPayload
 from bitproof.parallel.gather import Layout, QuantizedShard, Split, joint_payload
 from bitproof.quant.ops import flatten
 from bitproof.quant.weight import QuantizedWeight
 from bitproof.recipes import Spec, transposes
 
 aten = torch.ops.aten
+Layouts = list[Layout] | ExpertPayload  # how to read what was gathered
 # The operators by which FSDP2 turns a parameter into a shard. Any other returns a plain tensor.
 _KEEP_TYPE = {
     aten.as_strided.default,
@@ -79,11 +81,13 @@ class ShardedWeight(Tensor):
 
     # FSDP2 also accepts this hook with five arguments. But then, on a rank with a short shard, it
     # requires each payload to have the padded shard's shape, which packed codes and scales do not.
-    def fsdp_pre_all_gather(self, mesh: DeviceMesh) -> tuple[list[Tensor], list[Layout]]:
-        spec = self.how.spec
-        rows, columns = self.how.shape
-        split = Split.chunks(rows, mesh.get_group(mesh.ndim - 1))
-        x = self.plain.detach().to(self.how.dtype or self.dtype).reshape(-1, columns)
+    def fsdp_pre_all_gather(self, mesh: DeviceMesh) -> tuple[list[Tensor], Layouts]:
+        spec, shape = self.how.spec, self.how.shape
+        x = self.plain.detach().to(self.how.dtype or self.dtype).reshape(-1, *shape[1:])
+        if len(shape) == 3:
+            experts = ExpertPayload(spec, shape, copies_sent(spec), mesh.size(-1))
+            return [experts.pack(x)], experts
+        split = Split.chunks(shape[0], mesh.get_group(mesh.ndim - 1))
         shards = [QuantizedShard(x, spec, columnwise, split) for columnwise in copies_sent(spec)]
         # The copies travel as one tensor: on a single rank, FSDP2 passes on only the first.
         return [joint_payload(shards)], [shard.layout for shard in shards]
@@ -91,16 +95,13 @@ class ShardedWeight(Tensor):
     def fsdp_post_all_gather(
         self,
         payloads: Sequence[Tensor],
-        layouts: list[Layout],
+        layouts: Layouts,
         param_dtype: torch.dtype,
         *,
         out: Any = None,
     ) -> tuple[Tensor, list[Tensor]] | None:
         (gathered,) = payloads
-        sizes = [layout.nbytes for layout in layouts]
-        copies = gathered.view(layouts[0].world, sum(sizes)).split(sizes, dim=1)
-        row, *sent = (layout.assemble(data) for layout, data in zip(layouts, copies, strict=True))
-        parts = [*flatten(row), *flatten(sent[0] if sent else row.transposed())]
+        parts = _assemble(gathered, layouts)
         if out is None:
             parts = [part.clone() for part in parts]  # FSDP2 frees each one's whole storage
             return QuantizedWeight(parts, self.how.shape, param_dtype), parts
@@ -108,6 +109,16 @@ class ShardedWeight(Tensor):
         for old, new in zip(weight.parts(), parts, strict=True):
             old.data.copy_(new)  # autograd has saved these, and must see no change
         return None
+
+
+def _assemble(gathered: Tensor, layouts: Layouts) -> list[Tensor]:
+    """The parts of a `QuantizedWeight`."""
+    if isinstance(layouts, ExpertPayload):
+        return layouts.unpack(gathered)
+    sizes = [layout.nbytes for layout in layouts]
+    copies = gathered.view(layouts[0].world, sum(sizes)).split(sizes, dim=1)
+    row, *sent = (layout.assemble(data) for layout, data in zip(layouts, copies, strict=True))
+    return [*flatten(row), *flatten(sent[0] if sent else row.transposed())]
 
 
 def copies_sent(spec: Spec) -> tuple[bool, ...]:

@@ -3,6 +3,7 @@
 Each module calls the ones to its right:
 
     conversion -> layers -> function -> ops       a model, a layer, its autograd, the two operators
+    conversion -> experts -> grouped -> ops       the same for experts, or else -> native_grouped
     ops -> quantizers -> scales, kernels          `quantize`: find amax, compute scales, encode
     ops -> native -> layouts                      `gemm` on tensor cores
     ops -> matmul -> cpu.matmul                   `gemm` emulated, in torch or by a CPU kernel
@@ -17,6 +18,7 @@ second derivative, `subnormals` warns of a CPU that flushes them, and `forking` 
 """
 
 from bitproof.quant.conversion import Conversion, convert
+from bitproof.quant.grouped import GroupedLinear
 from bitproof.quant.layers import LayerNormLinear, Linear
 from bitproof.quant.ops import gemm, quantize
 from bitproof.quant.quantizers import cast
@@ -24,6 +26,7 @@ from bitproof.quant.tensor import Quantized
 
 __all__ = [
     "Conversion",
+    "GroupedLinear",
     "LayerNormLinear",
     "Linear",
     "Quantized",

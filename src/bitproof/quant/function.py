@@ -42,9 +42,9 @@ class QuantizedLinear(torch.autograd.Function):
         w_col: list[Tensor] = []
         x_col: list[Tensor] = []
         if needs_dgrad:
-            w_col = flatten(_columnwise(weight, recipe.weight, w_scale, w_row))
+            w_col = flatten(columnwise_copy(weight, recipe.weight, w_scale, w_row))
         if needs_wgrad:
-            x_col = flatten(_columnwise(x, recipe.input, x_scale, x_row))
+            x_col = flatten(columnwise_copy(x, recipe.input, x_scale, x_row))
         amaxes = [amax_of(x), amax_of(weight)] if states else []
         link = x.new_empty(0)
         # torch's guard against a compiled second derivative follows the tensors that the backward
@@ -71,7 +71,7 @@ class QuantizedLinear(torch.autograd.Function):
             w_col = unflatten(saved[:n_w], recipe.weight, dy_row.shape[1])
             dgrad = gemm(dy_row, w_col, dtype=dy.dtype, source=source)
         if n_x:
-            dy_col = _columnwise(dy, recipe.grad_output, scale, dy_row)
+            dy_col = columnwise_copy(dy, recipe.grad_output, scale, dy_row)
             x_col = unflatten(saved[n_w : n_w + n_x], recipe.input, dy_col.shape[1])
             wgrad = gemm(dy_col, x_col, dtype=dy.dtype)
         if ctx.has_bias:
@@ -93,7 +93,9 @@ def tied_to_operands(
     return first_order(dgrad, dy, operands), first_order(wgrad, dy, operands)
 
 
-def _columnwise(x: Tensor, spec: Spec, scale: Tensor | None, row: Quantized | None) -> Quantized:
+def columnwise_copy(
+    x: Tensor, spec: Spec, scale: Tensor | None, row: Quantized | None
+) -> Quantized:
     """The columnwise copy of x. `row` is its rowwise copy, if there is one.
 
     Where both copies have the same codes, a CPU transposes those, which is faster than quantizing.

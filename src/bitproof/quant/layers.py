@@ -45,7 +45,7 @@ class Linear(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         self._check(input)
-        dtype = self._activation_dtype(input)
+        dtype = activation_dtype(input)
         return self._linear(input.to(dtype), dtype)
 
     def _check(self, x: Tensor) -> None:
@@ -53,12 +53,6 @@ class Linear(nn.Linear):
         check_devices(input=x, weight=self.weight, bias=self.bias)
         if x.shape[-1:] != self.weight.shape[1:]:
             raise BadInput(f"expected {self.in_features} features, not shape {tuple(x.shape)}")
-
-    def _activation_dtype(self, x: Tensor) -> torch.dtype:
-        device = x.device.type
-        if x.is_meta or not torch.is_autocast_enabled(device):  # `meta` has no autocast
-            return x.dtype
-        return torch.get_autocast_dtype(device)
 
     def _states(self) -> States:
         delayed = isinstance(self.recipe.input, DelayedScaling)
@@ -72,7 +66,7 @@ class Linear(nn.Linear):
         )
         frozen = not (needs_dgrad or needs_wgrad or needs_bgrad)
         if states and frozen and self.training and torch.is_grad_enabled():
-            _step_without_backward(states, x, self.weight)
+            step_without_backward(states, x, self.weight)
         y, _ = QuantizedLinear.apply(
             as_matrix(x),
             self.weight,
@@ -89,7 +83,14 @@ class Linear(nn.Linear):
         return f"{super().extra_repr()}, recipe={self.recipe.name}"
 
 
-def _step_without_backward(states: States, x: Tensor, weight: Tensor) -> None:
+def activation_dtype(x: Tensor) -> torch.dtype:
+    device = x.device.type
+    if x.is_meta or not torch.is_autocast_enabled(device):  # `meta` has no autocast
+        return x.dtype
+    return torch.get_autocast_dtype(device)
+
+
+def step_without_backward(states: States, x: Tensor, weight: Tensor) -> None:
     """End the last step here, since no backward pass reaches a frozen first layer.
 
     A forward pass that activation checkpointing replays is not a new step.
@@ -147,7 +148,7 @@ class LayerNormLinear(Linear):
             layer_norm_weight=self.layer_norm_weight,
             layer_norm_bias=self.layer_norm_bias,
         )
-        dtype = self._activation_dtype(input)
+        dtype = activation_dtype(input)
         x = input.float()
         gamma = self.layer_norm_weight.float()
         if self.zero_centered_gamma:

@@ -65,12 +65,12 @@ def gemm(
     widened = bias is not None or (left.spec.format == E2M1 and dtype == torch.float16)
     product_dtype = torch.float32 if widened else dtype
     if left.spec.tile[1] is not None or _kernel_scales_rows(left.spec, right.spec, product_dtype):
-        product = _multiply(_operand(left), _operand(right, right=True), product_dtype, fast)
-        product = _corner(product, left, right)
+        product = _multiply(operand_of(left), operand_of(right, right=True), product_dtype, fast)
+        product = corner(product, left, right)
     else:
         product = _multiply(_unscaled(left), _unscaled(right), torch.float32, fast)
         factors = left.block_factors().double() * right.block_factors().double().t()
-        product = (_corner(product, left, right) * factors).float()
+        product = (corner(product, left, right) * factors).float()
     product = (product if bias is None else product + bias.float()).to(dtype)
     return _pad(product, *product.shape)  # a corner of a wider matrix is not contiguous
 
@@ -116,7 +116,7 @@ def _multiply(a: _Operand, b: _Operand, dtype: torch.dtype, fast: bool) -> Tenso
     )
 
 
-def _operand(q: Quantized, *, right: bool = False) -> _Operand:
+def operand_of(q: Quantized, *, right: bool = False) -> _Operand:
     """q in the layout that `scaled_mm` takes for its kind of scale."""
     codes = _codes(q)
     spec = q.spec
@@ -171,6 +171,6 @@ def _pad(matrix: Tensor, rows: int, columns: int) -> Tensor:
     return padded.flatten().view(rows, columns)
 
 
-def _corner(product: Tensor, left: Quantized, right: Quantized) -> Tensor:
+def corner(product: Tensor, left: Quantized, right: Quantized) -> Tensor:
     """The product without its padding."""
     return product.narrow(0, 0, left.matrix_shape[0]).narrow(1, 0, right.matrix_shape[0])

@@ -20,7 +20,8 @@ class QuantizedWeight(Tensor):
 
     Only a quantized layer can read it.
 
-    `parts` are the flattened rowwise copy, then the flattened columnwise one.
+    `parts` are the flattened rowwise copy, then the flattened columnwise one. For the weight
+    of a grouped layer, each part is stacked over the experts.
     """
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
@@ -43,6 +44,10 @@ class QuantizedWeight(Tensor):
         weight, *rest = args
         if func in _ALIASES and (not rest or tuple(rest[0]) == weight.shape):
             return cls(weight.parts(), weight.shape, weight.dtype)
+        if func is aten.transpose.int and weight.ndim == 3 and rest == [1, 2]:
+            parts, (experts, rows, columns) = weight.parts(), weight.shape
+            half = len(parts) // 2
+            return cls(parts[half:] + parts[:half], (experts, columns, rows), weight.dtype)
         raise BadInput(
             f"{func} was applied to a weight that FSDP2 gathered as codes. Only its own layer "
             "can use it: leave that layer unconverted, or turn the quantized gather off"
@@ -59,6 +64,14 @@ class QuantizedWeight(Tensor):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"QuantizedWeight(shape={tuple(self.shape)}, dtype={self.dtype})"
+
+
+def experts_of(weight: Tensor) -> Sequence[Tensor]:
+    """The matrices of a 3-D weight, whether it holds values or codes."""
+    if not isinstance(weight, QuantizedWeight):
+        return weight.unbind()
+    by_expert = zip(*weight.parts(), strict=True)
+    return [QuantizedWeight(parts, weight.shape[1:], weight.dtype) for parts in by_expert]
 
 
 def quantize_weight(

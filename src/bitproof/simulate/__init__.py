@@ -13,7 +13,7 @@ import torch
 
 from bitproof import devices
 from bitproof.errors import unknown
-from bitproof.simulate import division, scaled_mm
+from bitproof.simulate import division, grouped_mm, scaled_mm
 
 __all__ = ["install", "installed", "uninstall"]
 
@@ -29,7 +29,9 @@ def install(gpu: str) -> None:
     _library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        for name, kernel in (division.KERNELS | scaled_mm.kernels(gpu)).items():
+        for name, kernel in (
+            division.KERNELS | scaled_mm.kernels(gpu) | grouped_mm.kernels(gpu)
+        ).items():
             _library.impl(name, kernel, "CPU")
     devices.set_simulated_gpu(gpu)
 

@@ -44,7 +44,7 @@ def _scaled_mm(
     if output_scale is not None:
         single = output_scale.numel() == 1 and output_scale.dtype == torch.float32
         rules.require(single, "scale_result must be one float32")
-    return _multiply(gpu, left, right, bias, dtype or out_dtype or a.dtype, fast, output_scale)
+    return multiply(gpu, left, right, bias, dtype or out_dtype or a.dtype, fast, output_scale)
 
 
 def _scaled_mm_v2(
@@ -68,7 +68,7 @@ def _scaled_mm_v2(
     rules.require(list(contraction) in ([], [1, 0]), "the sum runs over K, as in a @ b")
     left = rules.declared(a, a_scales, a_kinds, a_swizzles, right=False)
     right = rules.declared(b, b_scales, b_kinds, b_swizzles, right=True)
-    return _multiply(gpu, left, right, bias, dtype or out_dtype or a.dtype, fast)
+    return multiply(gpu, left, right, bias, dtype or out_dtype or a.dtype, fast)
 
 
 def _with_out(kernel: Callable[..., Tensor], *arguments: Any, out: Tensor) -> Tensor:
@@ -78,7 +78,7 @@ def _with_out(kernel: Callable[..., Tensor], *arguments: Any, out: Tensor) -> Te
 
 
 @np.errstate(all="ignore")
-def _multiply(
+def multiply(
     gpu: str,
     left: Operand,
     right: Operand,

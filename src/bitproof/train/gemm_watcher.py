@@ -4,7 +4,7 @@ It judges nothing. For `--capture`, it also keeps the whole tensors of some laye
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -20,10 +20,22 @@ from bitproof.audit.tracer import Call, Tracer
 from bitproof.judge.rounding import is_quantized
 
 
+class _Grouped(Linear):
+    def weight(self, module: nn.Module) -> Tensor:
+        return torch.empty(0)  # the layer is handed its weight, and holds none
+
+
 class GemmWatcher(Tracer):
-    def __init__(self, layers: dict[str, nn.Module], capturable: Iterable[str] = ()) -> None:
+    def __init__(
+        self,
+        layers: dict[str, nn.Module],
+        capturable: Iterable[str],
+        grouped: Mapping[str, nn.Module],
+    ) -> None:
         """Of the `capturable` layers, it captures the last to run of each kind, as `q_proj`."""
         super().__init__()
+        layers = {**layers, **grouped}
+        self._grouped = grouped
         self.called: set[str] = set()
         # For each layer, "forward" and "backward" count quantized GEMMs, and "plain" the others.
         # All GEMMs that activation checkpointing runs again are counted under "recompute".
@@ -52,7 +64,7 @@ class GemmWatcher(Tracer):
             kept = self.captured
             self.tensors = {k: v for k, v in self.tensors.items() if k.rpartition(".")[0] in kept}
         self.called.add(name)
-        return Linear("weight", None)
+        return (_Grouped if name in self._grouped else Linear)("weight", None)
 
     def run(self, operator: Any, args: Any, kwargs: Any) -> Any:
         result = super().run(operator, args, kwargs)

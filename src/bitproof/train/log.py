@@ -14,10 +14,11 @@ from rich.progress import MofNCompleteColumn, Progress
 from tensorboard.compat.proto import event_pb2
 from tensorboard.summary.writer.record_writer import RecordWriter
 
+from bitproof.quant import shares
 from bitproof.train.config import Config
 from bitproof.train.disk import writing
 from bitproof.train.output import EVENTS
-from bitproof.train.state import UNUSED, LayerUse, State, Summary
+from bitproof.train.state import UNUSED, State, Summary
 
 
 class Log:
@@ -68,7 +69,8 @@ class Log:
             f"peak memory {summary.peak_memory / 2**30:.2f} GiB on rank 0"
         )
 
-    def precision(self, layers: dict[str, LayerUse], how: str) -> None:
+    def precision(self, summary: Summary) -> None:
+        layers, how = summary.layers, f"{summary.backend}, {summary.arithmetic}"
         alike = defaultdict(list)
         for name, use in layers.items():
             alike[use.precision, use.why].append(name)
@@ -77,6 +79,10 @@ class Log:
             which = f"{', '.join(names if len(names) == 1 else kinds)}: {why}" if why else how
             ran = "did not run" if precision == UNUSED else f"ran in {precision}"
             self.say(f"{len(names)} of {len(layers)} linear layers {ran} ({which})")
+        listed = {*layers, *(f"{name}.weight" for name in layers)}
+        others = {name: why for name, why in summary.left.items() if name not in listed}
+        for line in shares.describe(summary.weights, others):
+            self.say(line)
 
     def _scalars(self, group: str, **values: float) -> None:
         if self.board:

@@ -73,7 +73,9 @@ class Trainer:
         if engine.rank == 0 and (config.sample_packing or config.eval_sample_packing):
             models.check_isolation(model)
         self.saver = Saver(self.output, engine, model, data.tokenizer)
-        self.precision = Precision(config, backend, model)
+        self.precision = Precision(
+            config, backend, model, engine.device, state.first_format_version
+        )
         self.model = engine.prepare(model, self.precision.convert).train()
         self.saver.sharded = self.model
         self.optimizer = make_optimizer(self.model, config)
@@ -118,7 +120,7 @@ class Trainer:
             self._train(remaining)
             self._require_finite_weights()
             summary = self.saver.export(lambda: self._summary(start))
-            self.log.precision(summary.layers, f"{summary.backend}, {summary.arithmetic}")
+            self.log.precision(summary)
             self.log.finish(summary)
             self.log.say(f"saved in {output.folder}")
         if engine.rank == 0:
@@ -272,6 +274,8 @@ class Trainer:
             backend=self.config.backend,
             arithmetic=self.precision.arithmetic(device),
             layers=self.precision.uses(self.watcher),
+            weights=self.precision.weights,
+            left=self.precision.left,
             gathered_bytes=self.watcher.gathered,
             compiled_graphs=torch._dynamo.utils.counters["stats"]["unique_graphs"],
             peak_memory=torch.cuda.max_memory_allocated() if device.type == "cuda" else host,

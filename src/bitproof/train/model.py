@@ -8,6 +8,7 @@ import transformers
 from torch import Tensor, nn
 
 from bitproof.errors import BadInput, brief, unknown
+from bitproof.quant.experts import is_router
 from bitproof.train import freezing
 from bitproof.train.batches import MicroBatch
 from bitproof.train.config import Config
@@ -160,7 +161,7 @@ def groups(model: Any, config: Config) -> list[str]:
     return sorted({type(module).__name__ for module in chosen.values()})
 
 
-def linear_layers(model: nn.Module) -> dict[str, str | None]:
+def linear_layers(model: nn.Module, *, spare_routers: bool = True) -> dict[str, str | None]:
     """For each linear layer, why it stays in high precision, or None. The rule is axolotl's."""
     layers = {
         name: module
@@ -172,6 +173,10 @@ def linear_layers(model: nn.Module) -> dict[str, str | None]:
         reasons[name] = None
         if i in (0, len(layers) - 1):
             reasons[name] = f"it is the {'last' if i else 'first'} linear layer"
+        elif spare_routers and (
+            {"gate", "router"} & set(name.split(".")) or is_router(name, model)
+        ):
+            reasons[name] = "it is a router"
         elif type(layer) is not nn.Linear:
             reasons[name] = f"{type(layer).__name__} is not a plain nn.Linear"
         elif any(size % 16 for size in layer.weight.shape):

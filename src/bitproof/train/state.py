@@ -53,6 +53,9 @@ class Observed(BaseModel):
     backend: str
     arithmetic: str | None  # native, simulated, emulated or undeclared; null if not quantized
     layers: dict[str, LayerUse]
+    # Release 0.1.0 lacks these two.
+    weights: dict[str, int] = {}  # the number of parameters in each precision
+    left: dict[str, str] = {}  # why each large weight is not quantized
     gathered_bytes: int  # by one rank, in one forward pass
     compiled_graphs: int
     peak_memory: int  # bytes, of rank 0

@@ -20,7 +20,7 @@ from bitproof import parallel
 from bitproof.backends.protocol import Unsupported
 from bitproof.backends.torchao import float8, sources, support
 from bitproof.errors import brief
-from bitproof.formats import E2M1, Format
+from bitproof.formats import E2M1, E4M3, Format
 from bitproof.quant import Quantized
 from bitproof.quant.elements import FP8_DTYPES
 from bitproof.quant.tiles import as_matrix
@@ -28,7 +28,13 @@ from bitproof.recipes import FloatScaling, MXScaling, NVFP4Scaling, Recipe, Spec
 
 _NO_FP4_GEMM = "torchao's FP4 GEMMs need Blackwell, and this adapter does not drive them"
 # Each module of this package that imports a prototype, and what users know that prototype as.
-_PARTS = {"mx": "MXFP8", "mx_layer": "MXFP8 training", "nvfp4": "NVFP4", "block": "block scaling"}
+_PARTS = {
+    "mx": "MXFP8",
+    "mx_layer": "MXFP8 training",
+    "mx_experts": "MoE training",
+    "nvfp4": "NVFP4",
+    "block": "block scaling",
+}
 _PART_OF_SPEC = {MXScaling: "mx", NVFP4Scaling: "nvfp4"}
 
 
@@ -125,6 +131,11 @@ class TorchAO:
         self, norm: nn.LayerNorm | nn.RMSNorm, linear: nn.Linear, recipe: Recipe
     ) -> nn.Module:
         return _NormThenLinear(norm, self.linear(linear, recipe))
+
+    def grouped_linear(self, weight: Tensor, recipe: Recipe) -> nn.Module:
+        if not all(isinstance(spec, MXScaling) and spec.format == E4M3 for spec in recipe.specs):
+            raise Unsupported("this adapter drives torchao's MoE training only in MXFP8")
+        return _part("mx_experts").MXGroupedLinear(weight, recipe.input)
 
     def all_gather(self, x: Tensor, spec: Spec, mesh: DeviceMesh, columnwise: bool) -> Quantized:
         support.check_gathers(spec)

@@ -13,7 +13,7 @@ from transformer_engine.pytorch.cpp_extensions import general_gemm
 
 from bitproof import parallel
 from bitproof.backends.protocol import Unsupported
-from bitproof.backends.transformer_engine import gather, layers, recipes, support
+from bitproof.backends.transformer_engine import gather, grouped, layers, recipes, support
 from bitproof.backends.transformer_engine.tensors import from_te, to_te
 from bitproof.quant import Quantized
 from bitproof.quant.tiles import as_matrix
@@ -77,6 +77,9 @@ class TransformerEngine:
         self, norm: nn.LayerNorm | nn.RMSNorm, linear: nn.Linear, recipe: Recipe
     ) -> nn.Module:
         return layers.LayerNormLinear(norm, linear, recipe)
+
+    def grouped_linear(self, weight: Tensor, recipe: Recipe) -> nn.Module:
+        return grouped.GroupedLinear(weight, recipe)
 
     def all_gather(self, x: Tensor, spec: Spec, mesh: DeviceMesh, columnwise: bool) -> Quantized:
         _check_input(x, spec)

@@ -19,6 +19,15 @@ def two_rows(device: str, outer: str, inner: str) -> DeviceMesh:
 
 
 @cache
+def replicas(device: str, count: int, *, offload: bool) -> DeviceMesh:
+    """A mesh for HSDP. With `offload`, it can also reduce CPU tensors."""
+    names = "replica", "shard"
+    both = dict.fromkeys(names, "cpu:gloo,cuda:nccl") if offload and device == "cuda" else None
+    shape = count, dist.get_world_size() // count
+    return init_device_mesh(device, shape, mesh_dim_names=names, backend_override=both)  # type: ignore[arg-type]
+
+
+@cache
 def line_for_offload(device: str) -> DeviceMesh:
     """A 1D mesh of all ranks that can also reduce CPU tensors, as torch needs under offload."""
     group = dist.new_group(backend="cpu:gloo,cuda:nccl" if device == "cuda" else None)
@@ -26,8 +35,8 @@ def line_for_offload(device: str) -> DeviceMesh:
 
 
 @cache
-def hosts() -> dist.ProcessGroup:
-    """All ranks on gloo, for what a check itself sends between them."""
+def hosts(purpose: str = "data") -> dist.ProcessGroup:
+    """All ranks on gloo, for what a check itself sends between them. Each purpose has its own."""
     return dist.new_group(backend="gloo")
 
 

@@ -1,0 +1,119 @@
+"""The settings of a sharded run, and a covering design over them.
+
+A row is a tuple of words, one for each setting that is not at its default. A case's id holds them
+all, so `--case` can name a row that is in no design.
+"""
+
+import re
+from functools import cache
+from itertools import combinations, product
+
+import covertable
+
+from bitproof.harness.plan import param
+from bitproof.harness.ranks.meshes import is_grid
+
+# For each setting, its other values. docs/ranks.md lists them.
+SETTINGS = [
+    {"gather": "the quantized all-gather"},
+    {
+        "1xN": "a mesh of one replica",
+        "Nx1": "a mesh of replicas with one shard each",
+        "2xN": "a mesh of two replicas",
+    },
+    {"keep": "reshard_after_forward=False", "pairs": "reshard_after_forward=2"},
+    {"dim1": "weights sharded along dimension 1"},
+    {"mixed": "param_dtype=bfloat16", "bf16": "shards in bfloat16"},
+    {"sum16": "reduce_dtype=bfloat16"},
+    {"out32": "output_dtype=float32"},
+    {"nocast": "cast_forward_inputs=False"},
+    {"offload": "CPU offload"},
+    {"ignored": "a frozen layer in ignored_params"},
+    {"accum": "two micro-batches", "nosync": "two micro-batches with one reduction"},
+    {"ckpt": "recomputation", "reent": "reentrant recomputation"},
+    {"frozen": "a frozen weight"},
+    {"tied": "tied weights"},
+    {"unused": "a layer that is never called"},
+    {"twice": "a layer that is called twice", "again": "an FSDP2 group that is called twice"},
+    {"odd": "an odd number of rows"},
+]
+MEANINGS = {word: meaning for setting in SETTINGS for word, meaning in setting.items()}
+# FSDP2 refuses these.
+_INVALID = [("gather", "pairs"), ("gather", "dim1"), ("Nx1", "pairs")]
+_NEED_A_GRID = {"2xN", "pairs"}
+_OVERRIDES = {"pairs", "dim1", "sum16", "out32", "nocast", "ignored"}  # of `shard`
+
+
+def case_id(backend, variant, row, world):
+    return f"combination/{backend.name}-{variant}-{_label(row)}-{world}ranks"
+
+
+def _label(row):
+    return "+".join(row) or "defaults"
+
+
+def cases(plan, backend, variants, lacking=(), takes_overrides=True, has_recipes=False):
+    """`variants` has the recipes or the clipping functions by name, which are a setting too.
+
+    `lacking` has the pairs of a variant's name and a word that the backend does not offer.
+    """
+    if not (variants and plan.worlds):
+        return []
+    least = min(plan.worlds, key=lambda world: (world == 1, world))
+    grid = next(filter(is_grid, plan.worlds), None)
+    absent = (set() if grid else _NEED_A_GRID) | (set() if takes_overrides else _OVERRIDES)
+    known = _known(backend, variants, least)
+    absent |= {row[0] for row in known if len(row) == 1}
+    apart = [*_INVALID, *lacking, *(row for row in known if len(row) == 2)]
+    strength = 3 if plan.options.full else 2
+    rows = design(tuple(variants), frozenset(absent), tuple(apart), strength, plan.options.seed)
+    chosen = [(name, row, grid if _NEED_A_GRID & set(row) else least) for name, row in rows]
+    chosen += _asked_for(plan, backend, variants)
+    return [
+        param(
+            backend,
+            variants[name],
+            row,
+            backend=backend.name,
+            recipe=name if has_recipes else None,
+            label=f"{name}-{_label(row)}",
+            ranks=world,
+        )
+        for name, row, world in dict.fromkeys(chosen)
+    ]
+
+
+def _known(backend, variants, world):
+    """The words and pairs that a finding expects to fail. They would hide the rest of their row."""
+    own = [f for f in backend.findings if not f.is_inherited_by(backend.name)]
+    globs = [glob for finding in own for glob in finding.cases if glob.startswith("combination/")]
+    rows = [*combinations(MEANINGS, 1), *combinations(MEANINGS, 2)] if globs else []
+    return [
+        row
+        for row in rows
+        if any(f.expects(case_id(backend, name, row, world)) for f in own for name in variants)
+    ]
+
+
+@cache
+def design(variants, absent, apart, strength, seed):
+    """Rows in which any `strength` values meet, unless two of them must stay `apart`."""
+    factors = [list(variants), *(["", *(w for w in some if w not in absent)] for some in SETTINGS)]
+    place = {value: at for at, values in enumerate(factors) for value in values}
+    constraints = [
+        {
+            "operator": "or",
+            "conditions": [{"operator": "ne", "left": place[v], "value": v} for v in pair],
+        }
+        for pair in apart
+        if set(pair) <= place.keys() and place[pair[0]] != place[pair[1]]
+    ]
+    rows = covertable.make(factors, strength=strength, salt=seed, constraints=constraints)
+    return [(name, tuple(filter(None, words))) for name, *words in rows]
+
+
+def _asked_for(plan, backend, variants):
+    for text, name in product(plan.options.case, variants):
+        pattern = rf"combination/{re.escape(backend.name)}-{name}-([\w+]+)-(\d+)ranks"
+        if (found := re.fullmatch(pattern, text)) and int(found[2]) in plan.worlds:
+            yield name, tuple(w for w in MEANINGS if w in found[1].split("+")), int(found[2])

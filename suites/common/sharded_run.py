@@ -1,0 +1,179 @@
+"""Trains a small model under one row of settings, and records each step.
+
+Every call of a layer has an input and an output gradient of its own. No layer feeds another, so a
+rounding that sound kernels may do differently cannot change a later code.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import MixedPrecisionPolicy
+from torch.distributed.tensor import DTensor, Shard
+from torch.utils.checkpoint import checkpoint
+
+from bitproof.harness.ranks.meshes import hosts, line, line_for_offload, replicas
+from bitproof.judge.arrays import DTYPES, to_numpy, torch_dtype
+
+BATCH, STEPS, RATE, MAX_NORM = 32, 2, 4.0, 1.0
+
+
+class Block(nn.Module):
+    def __init__(self, count, calls, features):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(*features) for _ in range(count))
+        self.calls = calls
+
+    def forward(self, *inputs):
+        return tuple(self.layers[i](x) for i, x in zip(self.calls, inputs, strict=True))
+
+
+class Model(nn.Module):
+    """Two FSDP2 groups, and a layer in the root's."""
+
+    def __init__(self, row, features):
+        super().__init__()
+        self.a = Block(2, [0, 1, *[1] * ("twice" in row)], features)
+        self.b = Block(2 + ("unused" in row), [0, 1], features)
+        self.head = nn.Linear(*features)
+        self.order = ["a", "b", *["a"] * ("again" in row)]
+        # The name of the layer that takes each input.
+        self.calls = [f"{b}.layers.{i}" for b in self.order for i in getattr(self, b).calls]
+        self.calls.append("head")
+
+    def forward(self, *inputs):
+        rest, outputs = iter(inputs), []
+        for block in (getattr(self, name) for name in self.order):
+            outputs += block(*(next(rest) for _ in block.calls))
+        return *outputs, self.head(next(rest))
+
+
+@dataclass
+class Step:
+    data: list  # x and dy, by micro-batch, rank and call
+    results: list  # this rank's y and dgrad, by micro-batch and call
+    before: dict  # each whole parameter, by name
+    grads: dict  # before clipping. None where there is none
+    norm: float
+    after: dict
+
+
+class Run:
+    """`shard` may quantize too. `clip(parameters, mesh)` gives the norm."""
+
+    def __init__(self, row, device, seed, shard, clip):
+        self.row, self.device, self.clip = row, device, clip
+        self.rng = np.random.default_rng(seed)
+        self.world = dist.get_world_size()
+        self.dtype = DTYPES["bf16" if {"mixed", "bf16"} & set(row) else "fp32"]
+        self.features = 32 * self.world, 32 * self.world - ("odd" in row)
+        self.mesh = self._mesh()
+        model = self.model = self._model()
+        self.frozen = {name for name, p in model.named_parameters() if not p.requires_grad}
+        first = {p: name for name, p in model.named_parameters()}
+        self.names = {n: first[p] for n, p in model.named_parameters(remove_duplicate=False)}
+        shard(model, ["Block"], **self._options())
+        for block in (model.a, model.b) if {"ckpt", "reent"} & set(row) else ():
+            block.forward = partial(checkpoint, block.forward, use_reentrant="reent" in row)
+        self.parameters = dict(model.named_parameters())
+        optimizer = torch.optim.SGD(self.parameters.values(), RATE, foreach=False)
+        self.steps = [self._step(optimizer) for _ in range(STEPS)]
+
+    def _mesh(self):
+        kind = self.device.type
+        counts = {"1xN": 1, "Nx1": self.world, "2xN": 2}
+        for count in (counts[word] for word in self.row if word in counts):
+            return replicas(kind, count, offload="offload" in self.row)
+        return line_for_offload(kind) if "offload" in self.row else line(kind)
+
+    def _model(self):
+        model = Model(self.row, self.features)
+        for parameter in model.parameters():
+            parameter.data.copy_(torch.from_numpy(self.rng.standard_normal(parameter.shape) / 4))
+        model.to(self.device, torch.bfloat16 if "bf16" in self.row else torch.float32)
+        if "tied" in self.row:
+            model.a.layers[0].weight = model.a.layers[1].weight
+        if "frozen" in self.row:
+            model.b.layers[0].weight.requires_grad_(False)
+        if "ignored" in self.row:
+            model.b.layers[1].to(torch_dtype(self.dtype)).requires_grad_(False)
+        return model
+
+    def _options(self):
+        row = self.row
+        dtype = torch.bfloat16 if "mixed" in row else None
+        overrides = {}
+        if "pairs" in row:
+            overrides["reshard_after_forward"] = 2
+        if "dim1" in row:
+            overrides["shard_placement_fn"] = lambda parameter: Shard(parameter.ndim - 1)
+        if "ignored" in row:
+            overrides["ignored_params"] = set(self.model.b.layers[1].parameters())
+        if {"sum16", "out32", "nocast"} & set(row):
+            overrides["mp_policy"] = MixedPrecisionPolicy(
+                dtype,
+                reduce_dtype=torch.bfloat16 if "sum16" in row else torch.float32,
+                output_dtype=torch.float32 if "out32" in row else None,
+                cast_forward_inputs="nocast" not in row,
+            )
+        return {
+            "mesh": self.mesh,
+            "param_dtype": dtype,
+            "reshard_after_forward": "keep" not in row,
+            "offload": "offload" in row,
+            "quantized_gather": "gather" in row,
+        } | ({"overrides": overrides} if overrides else {})
+
+    def _step(self, optimizer):
+        count = 2 if {"accum", "nosync"} & set(self.row) else 1
+        data = [[self._batch(rank) for rank in range(self.world)] for _ in range(count)]
+        before = self._whole(self.parameters)
+        results = []
+        for i, by_rank in enumerate(data):
+            if "nosync" in self.row:
+                self.model.set_requires_gradient_sync(i == count - 1)
+            results.append(self._pass(by_rank[dist.get_rank()]))
+        grads = self._whole({name: p.grad for name, p in self.parameters.items()})
+        norm = self.clip(list(self.parameters.values()), self.mesh)
+        optimizer.step()
+        optimizer.zero_grad()
+        return Step(data, results, before, grads, norm, self._whole(self.parameters))
+
+    def _batch(self, rank):
+        def draw(width):
+            return ((1 + rank) * self.rng.standard_normal((BATCH, width))).astype(self.dtype)
+
+        return [tuple(map(draw, self.features)) for _ in self.model.calls]
+
+    def _pass(self, batch):
+        is_cast = "mixed" in self.row and "nocast" not in self.row
+        given = torch.float32 if is_cast else torch_dtype(self.dtype)
+        xs, dys = (
+            [torch.tensor(a.astype(np.float32), device=self.device) for a in side]
+            for side in zip(*batch, strict=True)
+        )
+        xs = [x.to(given).requires_grad_() for x in xs]
+        ys = self.model(*xs)
+        torch.autograd.backward(ys, [dy.to(y.dtype) for y, dy in zip(ys, dys, strict=True)])
+        return [{"y": to_numpy(y), "dgrad": to_numpy(x.grad)} for x, y in zip(xs, ys, strict=True)]
+
+    def _whole(self, tensors):
+        """As this rank's replica has them. They travel on the host, apart from the run's groups."""
+        everyone = [None] * self.world
+        own = {name: _local(t) for name, t in tensors.items() if t is not None}
+        dist.all_gather_object(everyone, own, hosts())
+        whole = dict.fromkeys(tensors) | own
+        for name, tensor in tensors.items():
+            if isinstance(tensor, DTensor):
+                ranks = dist.get_process_group_ranks(tensor.device_mesh.get_group(-1))
+                parts = [everyone[rank][name] for rank in ranks]
+                whole[name] = np.concatenate(parts, tensor.placements[-1].dim)
+        return whole
+
+
+def _local(tensor):
+    """The product turns a backend's tensor subclass into a plain tensor."""
+    return to_numpy((tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach() * 1)
