@@ -36,8 +36,9 @@ FAMILIES = {
     "qwen3": ("qwen3", TEXT),
     "qwen3_moe": (
         "qwen3_moe",
-        TEXT | {"moe_intermediate_size": 32, "num_experts": 4, "num_experts_per_tok": 2},
+        TEXT | {"moe_intermediate_size": 64, "num_experts": 4, "num_experts_per_tok": 2},
     ),
+    "mixtral": ("mixtral", TEXT | {"num_local_experts": 4, "num_experts_per_tok": 2}),
     "gemma2": ("gemma2", WINDOWED),
     "gemma3_text": ("gemma3_text", WINDOWED),
     "gemma3_vision": (

@@ -14,9 +14,10 @@ from bitproof.train.resolve import load_config
 from bitproof.train.samples import prepare
 from bitproof.train.state import UNUSED
 
-# Two blocks have 14 linear layers, or 8 without those of routed experts. The very first layer stays
-# in high precision, and in Gemma 3 with a tower that one is the tower's.
-QUANTIZED = dict.fromkeys(FAMILIES, 13) | {"qwen3_moe": 7, "gpt_oss": 7, "gemma3_vision": 14}
+# Two blocks have 14 linear layers, or 8 and 4 layers of experts. The very first layer stays in high
+# precision, and in Gemma 3 with a tower that one is the tower's.
+QUANTIZED = dict.fromkeys(FAMILIES, 13) | {"gemma3_vision": 14}
+QUANTIZED |= dict.fromkeys(("qwen3_moe", "mixtral", "gpt_oss"), 11)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -36,7 +37,9 @@ def test_a_pass_in_fp8_is_watched_and_reported_as_it_ran(tmp_path, family):
     uses = precision.uses(watcher)
     in_fp8 = [name for name, use in uses.items() if use.precision == "current"]
     assert len(in_fp8) == QUANTIZED[family]
-    assert {(uses[name].forward, uses[name].backward) for name in in_fp8} == {(1, 2)}
+    assert all(uses[name].backward == 2 * uses[name].forward > 0 for name in in_fp8)
+    in_fp8 = [name for name in in_fp8 if ".experts." not in name]
+    assert {uses[name].forward for name in in_fp8} == {1}
     unused = {name for name, use in uses.items() if use.precision == UNUSED}
     assert unused == {name for name in uses if "vision_tower" in name}
     assert watcher.captured == {name for name in in_fp8 if ".layers.1." in name}

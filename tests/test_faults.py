@@ -29,6 +29,8 @@ GROUPS = {
         "F41": "gemm_any_scale/{}-block-fprop",
         "F42": "micro_batches/{}-delayed",
         "F43": "gemm_output_scale/{}-current-fprop",
+        "F44": "grouped_linear/{}-mxfp8-one_padded-bf16",
+        "F45": "grouped_linear/{}-mxfp8-whole_blocks-bf16",
     },
     "all-gather --ranks 4": {
         "F15": "gather/{}-current-input-whole_blocks-4ranks",
@@ -37,6 +39,12 @@ GROUPS = {
         "F18": "gather/{}-mxfp8-input-cut_blocks-4ranks",
         "F19": "gather/{}-current-input-ragged-4ranks",
         "F20": "gather/{}-mxfp8-input-cut_blocks-4ranks",
+    },
+    "all-gather --ranks 2": {
+        "F37": "combination/{}-current-gather+twice-2ranks",
+        "F38": "combination/{}-current-offload+accum-2ranks",
+        "F39": "combination/{}-current-gather+frozen-2ranks",
+        "F40": "combination/{}-current-Nx1+tied-2ranks",
     },
     "grad-norm --ranks 2": {
         "F21": "layout/{}-meshes-tensor_parallel-2ranks-p2",
@@ -62,6 +70,7 @@ GROUPS = {
     "xla --ranks 2": {"F35": "training/{}-2ranks", "F36": "training/{}-2ranks"},
 }
 MARKS = {
+    "all-gather --ranks 2": pytest.mark.long,
     "e2e-fp8": pytest.mark.long,
     "xla --ranks 2": [pytest.mark.xla, pytest.mark.slow],
     "e2e-fp8 --ranks 2": pytest.mark.slow,
