@@ -17,7 +17,9 @@ ENV = os.environ | {"PYTHONPATH": str(USERS)}
 
 def test_a_program_gives_the_same_results():
     output = subprocess.check_output([sys.executable, USERS / "program.py"])
-    assert json.loads(output) == json.loads((USERS / "expected.json").read_text())
+    # It goes through RECIPES, which has gained one.
+    results = {key: value for key, value in json.loads(output).items() if "mxfp4" not in key}
+    assert results == json.loads((USERS / "expected.json").read_text())
 
 
 def test_pickled_layers_and_tensors_open():

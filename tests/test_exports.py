@@ -186,8 +186,10 @@ def test_each_fault_of_nvfp4_is_named(tmp_path):
 
 
 CALIBRATIONS = {
-    "compensated": lambda name, x: x * (1 + 0.03 * torch.randn_like(x)),
-    "rescaled": lambda name, x: x * torch.exp2(torch.randn_like(x[0])),
+    "compensated": lambda name, x: (
+        x + 0.03 * x * torch.randn_like(x) * (torch.arange(x.shape[1]) > 0)
+    ),
+    "rescaled": lambda name, x: x * 2 ** (torch.arange(x.shape[1]) % 4),
 }
 
 
@@ -198,10 +200,33 @@ def test_a_calibrated_export_is_not_broken_but_can_be(kind, tmp_path):
     key = "model.layers.1.mlp.up_proj.weight"
     with tensors_of(folder) as tensors:
         tensors[key] = tensors[key.replace("up", "gate")]
+        for norm in (name for name in tensors if "layernorm" in name and kind == "rescaled"):
+            if norm != "model.layers.0.post_attention_layernorm.weight":
+                tensors[norm] /= 2 ** (torch.arange(160) % 4)
     run = judge(folder, original, tmp_path)
-    assert_named(run, f"{key}: the codes are those of another tensor")
+    unfolded = [
+        f"model.layers.0.mlp.{n}_proj.weight: its columns are scaled" for n in ("gate", "up")
+    ]
+    assert_named(run, f"{key}: the codes are those of another", *unfolded * (kind == "rescaled"))
     assert "taken as calibrated" in run.output
     assert Export(folder, original).calibration == kind
+
+
+def test_a_fault_in_every_weight_is_not_taken_for_calibration(tmp_path):
+    original = make_original(tmp_path / "original", **SHORT_EDGES)
+    coarse = lambda name, x: x.to(torch.float8_e5m2).to(x.dtype)  # noqa: E731
+    assert not Export(by_transformers(original, tmp_path / "export", coarse), original).calibration
+
+
+def test_gemmas_norms_may_be_rounded_but_its_config_may_not_lie(tmp_path):
+    original = make_original(tmp_path / "original", "gemma2")
+    with tensors_of(original) as tensors:
+        tensors["model.norm.weight"].normal_(std=0.1)
+    folder = by_transformers(original, tmp_path / "export")
+    with tensors_of(folder) as tensors, config_of(folder) as config:
+        tensors["model.norm.weight"].add_(1).sub_(1)
+        config["tie_word_embeddings"] = False
+    assert_named(judge(folder, original, tmp_path), "config.json does not tie lm_head.weight")
 
 
 @pytest.mark.long

@@ -20,6 +20,7 @@ pytestmark = pytest.mark.skipif(not hasattr(F, "scaled_mm"), reason="torch is ol
 GEMMS = {
     f"{name}-{gemm}": (recipe.specs[i], recipe.specs[j])
     for name, recipe in RECIPES.items()
+    if name != "mxfp4"  # the runtime emulates it on every device
     for gemm, (i, j) in {"fprop": (0, 1), "dgrad": (2, 1), "wgrad": (2, 0)}.items()
     if gemm == "fprop" or name in ("current", "block")  # elsewhere the three have one layout
 } | {
@@ -86,7 +87,7 @@ def test_cublas_is_asked_for_no_float16_product_of_fp4(monkeypatch):
     assert (y.dtype, [call["output_dtype"] for call in asked]) == (torch.float16, [torch.float32])
 
 
-@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize("name", [name for name in RECIPES if f"{name}-fprop" in GEMMS])
 def test_fake_cuda_operands_stay_on_the_device(name):
     real = operands(GEMMS[f"{name}-fprop"], (128, 256, 384))
     with FakeTensorMode():

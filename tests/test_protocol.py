@@ -27,9 +27,13 @@ def adapter_members():
     wanted = {path.partition(":")[2] for path in BUILT_IN.values()}
     nodes = (node for file in PACKAGE.rglob("*.py") for node in ast.parse(file.read_text()).body)
     members = {}
-    for node in nodes:
-        if isinstance(node, ast.ClassDef) and node.name in wanted:
-            heads = (re.match(r"(?:def )?+([a-z]\w*)", ast.unparse(line)) for line in node.body)
+    classes = {node.name: node for node in nodes if isinstance(node, ast.ClassDef)}
+    for node in classes.values():
+        if node.name in wanted:
+            lines = (
+                line for own in (node, *(classes[b.id] for b in node.bases)) for line in own.body
+            )
+            heads = (re.match(r"(?:def )?+([a-z]\w*)", ast.unparse(line)) for line in lines)
             members[node.name] = {head[1] for head in heads if head}
     assert members.keys() == wanted
     return members

@@ -28,7 +28,7 @@ def test_a_model_folder_of_odd_tensors(tmp_path):
     run = run_suite(tmp_path, "--tensors", model, "--case", "tensor/*")
     assert run.code == 0, run.output
     ours = [case.verdict for case in run.report.cases if case.backend == "bitproof"]
-    assert ours == ["passed"] * 5 * 6
+    assert ours == ["passed"] * 5 * 7
     assert run.case("tensor/file-a:ids").verdict == "skipped"
     assert "1 of the 6 tensors" in run.output
     assert run.case("tensor/torchao-nvfp4-b:w").findings == ["torchao-nvfp4-zero-tensor"]

@@ -102,7 +102,7 @@ def test_a_misspelling_is_warned_of_once_and_plain_layers_stop_the_run(
 def test_a_recipe_with_a_quantizer_and_no_layer_is_unavailable_and_not_a_failure(tmp_path):
     run = run_suite(tmp_path, "--backend=torchao", "--recipe=nvfp4", suite="e2e-fp8")
     assert run.code == 3, run.output
-    assert "needs Blackwell" in run.report.cause
+    assert "need Blackwell" in run.report.cause
 
 
 def test_a_checkpoint_of_version_1_resumes(tmp_path, monkeypatch):

@@ -10,6 +10,7 @@ from itertools import count, product
 from shards import spans
 
 from bitproof.harness.ranks.meshes import is_grid
+from bitproof.recipes import transposes
 
 # batch, hidden, out
 NVFP4_SIZES = [(64, 128, 128), (128, 128, 128), (128, 256, 256)]
@@ -99,7 +100,9 @@ def fsdp_layers(recipe, world, full):
     yield "bf16", FsdpLayer(even, dtype="bf16")
     if every_row or world == 3:
         yield "uneven", FsdpLayer(22 * world - min(world - 1, 2), needs_peers=True)
-        yield "empty_shard", FsdpLayer(world - 1, needs_peers=True)
+        # Two ranks cannot share a byte of a columnwise copy.
+        if transposes(recipe.weight) or recipe.weight.format.codes_per_byte == 1:
+            yield "empty_shard", FsdpLayer(world - 1, needs_peers=True)
     if every_row or world == 2:
         yield "no_bias", FsdpLayer(even, bias=False)
         yield "no_reshard", FsdpLayer(even, reshard_after_forward=False)

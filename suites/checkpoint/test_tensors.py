@@ -8,12 +8,15 @@ import numpy as np
 from bitproof.backends import Unsupported
 from bitproof.formats import E4M3
 from bitproof.judge.ledger import require
+from bitproof.judge.weights.calibration import is_folded
 from bitproof.judge.weights.causes import Blame
 from bitproof.judge.weights.coded import widened
 from bitproof.judge.weights.verdict import check_weight, failure, not_finite
 from bitproof.oracle import decode
 
 PROJECTIONS = re.compile(r"\b([qkvo]|qkv|gate|up|down|gate_up)_proj$")
+HEAD = re.compile(r"(head|embed_out|output)$")
+CACHE = re.compile(r"\b(k|kv|output)_scale$")
 ROWS = 4096  # that are compared at a time
 
 
@@ -33,8 +36,9 @@ def matched(export, name):
 
 def test_weight(check, export, quantized):
     entry = export.model.entries[quantized]
-    if entry.scheme and entry.scheme.static_input:
+    if entry.scheme and entry.scheme.static_input and entry.scales:
         suffixes = (".input_scale", ".input_global_scale", "_input_scale")
+        suffixes += (".activation_scale", "_activation_scale")
         if not any(entry.module + suffix in export.model.added for suffix in suffixes):
             ours = entry.factor and entry.factor.key.endswith("_global_scale")
             raise failure(Blame(entry.module + suffixes[bool(ours)], "a scale is missing"))
@@ -46,6 +50,10 @@ def test_weight(check, export, quantized):
             check_weight(check, pair.values(), coded, export.calibration, pair.where)
         elif not np.isfinite(coded.decoded()).all():
             raise not_finite(entry.stored.key, pair.where)
+        norms = export.feeding_norms(quantized) if export.calibration == "rescaled" else None
+        if norms and not is_folded(pair.values(), coded, norms):
+            cause = "its columns are scaled, and no norm of its layer makes up for that"
+            raise failure(Blame(entry.stored.key, cause), pair.where)
     if export.calibration == "rotated":
         raise Unsupported("it is finite, and has the right shape. Rotated values are not compared")
 
@@ -65,6 +73,10 @@ def test_unquantized(check, export, plain):
         for start in range(0, len(got), ROWS):
             part, original = got[start : start + ROWS], want[start : start + ROWS]
             differing = part.view(f"u{part.itemsize}") != as_stored(original, part)
+            if differing.any() and "norm" in key and part.ndim == 1:
+                # llm-compressor adds 1 to the norms of Gemma and its kin, and takes it off again.
+                one = part.dtype.type(1)
+                differing &= part != original.astype(part.dtype) + one - one
             if differing.any() and not np.isfinite(widened(part[differing])).all():
                 raise not_finite(key, pair.where)
             if differing.any() and not moved:
@@ -141,6 +153,13 @@ def test_config(check, export, file):
         for key in ours.keys() & theirs.keys()
         if ours[key] != theirs[key]
     ]
+    tied, was_tied = export.model.ties_head, export.original.ties_head
+    if tied and was_tied is False:
+        problems.append("config.json ties lm_head to the embedding, and the original does not")
+    if tied is False and was_tied and not any(map(HEAD.search, export.model.entries)):
+        problems.append("config.json does not tie lm_head.weight, and the files lack it")
+    if export.quantization.static_cache and not any(map(CACHE.search, export.model.added)):
+        problems.append("the config has a static kv_cache_scheme, and the files have no k_scale")
     if not any(entry.quantized for entry in export.model.entries.values()):
         problems.append("the config says that it is quantized, and no weight is")
     require(check, "the files agree", not problems, "\n".join(sorted(problems)[:10]))
@@ -149,8 +168,14 @@ def test_config(check, export, file):
 def settings(config):
     """Those that change what the model computes. Releases of transformers nest them differently."""
     found = {}
-    for part in (config, config.get("text_config"), config.get("rope_parameters")):
+    for part in (
+        config,
+        config.get("text_config"),
+        config.get("rope_parameters") or config.get("rope_scaling"),
+    ):
         for key, value in part.items() if isinstance(part, dict) else ():
-            if value is not None and re.search("(_size|_layers|_heads|_eps|_theta|_act)$", key):
+            if value is not None and re.search(
+                "(_size|_layers|_heads|_eps|_theta|_act|_per_tok|factor)$", key
+            ):
                 found[key] = value
     return found

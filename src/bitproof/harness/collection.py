@@ -77,6 +77,7 @@ class Collector:
             hits = {g: {i for i in items if ids[i] == g or fnmatchcase(ids[i], g)} for g in globs}
             if missed := [glob for glob in globs if not hits[glob]]:
                 self.refuse(BadInput(f"--case {missed[0]!r} matches no case"))
+                hits = {}
             items[:] = [item for item in items if any(item in hit for hit in hits.values())]
 
     @pytest.hookimpl(wrapper=True)

@@ -10,18 +10,25 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+_SLOW_CPU = not torch.cpu._is_avx512_bf16_supported()
+
 
 def speed_up(model: nn.Module) -> None:
-    if not torch.cpu._is_avx512_bf16_supported():
+    if _SLOW_CPU:
         for layer in model.modules():
             if type(layer) is nn.Linear and "forward" not in vars(layer):
                 layer.forward = partial(_forward, layer)  # type: ignore[method-assign]
 
 
 def _forward(layer: nn.Linear, x: Tensor) -> Tensor:
-    if x.dtype == layer.weight.dtype == torch.bfloat16 and not torch.compiler.is_compiling():
-        return _InFloat32.apply(x, layer.weight, layer.bias)
-    return F.linear(x, layer.weight, layer.bias)
+    return linear(x, layer.weight, layer.bias)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    is_slow = _SLOW_CPU and x.is_cpu and x.dtype == weight.dtype == torch.bfloat16
+    if is_slow and not torch.compiler.is_compiling():
+        return _InFloat32.apply(x, weight, bias)
+    return F.linear(x, weight, bias)
 
 
 class _InFloat32(torch.autograd.Function):

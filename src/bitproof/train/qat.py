@@ -7,10 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from bitproof.errors import BadInput
+from bitproof.train import bfloat16
 from bitproof.train.config import Qat
 
 Rounding = Callable[[Tensor], Tensor]
@@ -25,8 +25,8 @@ class FakeQuantizedLinear(nn.Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         if not self.enabled:
-            return super().forward(x)
-        return F.linear(self.round_input(x), self.round_weight(self.weight), self.bias)
+            return bfloat16.linear(x, self.weight, self.bias)
+        return bfloat16.linear(self.round_input(x), self.round_weight(self.weight), self.bias)
 
 
 def convert(model: nn.Module, settings: Qat) -> dict[str, FakeQuantizedLinear]:

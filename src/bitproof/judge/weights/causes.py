@@ -13,6 +13,7 @@ from bitproof.judge.weights.fit import Fit, fit, half_step, slack_of
 from bitproof.oracle import Array, pack, unpack
 from bitproof.oracle.layouts import swizzled_position
 
+NOT_NEAREST = "codes are not the nearest ones"
 _WINDOW = 2**20  # elements on which a cause is tried
 
 
@@ -34,6 +35,8 @@ def window(coded: Coded, row: int = 0) -> slice:
 @np.errstate(all="ignore")
 def blame(x: Array, coded: Coded, found: Fit) -> Blame:
     rows = window(coded, first(found.off_tiles)[0])
+    if not coded.values(rows).any():
+        return Blame(coded.names.codes, "the codes are all zero")
     for culprit, mended in _slips(coded, found):
         if not fit(x, mended, rows).off and np.isfinite(mended.scales).all():
             return culprit
@@ -123,4 +126,4 @@ def _wrong_codes(x: Array, coded: Coded, found: Fit, rows: slice) -> Blame:
     right, got = (each[row - rows.start, span] for each in (original, decoded))
     column = int(np.argmax(np.abs(got - right)))
     detail = f"at [{row}, {span.start + column}], {right[column]:.6g} decodes to {got[column]:.6g}"
-    return Blame(names.codes, "codes are not the nearest ones", detail)
+    return Blame(names.codes, NOT_NEAREST, detail)

@@ -7,7 +7,7 @@ from bitproof.judge.check import Check, Mismatch, first
 from bitproof.judge.ledger import times
 from bitproof.judge.weights import calibration
 from bitproof.judge.weights.calibration import Calibration
-from bitproof.judge.weights.causes import Blame, blame
+from bitproof.judge.weights.causes import NOT_NEAREST, Blame, blame
 from bitproof.judge.weights.coded import Coded, widened
 from bitproof.judge.weights.fit import Fit, expected_error, fit
 from bitproof.oracle import Array
@@ -51,8 +51,7 @@ def check_weight(
     if found.off and not np.isfinite(coded.values()).all():
         raise not_finite(names.codes, where)
     if found.off and moved:
-        too_far = _check_moved(check, x, coded, moved, expected)
-        culprit = blame(x, coded, found) if too_far else None
+        culprit = _check_moved(check, x, coded, found, moved, expected)
     else:
         check.measure("codes that are not the nearest", found.off, 0)
         culprit = blame(x, coded, found) if found.off else _misfit(check, coded, found)
@@ -66,8 +65,10 @@ def check_weight(
         check.covers |= {"values", "weights"}
 
 
-def _check_moved(check: Check, x: Array, coded: Coded, moved: Calibration, expected: float) -> bool:
-    """Whether it is farther from its original than that calibration explains."""
+def _check_moved(
+    check: Check, x: Array, coded: Coded, found: Fit, moved: Calibration, expected: float
+) -> Blame | None:
+    """Whom to blame, if it is farther from its original than that calibration explains."""
     original, decoded = widened(x), coded.decoded()
     if moved == "rescaled":
         error, factor = calibration.residual(original, decoded)
@@ -78,7 +79,17 @@ def _check_moved(check: Check, x: Array, coded: Coded, moved: Calibration, expec
         gain, most = calibration.worst_gain(original, decoded, coded), calibration.GAIN
     check.measure(f"error of a {moved} weight", error, calibration.ERROR * expected)
     check.measure(f"gain of a {moved} weight", gain, most)
-    return not (error <= calibration.ERROR * expected and gain <= most)
+    names = coded.names
+    if coded.kind == "float" and (coded.down(np.maximum, found.amax)[coded.scales == 0] > 0).any():
+        return Blame(names.scales, "a scale is zero")
+    if error <= calibration.ERROR * expected and gain <= most:
+        return None
+    if (culprit := blame(x, coded, found)).cause != NOT_NEAREST:
+        return culprit
+    if gain > most:
+        detail = f"the weight, or a tile of it, is off by a factor of {gain:.3g}"
+        return Blame(names.scales, "scales do not belong to their codes", detail)
+    return Blame(names.codes, "it is farther from its original than calibration explains")
 
 
 def _misfit(check: Check, coded: Coded, found: Fit) -> Blame | None:

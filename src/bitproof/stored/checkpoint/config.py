@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from fnmatch import translate
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, PositiveInt, ValidationError
 
@@ -16,7 +16,14 @@ from bitproof.judge.weights.coded import Kind
 from bitproof.recipes import Tile
 from bitproof.stored.checkpoint.files import read_object
 
-_KNOWN = "fp8, fbgemm_fp8, mxfp4, and the FP8 and FP4 schemes of compressed-tensors and modelopt"
+_KNOWN = "fp8, fbgemm_fp8, mxfp4, and the schemes of compressed-tensors and modelopt in its docs"
+# compressed-tensors' names for what the files hold, with the bits and the kind of scale of each.
+_FORMATS = {
+    "nvfp4-pack-quantized": {(4, "nvfp4")},
+    "mxfp4-pack-quantized": {(4, "mx")},
+    "mxfp8-quantized": {(8, "mx")},
+    "float-quantized": {(8, "float"), (8, "mx")},
+}
 # llm-compressor's modifiers, as recipe.yaml names them.
 _MODIFIERS: dict[Calibration, str] = {
     "rotated": "SpinQuant|QuIP",
@@ -31,6 +38,7 @@ class Scheme:
     bits: int
     tile: Tile
     static_input: bool = False  # each module also has a scale for its input
+    pow2: bool = False  # its float scales are powers of two
 
     def __str__(self) -> str:
         if self.kind != "float":
@@ -48,6 +56,8 @@ _MODELOPT = {
     "NVFP4": Scheme("nvfp4", 4, (1, 16), static_input=True),
     "NVFP4_AWQ": Scheme("nvfp4", 4, (1, 16), static_input=True),
     "W4A16_NVFP4": Scheme("nvfp4", 4, (1, 16)),
+    "W4A8_NVFP4_FP8": Scheme("nvfp4", 4, (1, 32), static_input=True),
+    "W4A8_MXFP4_FP8": Scheme("mx", 4, (1, 32), static_input=True),
     "MXFP8": Scheme("mx", 8, (1, 32)),
     "MXFP4": _MXFP4,
     "W4A16_MXFP4": _MXFP4,
@@ -63,6 +73,7 @@ class Quantization:
     scale_suffixes: tuple[str, ...]  # after the weight's name. The first is the usual one
     calibration: Calibration | None = None
     calibrated_by: str = ""
+    static_cache: bool = False  # the KV cache has stored scales
     problems: list[str] = field(default_factory=list)  # where its files contradict each other
 
     def scheme_of(self, names: Iterable[str]) -> Scheme | None:
@@ -77,7 +88,7 @@ class _Arguments(BaseModel):
     num_bits: int = 8
     type: str = "int"
     strategy: str | None = None
-    group_size: int | None = None
+    group_size: PositiveInt | Literal[-1] | None = None
     block_structure: tuple[PositiveInt, PositiveInt] | None = None
     dynamic: bool | str = False
     actorder: bool | str | None = None
@@ -85,6 +96,7 @@ class _Arguments(BaseModel):
 
 class _Group(BaseModel):
     targets: list[str] = ["Linear"]
+    format: str | None = None
     weights: _Arguments | None = None
     input_activations: _Arguments | None = None
 
@@ -99,6 +111,8 @@ class _Config(BaseModel):
     quant_method: str | None = None
     weight_block_size: tuple[PositiveInt, PositiveInt] | None = None
     activation_scheme: str | None = None
+    scale_fmt: str | None = None
+    kv_cache_scheme: _Arguments | str | None = None
     expert_dtype: str | None = None
     modules_to_not_convert: list[str] | None = None
     ignored_layers: list[str] | None = None
@@ -153,7 +167,10 @@ def _transformers(method: str, config: _Config) -> Quantization:
     if method not in ("fp8", "fbgemm_fp8"):
         raise _unknown(method or "a method with no name")
     tile = config.weight_block_size or ((None, None) if method == "fp8" else (1, None))
-    schemes: list[tuple[Matcher, Scheme]] = [(bool, Scheme("float", 8, tile))]
+    scheme = Scheme(
+        "float", 8, tile, config.activation_scheme == "static", config.scale_fmt == "ue8m0"
+    )
+    schemes: list[tuple[Matcher, Scheme]] = [(bool, scheme)]
     if config.expert_dtype == "fp4":
         schemes.insert(0, (_any_of([r".*\.experts\b"]), _MXFP4))
     suffixes = ("_scale_inv",) if config.weight_block_size else ("_scale", "_scale_inv")
@@ -173,6 +190,12 @@ def _compressed_tensors(config: _Config, folder: Path) -> Quantization:
     # A target with a capital is a class, and only the loader knows which modules have it.
     schemes += [(bool, s) for g, s in groups if any(target[:1].isupper() for target in g.targets)]
     found = Quantization("compressed-tensors", schemes, named(config.ignore or []), ("_scale",))
+    cache = config.kv_cache_scheme
+    found.static_cache = isinstance(cache, _Arguments) and not cache.dynamic
+    for group, scheme in groups:
+        stored = group.format or config.format or ""
+        if stored in _FORMATS and (scheme.bits, scheme.kind) not in _FORMATS[stored]:
+            found.problems.append(f"the config has the format {stored}, for {scheme}")
     recipe = folder / "recipe.yaml"
     text = read_text(recipe, 2**20) if recipe.is_file() else ""
     for kind, modifiers in _MODIFIERS.items():

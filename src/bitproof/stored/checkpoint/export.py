@@ -12,6 +12,7 @@ from bitproof.errors import BadInput
 from bitproof.files import real_path
 from bitproof.judge.check import Mismatch
 from bitproof.judge.weights.calibration import Calibration, signs_of
+from bitproof.oracle import Array
 from bitproof.stored.checkpoint.matching import FUSED, elements, pairs
 from bitproof.stored.checkpoint.model import Entry, Model, canonical
 
@@ -22,7 +23,7 @@ _NOT_JUDGED: dict[Calibration, str] = {
     "compensated": "Its weights are moved on purpose, so each is held only to its size and to "
     "three times the format's error. A wrong code, or a wrong scale of a small tile, would pass",
     "rescaled": "Its rows and columns are scaled on purpose, so each weight is compared up to such "
-    "factors. A wrong scale of a row or a tensor would pass, and so would a changed norm or bias",
+    "factors. A wrong scale of a row or a tensor would pass, and so would a changed bias",
     "rotated": "Its weights are rotated, so no value can be compared with the original",
 }
 
@@ -61,7 +62,9 @@ class Export:
             name: entry
             for name, entry in self.original.entries.items()
             if used[entry.name] < math.prod(entry.shape)
-            and not (name == "lm_head" and self.model.config.get("tie_word_embeddings", True))
+            and not (
+                name == "lm_head" and False not in (self.model.ties_head, self.original.ties_head)
+            )
         }
         if optional := [entry.name for name, entry in lacking.items() if _OPTIONAL.search(name)]:
             self.warnings.append(f"{len(optional)} optional tensors are left out, as {optional[0]}")
@@ -71,11 +74,13 @@ class Export:
         kind, why = self.quantization.calibration, self.quantization.calibrated_by
         if not kind and any(key.endswith("pre_quant_scale") for key in self.model.added):
             kind, why = "rescaled", "it has pre_quant_scale"
-        if not kind and stored:
+        if kind in (None, "compensated") and stored:
             # A fault is in a few weights, or is one that has a name. Calibration is in most.
             chosen = np.unique(np.linspace(0, len(stored) - 1, _SURVEYED).astype(int))
             signs = Counter(self._signs(stored[i]) for i in chosen)
-            if len(chosen) - signs[None] >= max(len(chosen) / 2, 2):
+            if kind and signs["rescaled"] >= 2:
+                kind, why = "rescaled", f"{why}, and its columns are scaled"
+            elif not kind and len(chosen) - signs[None] >= max(len(chosen) / 2, 2):
                 kind = "rescaled" if signs["rescaled"] else "compensated"
                 why = "most weights look so, though no file says so. If it is not, it is broken"
         if kind:
@@ -88,6 +93,21 @@ class Export:
                 with suppress(Mismatch):  # its own case reports that
                     return signs_of(pair.values(), pair.own.entry.coded(pair.own.expert))
         return None
+
+    def feeding_norms(self, name: str) -> list[tuple[Array, Array]] | None:
+        """The vectors of a weight's layer, before and after. None unless a norm must feed it."""
+        layer = re.match(r".*?\d+\.(?=.*\b([qkv]|qkv|gate|up|gate_up)_proj$)", name)
+        if not layer or any(key.endswith("pre_quant_scale") for key in self.model.added):
+            return None
+        width = self.model.entries[name].shape[-1:]
+        found = (
+            p for other, some in self.pairs.items() if other.startswith(layer[0]) for p in some
+        )
+        return [
+            (p.values(), p.own.values())
+            for p in found
+            if p.parts and p.shape == p.own.shape == width
+        ]
 
     def _compare_fused_scales(self) -> None:
         """A server such as vLLM fuses these projections, and keeps one of their tensor scales."""

@@ -101,6 +101,10 @@ class Entry:
             raise failure(Blame(names.scales, f"the config says {scheme}", detail))
         grid = -(-rows // tile[0]), -(-columns // tile[1])
         scales = self._scales(self.scales, grid, expert)
+        if scheme.pow2 and not np.isin(np.frexp(scales[np.isfinite(scales)])[0], (0, 0.5)).all():
+            raise failure(
+                Blame(names.scales, "the config says ue8m0, and a scale is no power of 2")
+            )
         factor = 1.0
         if self.factor:
             factor = float(self._scales(self.factor, (1, 1), expert).item())
@@ -138,11 +142,18 @@ class Model:
         # Each weight takes its own scales out of this.
         self.added = {key: tensor for key, tensor in tensors.items() if _ADDED.search(key)}
         entries = [self._entry(t) for key, t in tensors.items() if not _ADDED.search(key)]
-        entries.sort(key=lambda entry: _in_order(entry.name))
+        entries.sort(key=lambda entry: (_in_order(entry.name), not entry.quantized))
         self.entries: dict[str, Entry] = {}
         for entry in entries:  # a second tensor of one name is then extra
             name = canonical(entry.name)
             self.entries[entry.stored.key + "#" if name in self.entries else name] = entry
+
+    @property
+    def ties_head(self) -> bool | None:
+        """None if the config does not say."""
+        text_config = self.config.get("text_config")
+        inner = text_config.get("tie_word_embeddings") if isinstance(text_config, dict) else None
+        return self.config.get("tie_word_embeddings", inner)
 
     @classmethod
     def read(cls, folder: Path) -> Self:
