@@ -38,8 +38,8 @@ SETTINGS = [
     {"odd": "an odd number of rows"},
 ]
 MEANINGS = {word: meaning for setting in SETTINGS for word, meaning in setting.items()}
-# FSDP2 refuses these.
-_INVALID = [("gather", "pairs"), ("gather", "dim1"), ("Nx1", "pairs")]
+# FSDP2 does not support these.
+_INVALID = [("gather", "pairs"), ("gather", "dim1"), ("Nx1", "pairs"), ("pairs", "dim1")]
 _NEED_A_GRID = {"2xN", "pairs"}
 _OVERRIDES = {"pairs", "dim1", "sum16", "out32", "nocast", "ignored"}  # of `shard`
 
