@@ -10,7 +10,7 @@ from bitproof.train import bfloat16
 
 @pytest.mark.parametrize("bias", [True, False])
 def test_it_rounds_exact_sums_once(bias, monkeypatch):
-    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
+    monkeypatch.setattr(bfloat16, "_SLOW_CPU", True)
     layer = nn.Linear(300, 40, bias=bias, dtype=torch.bfloat16)
     x, dy = (torch.randint(-9, 10, (2, 70, n)).bfloat16() for n in (300, 40))
     for parameter in layer.parameters():
