@@ -16,7 +16,7 @@ import torch
 
 import bitproof
 from bitproof.backends import Unsupported, transformer_engine
-from bitproof.backends.transformer_engine import layers, recipes, support
+from bitproof.backends.transformer_engine import grouped, layers, recipes, support
 from bitproof.backends.transformer_engine.tensors import from_te, to_te
 from bitproof.recipes import RECIPES
 
@@ -135,6 +135,17 @@ def test_its_layers_take_our_parameters(name, monkeypatch):
     assert not plain.sequence_parallel
     assert callable(plain.init_fp8_metadata)
     assert plain.recipe.delayed() == (name == "delayed")
+
+
+@pytest.mark.usefixtures("no_gpu_needed")
+def test_its_grouped_layer_takes_a_weight_for_each_expert(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    x, w, dy = map(support.define, RECIPES["mxfp8"].specs)
+    recipe = replace(RECIPES["mxfp8"], input=x, weight=w, grad_output=dy)
+    (inner,) = grouped.GroupedLinear(torch.empty(2, 256, 128), recipe).inner
+    shapes = {name: tuple(p.shape) for name, p in inner.named_parameters()}
+    assert shapes == {"weight0": (256, 128), "weight1": (256, 128)}
+    assert list(inspect.signature(inner.forward).parameters)[:2] == ["inp", "m_splits"]
 
 
 @pytest.mark.parametrize("keyword", ["parallel_mode", "sequence_parallel", "tp_group"])

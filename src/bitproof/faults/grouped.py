@@ -20,7 +20,7 @@ class _Wrapped(Runtime):
 
     def grouped_linear(self, weight: Tensor, recipe: Recipe) -> nn.Module:
         layer = GroupedLinear(len(weight), recipe, weight.device)
-        layer.forward = partial(self.forward, layer.forward)
+        layer.forward = partial(self.forward, layer.forward)  # type: ignore[method-assign]
         return layer
 
     def forward(self, original: Forward, x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:

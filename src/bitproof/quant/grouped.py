@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch._compile import _disable_dynamo
 
 from bitproof.errors import BadInput
 from bitproof.quant import native_grouped
@@ -38,7 +39,7 @@ class GroupedLinear(nn.Module):
             DelayedState(spec, device) for _ in range(experts) for spec in specs
         )
 
-    @torch._disable_dynamo  # the size of each group is data
+    @_disable_dynamo  # the size of each group is data
     def forward(self, x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
         """x is [tokens, K] and weight [experts, N, K]. `ends` has where each expert's rows end.
 

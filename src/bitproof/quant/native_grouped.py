@@ -35,7 +35,7 @@ def gemm(
     ends = torch.tensor([*accumulate(sizes)], dtype=torch.int32, device=a[0].device)
     is_mx = isinstance(lefts[0].spec, MXScaling)
 
-    def joined(codes: Sequence[Tensor], scales: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    def joined(codes: tuple[Tensor, ...], scales: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
         matrix = torch.cat(codes, int(along_depth))
         return matrix, torch.cat(scales).view(len(matrix), -1) if is_mx else torch.cat(scales)
 

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor, nn
+from torch._compile import _disable_dynamo
 from torchao.prototype.moe_training.mxfp8_grouped_mm import _to_mxfp8_then_scaled_grouped_mm
 from torchao.prototype.mx_formats.config import ScaleCalculationMode
 from torchao.quantization.quantize_.common import KernelPreference
@@ -26,7 +27,7 @@ class MXGroupedLinear(nn.Module):
         self.kernels = KernelPreference.AUTO if native else KernelPreference.EMULATED
         self.rule = ScaleCalculationMode(spec.rule)
 
-    @torch._disable_dynamo
+    @_disable_dynamo
     def forward(self, x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
         if activation_dtype(x) != torch.bfloat16:
             raise Unsupported("torchao's grouped GEMM trains only in bfloat16")

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 import transformer_engine.pytorch as te
 from torch import Tensor, nn
+from torch._compile import _disable_dynamo
 
 from bitproof.backends.protocol import Unsupported
 from bitproof.backends.transformer_engine import recipes, support
@@ -26,7 +27,7 @@ class GroupedLinear(nn.Module):
         # In a tuple it is no child, so a model does not get its placeholders as parameters.
         self.inner = (te.GroupedLinear(experts, inputs, outputs, bias=False, device="meta"),)
 
-    @torch._disable_dynamo
+    @_disable_dynamo
     def forward(self, x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
         """It takes the groups' sizes. Each is padded with zeros, which change no scale or sum."""
         x = x.to(activation_dtype(x))
