@@ -100,9 +100,12 @@ class Export:
         if not layer or any(key.endswith("pre_quant_scale") for key in self.model.added):
             return None
         width = self.model.entries[name].shape[-1:]
-        found = (
-            p for other, some in self.pairs.items() if other.startswith(layer[0]) for p in some
-        )
+        # Families name their norms in many ways. Of these two, each feeds only its own half.
+        attention, mlp = (f"{layer[0]}{at}_layernorm" for at in ("input", "post_attention"))
+        others = {other for other in self.pairs if other.startswith(layer[0])}
+        if {attention, mlp} <= others:
+            others.remove(attention if layer[1] in ("gate", "up", "gate_up") else mlp)
+        found = (p for other in others for p in self.pairs[other])
         return [
             (p.values(), p.own.values())
             for p in found
