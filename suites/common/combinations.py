@@ -23,23 +23,36 @@ SETTINGS = [
     },
     {"keep": "reshard_after_forward=False", "pairs": "reshard_after_forward=2"},
     {"dim1": "weights sharded along dimension 1"},
-    {"mixed": "param_dtype=bfloat16", "bf16": "shards in bfloat16"},
+    {"mixed": "param_dtype=bfloat16", "fp16": "param_dtype=float16", "bf16": "shards in bfloat16"},
     {"sum16": "reduce_dtype=bfloat16"},
     {"out32": "output_dtype=float32"},
     {"nocast": "cast_forward_inputs=False"},
     {"offload": "CPU offload"},
     {"ignored": "a frozen layer in ignored_params"},
-    {"accum": "two micro-batches", "nosync": "two micro-batches with one reduction"},
+    {"factor": "set_gradient_divide_factor"},
+    {
+        "accum": "two micro-batches",
+        "nosync": "two micro-batches with one reduction",
+        "partial": "two micro-batches with one reduction over replicas",
+    },
     {"ckpt": "recomputation", "reent": "reentrant recomputation"},
     {"frozen": "a frozen weight"},
     {"tied": "tied weights"},
-    {"unused": "a layer that is never called"},
+    {"unused": "a layer that is never called", "rare": "a layer that every second pass skips"},
     {"twice": "a layer that is called twice", "again": "an FSDP2 group that is called twice"},
+    {"reload": "load_state_dict between steps"},
     {"odd": "an odd number of rows"},
 ]
 MEANINGS = {word: meaning for setting in SETTINGS for word, meaning in setting.items()}
-# FSDP2 does not support these.
-_INVALID = [("gather", "pairs"), ("gather", "dim1"), ("Nx1", "pairs"), ("pairs", "dim1")]
+# torch 2.13's FSDP2 cannot run these, or gets them wrong itself: see docs/findings.md.
+_INVALID = [
+    ("gather", "pairs"),
+    ("gather", "dim1"),
+    ("Nx1", "pairs"),
+    ("pairs", "dim1"),
+    ("partial", "rare"),
+    ("Nx1", "factor"),
+]
 _NEED_A_GRID = {"2xN", "pairs"}
 _OVERRIDES = {"pairs", "dim1", "sum16", "out32", "nocast", "ignored"}  # of `shard`
 
@@ -83,9 +96,13 @@ def cases(plan, backend, variants, lacking=(), takes_overrides=True, has_recipes
     ]
 
 
+def own_findings(backend):
+    return [finding for finding in backend.findings if not finding.is_inherited_by(backend.name)]
+
+
 def _known(backend, variants, world):
     """The words and pairs that a finding expects to fail. They would hide the rest of their row."""
-    own = [f for f in backend.findings if not f.is_inherited_by(backend.name)]
+    own = own_findings(backend)
     globs = [glob for finding in own for glob in finding.cases if glob.startswith("combination/")]
     rows = [*combinations(MEANINGS, 1), *combinations(MEANINGS, 2)] if globs else []
     return [

@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 import torch
 import torch.distributed as dist
-from combinations import MEANINGS, case_id
+from combinations import MEANINGS, case_id, own_findings
 from sharded_run import MAX_NORM, RATE
 
 from bitproof import oracle
@@ -20,7 +20,7 @@ from bitproof.oracle.bounds import Estimate
 from bitproof.oracle.clipping import NORM_ERROR, clipped, total_norm
 
 _PATIENCE = timedelta(seconds=3)  # of a rank that has raised, for the others to do so too
-_DISPENSABLE = ("odd", "offload", "gather")  # a backend may decline these, and run the rest
+_DISPENSABLE = ("odd", "fp16", "offload", "gather")  # a backend may decline these, and run the rest
 
 
 def judge_row(check, backend, options, variant, row, run, recipe=None):
@@ -41,7 +41,7 @@ def judge_row(check, backend, options, variant, row, run, recipe=None):
             failed, error = attempt(row, check)
     world = dist.get_world_size()
     own_id = case_id(backend, variant, row, world)
-    if failed and not any(finding.expects(own_id) for finding in backend.findings):
+    if failed and not any(finding.expects(own_id) for finding in own_findings(backend)):
         for word in row:
             fewer = tuple(other for other in row if other != word)
             row = fewer if attempt(fewer, Check())[0] else row
@@ -92,9 +92,9 @@ def _compare(check, run, recipe, bits):
 def _compare_layers(check, run, step, recipe, bits):
     """Compares this rank's results. Returns the terms of each gradient, from all ranks."""
     terms = defaultdict(list)
-    for by_rank, results in zip(step.data, step.results, strict=True):
+    for calls, by_rank, results in zip(step.calls, step.data, step.results, strict=True):
         for rank, batch in enumerate(by_rank):
-            for layer, (x, dy), got in zip(run.model.calls, batch, results, strict=True):
+            for layer, (x, dy), got in zip(calls, batch, results, strict=True):
                 weight, bias = (run.names[f"{layer}.{kind}"] for kind in ("weight", "bias"))
                 w, b = (step.before[name].astype(run.dtype) for name in (weight, bias))
                 want = _products(x, w, dy, recipe, bits)
@@ -123,7 +123,7 @@ def _products(x, w, dy, recipe, bits):
 
 
 def _compare_gradients(check, run, step, terms):
-    """Each addition may round: in the layers' dtype on a rank, and in the reduction's between."""
+    """Each addition may round: in the layers' dtype within a pass, and else in the reduction's."""
     own, shared = (
         float(ml_dtypes.finfo(dtype).eps) / 2
         for dtype in (run.dtype, BF16 if {"sum16", "bf16"} & set(run.row) else np.float32)
@@ -136,12 +136,14 @@ def _compare_gradients(check, run, step, terms):
             continue
         if got is None:
             raise Mismatch(f"{name} has no gradient")
-        each = len(terms[name]) // run.world
+        users = {key.rpartition(".")[0] for key, first in run.names.items() if first == name}
+        passes = sum(not users.isdisjoint(calls) for calls in step.calls)
+        within = len(terms[name]) // run.world - passes
         size = sum(abs(term.value) + term.slack for term in terms[name])
-        rounding = (each - 1) * max(own, shared) + (run.world + 2) * shared
+        rounding = within * max(own, shared) + (passes + run.world + 1) * shared
         slack = sum(term.slack for term in terms[name]) + rounding * size
-        mean = Estimate(sum(term.value for term in terms[name]) / run.world, slack / run.world)
-        check.within(f"gradient of {name}", got, mean)
+        total = sum(term.value for term in terms[name])
+        check.within(f"gradient of {name}", got, Estimate(total / run.divisor, slack / run.divisor))
 
 
 def _compare_update(check, step):

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.fsdp import MixedPrecisionPolicy
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor, Shard
 from torch.utils.checkpoint import checkpoint
 
@@ -19,6 +19,7 @@ from bitproof.harness.ranks.meshes import hosts, line, line_for_offload, replica
 from bitproof.judge.arrays import DTYPES, to_numpy, torch_dtype
 
 BATCH, STEPS, RATE, MAX_NORM = 32, 2, 4.0, 1.0
+PARAM_DTYPES = {"mixed": "bf16", "fp16": "fp16"}
 
 
 class Block(nn.Module):
@@ -37,12 +38,13 @@ class Model(nn.Module):
     def __init__(self, row, features):
         super().__init__()
         self.a = Block(2, [0, 1, *[1] * ("twice" in row)], features)
-        self.b = Block(2 + ("unused" in row), [0, 1], features)
+        self.b = Block(2 + ("unused" in row or "rare" in row), [0, 1], features)
         self.head = nn.Linear(*features)
         self.order = ["a", "b", *["a"] * ("again" in row)]
-        # The name of the layer that takes each input.
-        self.calls = [f"{b}.layers.{i}" for b in self.order for i in getattr(self, b).calls]
-        self.calls.append("head")
+
+    def calls(self):
+        """The name of the layer that takes each input."""
+        return [*(f"{b}.layers.{i}" for b in self.order for i in getattr(self, b).calls), "head"]
 
     def forward(self, *inputs):
         rest, outputs = iter(inputs), []
@@ -53,6 +55,7 @@ class Model(nn.Module):
 
 @dataclass
 class Step:
+    calls: list  # the layers' names, by micro-batch
     data: list  # x and dy, by micro-batch, rank and call
     results: list  # this rank's y and dgrad, by micro-batch and call
     before: dict  # each whole parameter, by name
@@ -68,7 +71,10 @@ class Run:
         self.row, self.device, self.clip = row, device, clip
         self.rng = np.random.default_rng(seed)
         self.world = dist.get_world_size()
-        self.dtype = DTYPES["bf16" if {"mixed", "bf16"} & set(row) else "fp32"]
+        self.cast = next((DTYPES[PARAM_DTYPES[word]] for word in row if word in PARAM_DTYPES), None)
+        self.dtype = DTYPES["bf16" if "bf16" in row else "fp32"] if self.cast is None else self.cast
+        self.divisor = self.world * (1 + ("factor" in row))
+        self.passes = 0
         self.features = 32 * self.world, 32 * self.world - ("odd" in row)
         self.mesh = self._mesh()
         model = self.model = self._model()
@@ -78,6 +84,9 @@ class Run:
         shard(model, ["Block"], **self._options())
         for block in (model.a, model.b) if {"ckpt", "reent"} & set(row) else ():
             block.forward = partial(checkpoint, block.forward, use_reentrant="reent" in row)
+        for group in (m for m in model.modules() if isinstance(m, FSDPModule) and "factor" in row):
+            group.set_gradient_divide_factor(self.divisor)
+            group.set_force_sum_reduction_for_comms(device.type == "cpu")  # gloo can only sum
         self.parameters = dict(model.named_parameters())
         optimizer = torch.optim.SGD(self.parameters.values(), RATE, foreach=False)
         self.steps = [self._step(optimizer) for _ in range(STEPS)]
@@ -104,7 +113,7 @@ class Run:
 
     def _options(self):
         row = self.row
-        dtype = torch.bfloat16 if "mixed" in row else None
+        dtype = None if self.cast is None else torch_dtype(self.cast)
         overrides = {}
         if "pairs" in row:
             overrides["reshard_after_forward"] = 2
@@ -128,28 +137,35 @@ class Run:
         } | ({"overrides": overrides} if overrides else {})
 
     def _step(self, optimizer):
-        count = 2 if {"accum", "nosync"} & set(self.row) else 1
-        data = [[self._batch(rank) for rank in range(self.world)] for _ in range(count)]
+        row, model = self.row, self.model
+        if "reload" in row and self.passes:
+            model.load_state_dict({name: -value for name, value in model.state_dict().items()})
         before = self._whole(self.parameters)
-        results = []
-        for i, by_rank in enumerate(data):
-            if "nosync" in self.row:
-                self.model.set_requires_gradient_sync(i == count - 1)
-            results.append(self._pass(by_rank[dist.get_rank()]))
+        calls, data, results = [], [], []
+        for is_last in (False, True) if {"accum", "nosync", "partial"} & set(row) else (True,):
+            if "nosync" in row:
+                model.set_requires_gradient_sync(is_last)
+            if "partial" in row:
+                model.set_requires_all_reduce(is_last)
+            self.passes += 1
+            model.b.calls = [0, 1, 2] if "rare" in row and self.passes % 2 else [0, 1]
+            calls.append(model.calls())
+            data.append([self._batch(rank) for rank in range(self.world)])
+            results.append(self._pass(data[-1][dist.get_rank()]))
         grads = self._whole({name: p.grad for name, p in self.parameters.items()})
         norm = self.clip(list(self.parameters.values()), self.mesh)
         optimizer.step()
         optimizer.zero_grad()
-        return Step(data, results, before, grads, norm, self._whole(self.parameters))
+        return Step(calls, data, results, before, grads, norm, self._whole(self.parameters))
 
     def _batch(self, rank):
         def draw(width):
             return ((1 + rank) * self.rng.standard_normal((BATCH, width))).astype(self.dtype)
 
-        return [tuple(map(draw, self.features)) for _ in self.model.calls]
+        return [tuple(map(draw, self.features)) for _ in self.model.calls()]
 
     def _pass(self, batch):
-        is_cast = "mixed" in self.row and "nocast" not in self.row
+        is_cast = self.cast is not None and "nocast" not in self.row
         given = torch.float32 if is_cast else torch_dtype(self.dtype)
         xs, dys = (
             [torch.tensor(a.astype(np.float32), device=self.device) for a in side]

@@ -1,79 +1,54 @@
 """A layer of experts gives, for each expert, what a layer of its own would."""
 
-from itertools import accumulate
-
 import numpy as np
 import pytest
+from experts import Groups, Plain, Quantized, draw
 
-from bitproof.backends.protocol import SupportsGroupedMm
 from bitproof.judge.arrays import DTYPES
-from bitproof.judge.gemm import Operand, check_gemm, skip_if_blind
-from bitproof.judge.grouped import check_grouped_step, grouped_step
-from bitproof.judge.step import GEMMS, check_step
-from bitproof.oracle import BF16
-from bitproof.oracle.grouped import GroupedLinear
-from bitproof.oracle.steps import Parameters
-from bitproof.recipes import DelayedScaling
+from bitproof.judge.gemm import skip_if_blind
+from bitproof.judge.grouped import grouped_step
 
-HIDDEN, OUT = 160, 96
-# The tokens of each expert, then the rows of padding after them, and the size of that padding.
+pytestmark = pytest.mark.usefixtures("poisoned_memory")
+
 GROUPS = {
-    "whole_blocks": ([128, 32], 0, None),
-    "ragged": ([45, 1, 131, 15], 0, None),
-    "empty": ([0, 32, 0, 0, 64, 0], 0, None),
-    "one_takes_all": ([0, 160, 0], 0, None),
-    "no_tokens": ([0, 0], 32, 1),
-    "one_padded": ([32], 32, 1),
-    "padded": ([40, 0, 19], 69, 1000),
-    "dirty_padding": ([33, 32], 31, np.nan),
+    "whole_blocks": Groups([128, 32]),
+    "ragged": Groups([45, 1, 131, 15]),
+    "empty": Groups([0, 32, 0, 0, 64, 0]),
+    "one_takes_all": Groups([0, 160, 0]),
+    "no_tokens": Groups([0, 0], padding=32),
+    "one_padded": Groups([32], padding=32),
+    "padded": Groups([40, 0, 19], padding=69, filler=1000),
+    "dirty_padding": Groups([33, 32], padding=31, filler=np.nan),
+    "many": Groups([32 * (i in (0, 65, 130, 259)) for i in range(260)], hidden=32, out=32),
+    "long": Groups([32, 4128], hidden=32, out=32),
 }
-# Of neighbouring experts. A scale that two of them share, or a tile that spans both, then shows.
-SIZES = (1, 300, 0.003)
+MANY_TOKENS = Groups([33_024, 33_024, 32], hidden=32, out=32)  # past any 16-bit offset
 
 
-def draw(rng, groups, dtype):
-    counts, padding, filler = GROUPS[groups]
-    sizes = np.resize(SIZES, len(counts))
-    rows = np.append(np.repeat(sizes, counts), [filler] * padding).astype(float)[:, None]
-    x, dy = ((rows * rng.standard_normal((len(rows), n))).astype(dtype) for n in (HIDDEN, OUT))
-    w = sizes[::-1, None, None] / 4 * rng.standard_normal((len(counts), OUT, HIDDEN))
-    return x, w.astype(dtype), list(accumulate(counts)), dy
+def one_step(check, backend, experts, batch):
+    return experts.compare(check, batch, grouped_step(experts.layer, *map(backend.tensor, batch)))
 
 
-@pytest.mark.usefixtures("poisoned_memory")
 @pytest.mark.parametrize(
     ("groups", "dtype"), [*((name, "bf16") for name in GROUPS), ("padded", "fp32")]
 )
 def test_grouped_linear(check, backend, exact_recipe, groups, dtype, rng):
-    """A second step, on other weights, shows a stale copy and memory that the first left dirty."""
-    twice = groups == "empty" or isinstance(exact_recipe.input, DelayedScaling)
-    steps = [draw(rng, groups, DTYPES[dtype]) for _ in range(1 + twice)]
-    layer = backend.grouped_linear(steps[0][1], exact_recipe)
-    reference = GroupedLinear(exact_recipe, len(steps[0][1]))
-    modes = backend.layer_modes(exact_recipe)
-
-    def check_expert(expert, x, dy, got):
-        own, only = reference.layers[expert], GEMMS if len(x) else ()
-        return check_step(check, own, x, Parameters(w[expert]), dy, got, modes=modes, only=only)
-
-    for x, w, ends, dy in steps:
-        got = grouped_step(backend, layer, x, w, ends, dy)
-        judged = check_grouped_step(check, x, ends, dy, got, check_expert)
+    """Delayed scales start at 1, so there a second step shows that each expert has its own."""
+    batch = draw(rng, GROUPS[groups], DTYPES[dtype])
+    experts = Quantized(backend, exact_recipe, batch.w)
+    judged = one_step(check, backend, experts, batch)
+    if experts.has_state and groups != "many":
+        judged = one_step(check, backend, experts, draw(rng, GROUPS[groups], DTYPES[dtype]))
     skip_if_blind(judged)
 
 
-@pytest.mark.usefixtures("poisoned_memory")
 @pytest.mark.parametrize("groups", GROUPS)
 def test_grouped_mm(check, backend, mode, groups, rng):
     """The same in bf16, with no quantization."""
-    x, w, ends, dy = draw(rng, groups, BF16)
+    skip_if_blind(one_step(check, backend, Plain(backend, mode), draw(rng, GROUPS[groups])))
 
-    def check_expert(expert, x, dy, got):
-        sides = {"y": (x, w[expert]), "dgrad": (dy, w[expert].T), "wgrad": (dy.T, x.T)}
-        return {
-            name: check_gemm(check, name, *(Operand(m, "bf16") for m in pair), got[name], mode)
-            for name, pair in (sides.items() if len(x) else ())
-        }
 
-    got = grouped_step(backend, backend.require(SupportsGroupedMm).grouped_mm, x, w, ends, dy)
-    skip_if_blind(check_grouped_step(check, x, ends, dy, got, check_expert))
+@pytest.mark.full
+def test_grouped_large(check, backend, exact_recipe, rng):
+    batch = draw(rng, MANY_TOKENS)
+    skip_if_blind(one_step(check, backend, Quantized(backend, exact_recipe, batch.w), batch))

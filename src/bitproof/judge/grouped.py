@@ -6,7 +6,6 @@ import numpy as np
 from torch import Tensor
 
 from bitproof.judge.arrays import to_numpy
-from bitproof.judge.backend import BackendUnderTest
 from bitproof.judge.check import Check, Mismatch
 from bitproof.judge.gemm import Judged
 from bitproof.oracle import Array
@@ -17,25 +16,27 @@ CheckExpert = Callable[[int, Array, Array, Mapping[str, Array]], Mapping[str, Ju
 
 
 def grouped_step(
-    backend: BackendUnderTest,
     layer: Callable[[Tensor, Tensor, Tensor], Tensor],
-    x: Array,
-    w: Array,
-    ends: Sequence[int],
-    dy: Array,
+    x: Tensor,
+    w: Tensor,
+    ends: Tensor,
+    dy: Tensor,
 ) -> dict[str, Array]:
-    inputs = {"dgrad": backend.tensor(x), "wgrad": backend.tensor(w)}
-    given = (tensor.requires_grad_() for tensor in inputs.values())
-    y = layer(*given, backend.tensor(np.array(ends, np.int32)))  # type: ignore[call-arg]
-    grad = backend.tensor(dy)
-    if (y.shape, y.dtype) != (grad.shape, grad.dtype):
-        raise Mismatch(f"y is {y.dtype} {list(y.shape)}, expected {grad.dtype} {list(grad.shape)}")
-    y.backward(grad)
+    return results_of(layer(x.requires_grad_(), w.requires_grad_(), ends), x, w, dy)
+
+
+def results_of(y: Tensor, x: Tensor, w: Tensor, dy: Tensor) -> dict[str, Array]:
+    """Runs the backward pass, if x or w needs a gradient. It leaves no gradient on either."""
+    if (y.shape, y.dtype) != (dy.shape, dy.dtype):
+        raise Mismatch(f"y is {y.dtype} {list(y.shape)}, expected {dy.dtype} {list(dy.shape)}")
     results = {"y": to_numpy(y)}
-    for name, tensor in inputs.items():
+    needed = {name: t for name, t in {"dgrad": x, "wgrad": w}.items() if t.requires_grad}
+    if needed:
+        y.backward(dy)
+    for name, tensor in needed.items():
         if tensor.grad is None:
             raise Mismatch(f"the backward pass left no {name}")
-        results[name] = to_numpy(tensor.grad)
+        results[name], tensor.grad = to_numpy(tensor.grad), None
     return results
 
 
@@ -54,7 +55,7 @@ def check_grouped_step(
         tokens = span.stop - span.start
         try:
             found = check_expert(expert, x[span], dy[span], own)
-            if not tokens:
+            if not tokens and "wgrad" in own:
                 check.at_most("elements of wgrad that are not zero", np.sum(own["wgrad"] != 0), 0)
         except Mismatch as mismatch:
             mismatch.args = (f"expert {expert}, with {tokens} of {len(x)} rows: {mismatch}",)
