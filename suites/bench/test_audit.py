@@ -1,4 +1,4 @@
-"""What an audit costs a Llama that trains under bf16 autocast, on 512 tokens."""
+"""What an audit costs a Llama that trains in FP8, on 512 tokens."""
 
 from collections import defaultdict
 
@@ -26,11 +26,13 @@ def test_audit(check, backend, size, options, tmp_path):
     torch.manual_seed(options.seed)
     config = transformers.LlamaConfig(**SHAPES[size], tie_word_embeddings=True, use_cache=False)
     model = transformers.LlamaForCausalLM(config).to(device)
+    bitproof.convert(model, "current", skip=["lm_head"])
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
 
     def step():
         ids = torch.randint(config.vocab_size, (1, 512), device=device)
-        with torch.autocast(device.type, torch.bfloat16):
+        # Many CPUs are so slow in bf16 that it would hide the audit's cost.
+        with torch.autocast(device.type, torch.bfloat16, enabled=device.type != "cpu"):
             loss = model(ids, labels=ids).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)

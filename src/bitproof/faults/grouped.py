@@ -53,6 +53,30 @@ class IdleExpertUnwritten(_Wrapped):
         return original(x, weight, ends)
 
 
+@planted("numerics", MX, says="expert [0-9].* y")
+class RoutingCachedByAddress(Runtime):
+    """The groups' sizes are cached by their buffer's address, so a new routing in it is missed."""
+
+    def grouped_linear(self, weight: Tensor, recipe: Recipe) -> nn.Module:
+        layer = GroupedLinear(len(weight), recipe, weight.device)
+        original, seen = layer.forward, dict[int, Tensor]()
+        layer.forward = lambda x, weight, ends: original(  # type: ignore[method-assign]
+            x, weight, seen.setdefault(ends.data_ptr(), ends.clone())
+        )
+        return layer
+
+
+@planted("numerics", MX, says="expert 0.* y")
+class ExpertsReadAsContiguous(Runtime):
+    """An unquantized grouped GEMM reads transposed weights as if they were contiguous."""
+
+    def grouped_mm(self, x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+        if weight.mT.is_contiguous():
+            weight = weight.mT.reshape(weight.shape)
+        groups = x.tensor_split(ends.tolist())  # the last holds the padding
+        return torch.cat([rows @ weight[i % len(weight)].t() for i, rows in enumerate(groups)])
+
+
 @planted("numerics", MX, says="expert 0.* y")
 class EndsAsStarts(Runtime):
     """An unquantized grouped GEMM takes the end of each group for its start."""
