@@ -14,7 +14,7 @@ ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared"
 SCHEMA = json.loads((ROOT / "results/report.schema.json").read_text())
 # The planted backends are found through the Python path.
-ENV = os.environ | {"PYTHONPATH": str(ROOT / "tests")}
+ENV = os.environ | {"PYTHONPATH": str(ROOT / "tests"), "PYTEST_ADDOPTS": ""}
 # This selects every case. With any --case, numerics starts one process, which is cheaper.
 ONE_RUNNER = "--case=*"
 

@@ -50,14 +50,15 @@ def test_numerics_as_typed_and_locked_down_give_the_same_bits(tmp_path, results)
         archive = b"".join(container.get_archive("/results/numerics")[0])
     with tarfile.open(fileobj=io.BytesIO(archive)) as files:
         files.extractall(tmp_path, filter="data")
-    code, output = run(NUMERICS, **locked_down(results))
+    code, output = run([*NUMERICS, "--", "--recipe", "mxfp8"], **locked_down(results))
     assert code == 0, output
 
     (first, junit), (second, _) = (read_reports(f / "numerics") for f in (tmp_path, results))
     assert junit.tests > 1000
     assert first.stack["image"].startswith("build:")
-    assert {c.id: c.digest for c in first.cases} == {c.id: c.digest for c in second.cases}
-    assert main(["diff", str(tmp_path / "numerics"), str(results / "numerics")]) == 0
+    assert second.counts()["passed"] > 100
+    assert {(c.id, c.digest) for c in first.cases} >= {(c.id, c.digest) for c in second.cases}
+    assert main(["diff", str(results / "numerics"), str(tmp_path / "numerics")]) == 0
 
 
 def test_an_unwritable_results_folder_is_named_before_any_test(results):

@@ -4,7 +4,6 @@ import platform
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache
 from typing import get_args
 from unittest.mock import patch
 
@@ -18,7 +17,7 @@ import bitproof
 from bitproof.errors import BadInput
 from bitproof.parallel.norms import local_norm
 from bitproof.quant import gemm, kernels
-from bitproof.quant.cpu import jit, machine, norms, strips
+from bitproof.quant.cpu import jit, norms, strips
 from bitproof.quant.ops import flatten
 from bitproof.recipes import RECIPES, FloatScaling, MXRule, MXScaling, NVFP4Scaling
 
@@ -140,7 +139,6 @@ def test_one_pass_gives_the_plain_scales_for_any_amax(spec):
 
 def test_processes_share_compiled_kernels(tmp_path, monkeypatch):
     def fresh_process():
-        monkeypatch.setattr(machine, "load", cache(machine.load.__wrapped__))
         monkeypatch.setattr(norms._squares, "variants", {})
         return norms.squares(torch.full((100,), 2.0)).item()
 
@@ -148,7 +146,7 @@ def test_processes_share_compiled_kernels(tmp_path, monkeypatch):
     assert fresh_process() == 400
     monkeypatch.setenv("BITPROOF_KERNELS", str(tmp_path))
     assert fresh_process() == 400
-    monkeypatch.setattr(machine, "_compile", lambda *_: pytest.fail("compiled again"))
+    monkeypatch.setattr(jit.Kernel, "_trace", lambda *_: pytest.fail("traced again"))
     assert fresh_process() == 400
 
 

@@ -55,7 +55,10 @@ def test_numerics_on_an_h100(tmp_path):
 
 @pytest.mark.long
 def test_e2e_on_an_h100(tmp_path):
-    run = run_suite(tmp_path, "--simulate=h100", "--recipe=current", suite="e2e-fp8")
+    """The checks that share one run of the small Llama. `test_a_whole_suite` has the others."""
+    checks = "quantized_gemms", "gathered_bytes", "captured_step", "outputs", "loss_falls"
+    cases = [f"--case={check}/*-small" for check in checks]
+    run = run_suite(tmp_path, "--simulate=h100", "--recipe=current", *cases, suite="e2e-fp8")
     assert simulated_recipes(passed(run, "h100")) == {"current"}
 
 

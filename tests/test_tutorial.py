@@ -5,6 +5,7 @@ import shlex
 import shutil
 from textwrap import indent
 
+import pytest
 from helpers import ROOT, read_reports
 
 from bitproof.cli import main
@@ -23,6 +24,7 @@ def test_its_code_is_that_of_the_examples():
     assert [sum(code in source for source in sources) for code in blocks("python")] == [1, 1]
 
 
+@pytest.mark.long
 def test_its_commands_do_what_it_says(tmp_path, monkeypatch, capsys):
     for path in (ROOT / "examples").glob("my_*"):
         shutil.copy(path, tmp_path)

@@ -14,7 +14,10 @@ def test_combination(check, backend, recipe, settings, options, rng):
         backend.require(SupportsConvert).convert(model, recipe, [], given["quantized_gather"])
         backend.require(SupportsShard).shard(model, layers, **given)
 
+    def clip(parameters, mesh):
+        return clip_grad_norm_(parameters, MAX_NORM)
+
     def run(row):
-        return Run(row, backend.device, seed, shard, lambda ps, _: clip_grad_norm_(ps, MAX_NORM))
+        return Run(row, backend.device, seed, shard, clip, rows=32)  # a whole MX block
 
     judge_row(check, backend, options, recipe.name, settings, run, recipe)

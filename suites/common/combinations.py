@@ -5,7 +5,6 @@ all, so `--case` can name a row that is in no design.
 """
 
 import re
-from functools import cache
 from itertools import combinations, product
 
 import covertable
@@ -79,8 +78,10 @@ def cases(plan, backend, variants, lacking=(), takes_overrides=True, has_recipes
     absent |= {row[0] for row in known if len(row) == 1}
     apart = [*_INVALID, *lacking, *(row for row in known if len(row) == 2)]
     strength = 3 if plan.options.full else 2
-    rows = design(tuple(variants), frozenset(absent), tuple(apart), strength, plan.options.seed)
-    chosen = [(name, row, grid if _NEED_A_GRID & set(row) else least) for name, row in rows]
+    if (key := f"design/{backend.name}") not in plan.memo:
+        plan.memo[key] = design(variants, absent, apart, strength, plan.options.seed)
+    rows = plan.memo[key]
+    chosen = [(name, tuple(row), grid if _NEED_A_GRID & set(row) else least) for name, row in rows]
     chosen += _asked_for(plan, backend, variants)
     return [
         param(
@@ -112,7 +113,6 @@ def _known(backend, variants, world):
     ]
 
 
-@cache
 def design(variants, absent, apart, strength, seed):
     """Rows in which any `strength` values meet, unless two of them must stay `apart`."""
     factors = [list(variants), *(["", *(w for w in some if w not in absent)] for some in SETTINGS)]

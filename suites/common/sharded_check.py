@@ -77,34 +77,34 @@ def _compare(check, run, recipe, bits):
     if run.parameters.keys() != set(run.names.values()):
         odd = sorted(run.parameters.keys() ^ set(run.names.values()))
         raise Mismatch(f"{odd[0]} is no longer tied, or is no longer a parameter")
-    for number, step in enumerate(run.steps):
-        try:
-            with np.errstate(all="ignore"):
-                _compare_gradients(
-                    check, run, step, _compare_layers(check, run, step, recipe, bits)
-                )
+    with np.errstate(all="ignore"):
+        wanted, terms = zip(*(_expect(run, step, recipe, bits) for step in run.steps), strict=True)
+        everyone = [None] * run.world
+        dist.all_gather_object(everyone, terms, hosts())  # before any rank can find a mismatch
+        for number, step in enumerate(run.steps):
+            try:
+                for name, got, want in wanted[number]:
+                    check.within(name, got, want)
+                _compare_gradients(check, run, step, [own[number] for own in everyone])
                 _compare_update(check, step)
-        except Mismatch as mismatch:
-            mismatch.args = (f"step {number}: {mismatch}",)
-            raise
+            except Mismatch as mismatch:
+                mismatch.args = (f"step {number}: {mismatch}",)
+                raise
 
 
-def _compare_layers(check, run, step, recipe, bits):
-    """Compares this rank's results. Returns the terms of each gradient, from all ranks."""
-    terms = defaultdict(list)
-    for calls, by_rank, results in zip(step.calls, step.data, step.results, strict=True):
-        for rank, batch in enumerate(by_rank):
-            for layer, (x, dy), got in zip(calls, batch, results, strict=True):
-                weight, bias = (run.names[f"{layer}.{kind}"] for kind in ("weight", "bias"))
-                w, b = (step.before[name].astype(run.dtype) for name in (weight, bias))
-                want = _products(x, w, dy, recipe, bits)
-                terms[weight].append(want["wgrad"])
-                terms[bias].append(bounds.column_sum(dy).rounded(run.dtype))
-                if rank == dist.get_rank():
-                    y = want["y"].plus(b).rounded(run.dtype)
-                    check.within(f"y of {layer}", got["y"], y)
-                    check.within(f"dgrad of {layer}", got["dgrad"], want["dgrad"])
-    return terms
+def _expect(run, step, recipe, bits):
+    """This rank's results beside what they should be, and its terms of each gradient."""
+    wanted, terms = [], defaultdict(list)
+    for calls, batch, results in zip(step.calls, step.data, step.results, strict=True):
+        for layer, (x, dy), got in zip(calls, batch, results, strict=True):
+            weight, bias = (run.names[f"{layer}.{kind}"] for kind in ("weight", "bias"))
+            w, b = (step.before[name].astype(run.dtype) for name in (weight, bias))
+            want = _products(x, w, dy, recipe, bits)
+            terms[weight].append(want["wgrad"])
+            terms[bias].append(bounds.column_sum(dy).rounded(run.dtype))
+            wanted.append((f"y of {layer}", got["y"], want["y"].plus(b).rounded(run.dtype)))
+            wanted.append((f"dgrad of {layer}", got["dgrad"], want["dgrad"]))
+    return wanted, terms
 
 
 def _products(x, w, dy, recipe, bits):
@@ -122,8 +122,9 @@ def _products(x, w, dy, recipe, bits):
     }
 
 
-def _compare_gradients(check, run, step, terms):
+def _compare_gradients(check, run, step, terms_by_rank):
     """Each addition may round: in the layers' dtype within a pass, and else in the reduction's."""
+    terms = {name: [t for own in terms_by_rank for t in own[name]] for name in terms_by_rank[0]}
     own, shared = (
         float(ml_dtypes.finfo(dtype).eps) / 2
         for dtype in (run.dtype, BF16 if {"sum16", "bf16"} & set(run.row) else np.float32)

@@ -56,8 +56,8 @@ class Model(nn.Module):
 @dataclass
 class Step:
     calls: list  # the layers' names, by micro-batch
-    data: list  # x and dy, by micro-batch, rank and call
-    results: list  # this rank's y and dgrad, by micro-batch and call
+    data: list  # this rank's x and dy, by micro-batch and call
+    results: list  # its y and dgrad, likewise
     before: dict  # each whole parameter, by name
     grads: dict  # before clipping. None where there is none
     norm: float
@@ -65,18 +65,23 @@ class Step:
 
 
 class Run:
-    """`shard` may quantize too. `clip(parameters, mesh)` gives the norm."""
+    """`shard` may quantize too. `clip(parameters, mesh)` gives the norm.
 
-    def __init__(self, row, device, seed, shard, clip):
+    Each shard of a weight has `rows` rows, but for the last under `odd`.
+    """
+
+    def __init__(self, row, device, seed, shard, clip, rows):
         self.row, self.device, self.clip = row, device, clip
         self.rng = np.random.default_rng(seed)
+        self.own_rng = np.random.default_rng([seed, 1 + dist.get_rank()])
         self.world = dist.get_world_size()
         self.cast = next((DTYPES[PARAM_DTYPES[word]] for word in row if word in PARAM_DTYPES), None)
         self.dtype = DTYPES["bf16" if "bf16" in row else "fp32"] if self.cast is None else self.cast
         self.divisor = self.world * (1 + ("factor" in row))
         self.passes = 0
-        self.features = 32 * self.world, 32 * self.world - ("odd" in row)
         self.mesh = self._mesh()
+        width = rows * self.mesh.size(-1)
+        self.features = width, width - ("odd" in row)
         model = self.model = self._model()
         self.frozen = {name for name, p in model.named_parameters() if not p.requires_grad}
         first = {p: name for name, p in model.named_parameters()}
@@ -140,7 +145,7 @@ class Run:
         row, model = self.row, self.model
         if "reload" in row and self.passes:
             model.load_state_dict({name: -value for name, value in model.state_dict().items()})
-        before = self._whole(self.parameters)
+        before = _local(self.parameters)
         calls, data, results = [], [], []
         for is_last in (False, True) if {"accum", "nosync", "partial"} & set(row) else (True,):
             if "nosync" in row:
@@ -150,17 +155,19 @@ class Run:
             self.passes += 1
             model.b.calls = [0, 1, 2] if "rare" in row and self.passes % 2 else [0, 1]
             calls.append(model.calls())
-            data.append([self._batch(rank) for rank in range(self.world)])
-            results.append(self._pass(data[-1][dist.get_rank()]))
-        grads = self._whole({name: p.grad for name, p in self.parameters.items()})
+            data.append(self._batch())
+            results.append(self._pass(data[-1]))
+        grads = _local({name: p.grad for name, p in self.parameters.items()})
         norm = self.clip(list(self.parameters.values()), self.mesh)
         optimizer.step()
         optimizer.zero_grad()
-        return Step(calls, data, results, before, grads, norm, self._whole(self.parameters))
+        before, grads, after = self._whole([before, grads, _local(self.parameters)])
+        return Step(calls, data, results, before, grads, norm, after)
 
-    def _batch(self, rank):
+    def _batch(self):
         def draw(width):
-            return ((1 + rank) * self.rng.standard_normal((BATCH, width))).astype(self.dtype)
+            values = self.own_rng.standard_normal((BATCH, width))
+            return ((1 + dist.get_rank()) * values).astype(self.dtype)
 
         return [tuple(map(draw, self.features)) for _ in self.model.calls()]
 
@@ -176,20 +183,22 @@ class Run:
         torch.autograd.backward(ys, [dy.to(y.dtype) for y, dy in zip(ys, dys, strict=True)])
         return [{"y": to_numpy(y), "dgrad": to_numpy(x.grad)} for x, y in zip(xs, ys, strict=True)]
 
-    def _whole(self, tensors):
+    def _whole(self, parts):
         """As this rank's replica has them. They travel on the host, apart from the run's groups."""
         everyone = [None] * self.world
-        own = {name: _local(t) for name, t in tensors.items() if t is not None}
-        dist.all_gather_object(everyone, own, hosts())
-        whole = dict.fromkeys(tensors) | own
-        for name, tensor in tensors.items():
-            if isinstance(tensor, DTensor):
-                ranks = dist.get_process_group_ranks(tensor.device_mesh.get_group(-1))
-                parts = [everyone[rank][name] for rank in ranks]
-                whole[name] = np.concatenate(parts, tensor.placements[-1].dim)
-        return whole
+        dist.all_gather_object(everyone, parts, hosts())
+        for name, parameter in self.parameters.items():
+            if not isinstance(parameter, DTensor):
+                continue
+            ranks = dist.get_process_group_ranks(parameter.device_mesh.get_group(-1))
+            for at, own in enumerate(parts):
+                if own[name] is not None:
+                    shards = [everyone[rank][at][name] for rank in ranks]
+                    own[name] = np.concatenate(shards, parameter.placements[-1].dim)
+        return parts
 
 
-def _local(tensor):
-    """The product turns a backend's tensor subclass into a plain tensor."""
-    return to_numpy((tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach() * 1)
+def _local(tensors):
+    """Copies of this rank's parts. The product turns a backend's subclass into a plain tensor."""
+    parts = {name: t.to_local() if isinstance(t, DTensor) else t for name, t in tensors.items()}
+    return {name: None if t is None else to_numpy(t.detach() * 1) for name, t in parts.items()}

@@ -18,6 +18,7 @@ def test_combination(check, backend, clipper, settings, options, rng):
         return clipper(grads, MAX_NORM)
 
     def run(row):
-        return Run(row, backend.device, seed, parallel.shard, partial(clip, row))
+        # Shards this small can be summed in float32. Long sums are left to `many_elements`.
+        return Run(row, backend.device, seed, parallel.shard, partial(clip, row), rows=4)
 
     judge_row(check, backend, options, clipper.form, settings, run)

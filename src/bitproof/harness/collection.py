@@ -93,12 +93,13 @@ class Collector:
         backend = self.plan.backends.get(case.backend or "")
         return backend.findings if backend else []
 
+    def is_fatal(self, case: Case) -> bool:
+        return any(f.fatal and f.expects(case.id) for f in self.findings(case))
+
     def _order(self, item: pytest.Item) -> tuple[int, bool]:
         """By world size, so that ranks start once for each. Cases known to kill them come last."""
-        case = item.stash[CASE]
         marker = item.get_closest_marker("ranks")
-        world = max(marker.args) if marker else 0
-        return world, any(f.fatal and f.expects(case.id) for f in self.findings(case))
+        return max(marker.args) if marker else 0, self.is_fatal(item.stash[CASE])
 
     def _case(self, item: pytest.Function) -> Case:
         marker = item.get_closest_marker("about")

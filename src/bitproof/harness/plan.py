@@ -4,6 +4,7 @@ Whatever is wrong with these is found here, before any case runs.
 """
 
 import os
+from typing import Any
 
 import pytest
 import torch
@@ -69,6 +70,8 @@ class Plan:
             self.warnings += self.export.warnings
             if options.load:
                 require_loader(self.export.quantization.method)
+        # JSON that takes long to work out while collecting. Ranks get the leading process's.
+        self.memo: dict[str, Any] = {}
         self.worlds: list[int] = []
         self.xla_worlds: list[int] = []  # counts of XLA devices, which torchrun does not start
         if options.simulate:

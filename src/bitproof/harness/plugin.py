@@ -140,6 +140,8 @@ class Reporter(Collector):
         )
         cases = [case.model_dump(exclude_defaults=True) for case in self.cases.values()]
         self.send(collected=cases, scope=self.scope.model_dump())
+        if self.pool:
+            self.pool.store.post("memo", self.plan.memo)
         gc.freeze()
         gc.enable()
 
@@ -176,7 +178,8 @@ class Reporter(Collector):
         if not (self.pool and world_of(pyfuncitem)):
             return None
         try:
-            self.pool.run(pyfuncitem.stash[CASE].id, pyfuncitem.stash[CHECK])
+            case = pyfuncitem.stash[CASE]
+            self.pool.run(case.id, pyfuncitem.stash[CHECK], fatal=self.is_fatal(case))
         except BitproofError as error:  # a whole node is lost
             self.refuse(error)
             pyfuncitem.session.shouldstop = str(error)

@@ -24,6 +24,7 @@ UNIT = 2.0**-FLOAT32_BITS  # relative error of one float32 rounding
 SCALING_ROUNDINGS = 8
 # The chance that one statistical comparison fails a correct stack.
 FALSE_ALARM = 1e-9
+_EXPONENT_BITS = 0x7FF << 52  # of a float64
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,9 @@ class Estimate:
         """The estimate after a rounding to `dtype`, which adds half a unit in the last place."""
         info = ml_dtypes.finfo(dtype)
         size = np.maximum(np.abs(self.value) + self.slack, float(info.smallest_normal))
-        return Estimate(self.value, self.slack + np.ldexp(1.0, np.frexp(size)[1] - info.nmant - 2))
+        size = np.where(np.isfinite(size), size, 0.5).astype(np.float64, copy=False)
+        power_of_two = (size.view(np.int64) & _EXPONENT_BITS).view(np.float64)
+        return Estimate(self.value, self.slack + power_of_two * 2.0 ** -(info.nmant + 1))
 
     def plus(self, bias: Array) -> "Estimate":
         """The estimate after the bias is added in float32."""

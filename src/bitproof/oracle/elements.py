@@ -41,7 +41,7 @@ def _values(fmt: Format) -> Array:
 
 def decode(codes: Array, fmt: Format) -> Array:
     """The float32 value of each code."""
-    return _values(fmt)[codes]
+    return _values(fmt).take(codes)
 
 
 def neighbours(x: Array, fmt: Format) -> tuple[Array, Array]:

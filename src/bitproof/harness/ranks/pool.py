@@ -18,6 +18,7 @@ from bitproof.judge.check import Check, Mismatch
 from bitproof.judge.verdicts import RankError
 
 _GRACE = 3.0  # once one rank has failed, the others get at least this many seconds to finish
+_SHORT_GRACE = 1.0  # the same, where a known finding says that they will be left waiting
 _STOP_SECONDS = 60.0
 
 
@@ -62,9 +63,9 @@ class Pool:
             raise CannotRun(f"{world} ranks did not start: {why}")
         self.hosts = [self.store.read(key) for key in ready]
 
-    def run(self, case_id: str, check: Check) -> None:
+    def run(self, case_id: str, check: Check, *, fatal: bool) -> None:
         """Fill `check`, and raise what the case would have raised in one process."""
-        results, timed_out = self._collect(case_id)
+        results, timed_out = self._collect(case_id, fatal)
         for result in results.values():
             check.absorb(result["check"])
         check.notes["ranks"] = str(len(self.hosts))
@@ -90,7 +91,7 @@ class Pool:
         self.store.post(f"{self.launch}/order", {"exit_code": exit_code})
         self._wait(lambda: self.store.count("left") >= len(self.nodes), 10)
 
-    def _collect(self, case_id: str) -> tuple[dict[int, Any], bool]:
+    def _collect(self, case_id: str, fatal: bool) -> tuple[dict[int, Any], bool]:
         """The result of each rank that answered, and whether the time limit was reached."""
         turn = f"{self.launch}/{self.turn}"
         self.turn += 1
@@ -109,7 +110,8 @@ class Pool:
 
         timed_out = not self._wait(lambda: finished() or one_failed(), self.options.timeout)
         if not timed_out:
-            self._wait(finished, max(_GRACE, time.monotonic() - start))
+            doomed = fatal and any(result["outcome"] == "error" for result in results.values())
+            self._wait(finished, max(_SHORT_GRACE if doomed else _GRACE, time.monotonic() - start))
         return dict(sorted(results.items())), timed_out
 
     def _abandon(self, missing: list[int], said: dict[int, str], timed_out: bool) -> Mismatch:

@@ -31,6 +31,7 @@ class Worker(Collector):
         if self.options.device == "cuda":
             torch.cuda.set_device(open_device(f"cuda:{os.environ['LOCAL_RANK']}"))
         super().prepare(session)
+        self.plan.memo = self.store.read("memo")
 
     def refuse(self, error: BitproofError) -> None:
         self.store.post(f"{self.launch}/refused", f"on {socket.gethostname()}: {error}")

@@ -2,7 +2,7 @@
 
 import ctypes
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any, get_args
 
 import llvmlite.binding as llvm
@@ -63,9 +63,10 @@ class Kernel:
                 layouts.append(None if argument is None else int)
         key = target(), ragged, *layouts, *constants.items()
         if (entry := self.variants.get(key)) is None:
+            variant = self.body.__module__, self.body.__name__, key
+            trace = partial(self._trace, layouts, ragged, constants)
             with NO_FORK:
-                source = str(self._trace(layouts, ragged, constants))
-                entry = self.variants[key] = Entry(machine.load(source, *target())[0])
+                entry = self.variants[key] = Entry(machine.load(variant, trace, *target()))
         packed = (ctypes.c_int64 * len(words))(*words)
         if items <= grain:
             entry(packed)
@@ -75,7 +76,7 @@ class Kernel:
         if not packed[_PROBE] and not is_flushing():
             warn_of_flushing("torch's worker threads flush")
 
-    def _trace(self, layouts: list[_Layout], ragged: bool, constants: dict[str, Any]) -> Any:
+    def _trace(self, layouts: list[_Layout], ragged: bool, constants: dict[str, Any]) -> str:
         """Build the IR. Each thread takes `grain` items from the counter until none is left."""
         module = ir.Module()
         function = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64.as_pointer()]), "entry")
@@ -110,7 +111,7 @@ class Kernel:
             builder.ret_void()
         finally:
             BUILDER.reset(token)
-        return module
+        return str(module)
 
 
 def _address(matrix: Tensor) -> int:
@@ -131,6 +132,7 @@ def _address(matrix: Tensor) -> int:
 
 def run_empty_kernel() -> None:
     """Compile and call a function that does nothing. This raises if LLVM does not work here."""
+    source = "define void @entry(ptr %words) { ret void }"
     with NO_FORK:
-        address, _ = machine.load("define void @entry(ptr %words) { ret void }", *target())
+        address = machine.load(source, lambda: source, *target())
     Entry(address)(None)

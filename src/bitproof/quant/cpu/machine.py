@@ -1,36 +1,52 @@
 """Compiles LLVM's IR to machine code for this CPU.
 
 The processes of a suite need the same kernels. The suite names a private folder in
-BITPROOF_KERNELS, and the first process to compile a kernel saves it there for the others.
+BITPROOF_KERNELS, and the first process to compile a kernel saves it there for the others. The
+folder must not outlive the run, since nothing tells one version of a kernel from the next.
 """
 
 import hashlib
 import os
+import pickle
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import llvmlite.binding as llvm
 
+_ENGINES: list[Any] = []  # each owns the code of one kernel
 
-@cache
-def load(source: str, cpu: str, features: str) -> tuple[int, Any]:
-    """The address of the function `entry`, and the engine that owns its code."""
+
+def load(variant: object, trace: Callable[[], str], cpu: str, features: str) -> int:
+    """The address of the function `entry`, in the IR that `trace` gives.
+
+    Tracing takes longer than compiling, so a saved kernel is found by `variant`, and not by its IR.
+    """
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    machine = llvm.Target.from_default_triple().create_target_machine(cpu, features, jit=True)
-    build = partial(_compile, source, machine)
+
+    def build() -> bytes:
+        return _compile(trace(), cpu, features)
+
     folder = os.environ.get("BITPROOF_KERNELS")
-    name = hashlib.sha256(repr((source, cpu, features, llvm.llvm_version_info)).encode())
+    name = hashlib.sha256(pickle.dumps((variant, cpu, features)))
     code = _once(Path(folder, name.hexdigest()), build) if folder else build()
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly("", llvm.create_context()), machine)
+    empty = llvm.parse_assembly("", llvm.create_context())
+    engine = llvm.create_mcjit_compiler(empty, _machine(cpu, features))
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
-    return engine.get_function_address("entry"), engine
+    _ENGINES.append(engine)
+    return engine.get_function_address("entry")
 
 
-def _compile(source: str, machine: Any) -> bytes:
+def _machine(cpu: str, features: str) -> Any:
+    return llvm.Target.from_default_triple().create_target_machine(cpu, features, jit=True)
+
+
+@cache
+def _compile(source: str, cpu: str, features: str) -> bytes:
+    machine = _machine(cpu, features)
     module = llvm.parse_assembly(source, llvm.create_context())
     module.triple = machine.triple
     module.data_layout = str(machine.target_data)
