@@ -5,6 +5,9 @@ import torch
 from helpers import SHARED
 from hypothesis import settings
 
+from bitproof.cluster import schedule_for_gloo
+
+schedule_for_gloo()  # for the ranks that tests start
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

@@ -5,6 +5,7 @@ import os
 import socket
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
@@ -144,3 +145,14 @@ def from_arguments(args: argparse.Namespace) -> Cluster:
         raise BadInput("several nodes need --rdzv-endpoint HOST:PORT, with a port in 1..65535")
     cluster.host, cluster.port = host, port
     return cluster
+
+
+def schedule_for_gloo() -> None:
+    """Keep the threads that this process will start from preempting one another when they wake.
+
+    gloo's network thread spins while the thread that it has preempted holds a lock. Where ranks
+    share cores, that makes a small collective about four times as slow.
+    """
+    if sys.platform == "linux":
+        with suppress(OSError):  # a sandbox may refuse
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

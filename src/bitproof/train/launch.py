@@ -21,7 +21,7 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import elastic_launch
 
 from bitproof import simulate
-from bitproof.cluster import JOIN_SECONDS, Cluster
+from bitproof.cluster import JOIN_SECONDS, Cluster, schedule_for_gloo
 from bitproof.errors import BadInput, BitproofError, CannotRun, Failed, brief
 from bitproof.parallel.xla import launch as xla_launch
 from bitproof.train.backend import load_backend
@@ -38,6 +38,8 @@ def run_rank(job: Job) -> None:
     if job.simulate:
         simulate.install(job.simulate)
     device = rank_device(job.device)
+    if device.type == "cpu":
+        schedule_for_gloo()
     backend = load_backend(job.config.backend, device)
     engine = Engine(job.config, device, backend)
     Trainer(job, engine, backend).run()

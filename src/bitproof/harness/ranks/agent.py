@@ -12,7 +12,7 @@ import pytest
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import elastic_launch
 
-from bitproof.cluster import JOIN_SECONDS, LOOPBACK
+from bitproof.cluster import JOIN_SECONDS, LOOPBACK, schedule_for_gloo
 from bitproof.harness.parent_watch import exit_with_parent
 from bitproof.harness.settings import NO_LOGGING, RankSettings, pytest_arguments
 
@@ -44,6 +44,8 @@ def main(settings: RankSettings) -> None:
 
 def _rank(settings: RankSettings) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # torchrun's handler waits for Python to run
+    if settings.options.device == "cpu":
+        schedule_for_gloo()
     with (settings.folder / f"traceback-{os.environ['RANK']}").open("w") as file:
         faulthandler.enable(file, all_threads=False)
         faulthandler.register(signal.SIGUSR1, file, all_threads=False)
