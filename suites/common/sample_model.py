@@ -34,8 +34,6 @@ MOE_SHAPES = SMALL_SHAPES | {
     "num_experts_per_tok": 2,
 }
 EOS = "<|endoftext|>"
-_HELD_OUT = 16
-_ROWS_PER_STEP = 9.6  # about that many, once they are packed, on 2 ranks
 _WORDS = "ant bee cat dog eel fox gnu hen ibis jay koi lynx mole newt owl pig".split()  # noqa: SIM905
 
 
@@ -80,22 +78,23 @@ def make_config(
     seed: int = 0,
     base_model: str | None = None,
     shapes: dict[str, Any] = SMALL_SHAPES,
-    steps: int = 30,
+    *,
+    quick: bool = False,
 ) -> Path:
     """Writes a config and its data, and returns its path. The small model trains over 2 epochs."""
     transformers.logging.disable_progress_bar()
     if base_model is None:
         make_model(folder / "model", seed, shapes)
-    data = rows(seed, _HELD_OUT + round(_ROWS_PER_STEP * steps / 2))
+    data = rows(seed, 64 if quick else 160)
     (folder / "data.jsonl").write_text("".join(json.dumps(row) + "\n" for row in data))
     config = {
         "base_model": base_model or str(folder / "model"),
         "datasets": [{"path": str(folder / "data.jsonl"), "type": "alpaca"}],
-        "val_set_size": _HELD_OUT,
+        "val_set_size": 16,
         "sequence_len": 192,
         "sample_packing": True,
-        "micro_batch_size": 1 if base_model else 2,
-        "max_steps": 4 if base_model else steps,
+        "micro_batch_size": 1 if base_model or quick else 2,
+        "max_steps": 4 if base_model else 20 if quick else 30,
         "learning_rate": 2e-5 if base_model else 2e-3,
         "seed": seed,
         "fp8": True,

@@ -70,8 +70,9 @@ def trainings(backend, model, options, made, tmp_path_factory, pytestconfig):
         folder = tmp_path_factory.mktemp(model)
         base_model = _real_model() if model == "real" else None
         shapes = MOE_SHAPES if model == "moe" else SMALL_SHAPES
-        steps = 30 if options.full else 20
-        made[model] = options.config or make_config(folder, options.seed, base_model, shapes, steps)
+        made[model] = options.config or make_config(
+            folder, options.seed, base_model, shapes, quick=not options.full
+        )
     if (backend.name, model) not in made:
         scratch = tmp_path_factory.mktemp("runs")
         (ranks,) = pytestconfig.stash[PLAN].worlds

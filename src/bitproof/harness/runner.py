@@ -16,6 +16,8 @@ from bitproof.harness.settings import NO_LOGGING, RunnerSettings, pytest_argumen
 
 _START_UP = 300.0  # seconds for imports, collection and exit, however short --timeout is
 _MAX_RUNNERS = 4  # each one costs the memory of its own copy of torch
+# By default glibc gives the memory of each temporary array back, and faults it in again.
+_KEEP_FREED_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(2**28), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
 
 
 def runner_count(options: Options, extra: list[str]) -> int:
@@ -61,7 +63,7 @@ class Runner:
         # The idle threads of NumPy's BLAS would spin on the cores that torch's need.
         defaults = {"OPENBLAS_NUM_THREADS": "1", "BITPROOF_KERNELS": str(folder.parent)}
         if count > 1:
-            defaults["OMP_NUM_THREADS"] = str(_cores() // count)
+            defaults |= _KEEP_FREED_MEMORY | {"OMP_NUM_THREADS": str(_cores() // count)}
         handed = [fd for fd in (child_end, listener) if fd is not None]
         self.process = subprocess.Popen(
             [*command, *pytest_arguments(settings), *(extra or NO_LOGGING)],

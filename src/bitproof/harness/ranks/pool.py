@@ -110,7 +110,7 @@ class Pool:
 
         timed_out = not self._wait(lambda: finished() or one_failed(), self.options.timeout)
         if not timed_out:
-            doomed = fatal and any(result["outcome"] == "error" for result in results.values())
+            doomed = fatal and any(r["outcome"] in ("failed", "error") for r in results.values())
             self._wait(finished, max(_SHORT_GRACE if doomed else _GRACE, time.monotonic() - start))
         return dict(sorted(results.items())), timed_out
 
