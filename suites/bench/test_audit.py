@@ -14,7 +14,7 @@ from bitproof.report import files
 SMALL = SMALL_SHAPES | {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 4}
 # An audit keeps samples for each layer, so depth costs it more than width does.
 SHAPES = {"small": SMALL, "ten-times": SMALL | {"num_hidden_layers": 41}, "smollm2": REAL_SHAPES}
-ROUNDS = 5
+ROUNDS = {"small": 5, "ten-times": 3, "smollm2": 3}
 # What the audit does in each step of a round. It finds the model in the first that it judges.
 STEPS = ("not audited", "audited first", "audited", "audited", "not audited", "not audited")
 
@@ -50,7 +50,7 @@ def test_audit(check, backend, size, options, tmp_path):
         return {name: sorted(values)[(len(values) - 1) // 2] for name, values in found.items()}
 
     step()
-    rounds = [one_round(seconds) for _ in range(ROUNDS)]
+    rounds = [one_round(seconds) for _ in range(ROUNDS[size])]
     peaks = one_round(peak)
     times = {name: [found[name] for found in rounds] for name in peaks}
     record(check, times, {name: f"peak {value / 2**20:.0f} MiB" for name, value in peaks.items()})
