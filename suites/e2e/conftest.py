@@ -63,7 +63,7 @@ def made():
 
 
 @pytest.fixture
-def trainings(backend, model, options, made, tmp_path_factory, pytestconfig):
+def trainings(backend, model, options, made, tmp_path_factory, request):
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     if model not in made:
@@ -75,9 +75,22 @@ def trainings(backend, model, options, made, tmp_path_factory, pytestconfig):
         )
     if (backend.name, model) not in made:
         scratch = tmp_path_factory.mktemp("runs")
-        (ranks,) = pytestconfig.stash[PLAN].worlds
+        (ranks,) = request.config.stash[PLAN].worlds
         made[backend.name, model] = Trainings(made[model], backend, options, ranks, scratch)
+        if model == "small" and forking(options):
+            _compile_meanwhile(made[backend.name, model], request.session)
     return made[backend.name, model]
+
+
+def _compile_meanwhile(trainings, session):
+    """A first compile is slow and leaves cores idle, so it runs beside the earlier checks."""
+    for item in session.items:
+        if item.originalname == "test_compiled":
+            given = item.callspec.params
+            if given["backend"] is trainings.backend:
+                name = trainings.start_compiled(given["recipe"])
+                session.addfinalizer(trainings.processes[name].terminate)
+                return
 
 
 def _real_model():

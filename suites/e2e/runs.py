@@ -83,7 +83,7 @@ class Trainings:
         }
         if options.simulate:
             self.common["simulate"] = options.simulate
-        self.exit_codes = {}  # of the finished runs, by name
+        self.processes = {}  # of the runs that checks share, by name
         self.reference = None  # the gradient checks keep their expected values here
 
     @cached_property
@@ -110,16 +110,23 @@ class Trainings:
         """The same run in high precision."""
         return self.train("twin", **HIGH_PRECISION)
 
+    def start_compiled(self, recipe):
+        """Starts the low-precision run under `torch.compile`, and returns its name."""
+        name = f"{recipe.name}-compiled"
+        if name not in self.processes:
+            flags = self.low_precision(recipe) | {"torch_compile": True}
+            self.processes[name] = self.start(name, **flags)
+        return name
+
     def train(self, name, **flags):
         """A run that exits with an error fails each check that needs it, before any comparison."""
         resharded = flags.get("num_processes", self.ranks) != self.ranks and self.config.fsdp_config
         if resharded and "resume_from_checkpoint" in flags and self.config.optimizer in PACKAGES:
             raise Unsupported(f"{self.config.optimizer} resumes only on the same number of shards")
-        if name not in self.exit_codes:
-            process = self.start(name, **flags)
-            process.join()
-            self.exit_codes[name] = process.exitcode
-        if code := self.exit_codes[name]:
+        if name not in self.processes:
+            self.processes[name] = self.start(name, **flags)
+        self.processes[name].join()
+        if code := self.processes[name].exitcode:
             said = self.output(name).rpartition("bitproof: ")[2][-3000:].strip()
             if "does not have a deterministic implementation" in said:
                 raise Unsupported(f"set `deterministic: false` in the config: {said[-600:]}")

@@ -123,9 +123,8 @@ def test_compiled(check, trainings, recipe):
     """Compiled losses are near eager ones. Fusion moves bf16 roundings, which can change codes."""
     if not trainings.config.torch_compile:
         raise Unsupported("the config has no torch_compile")
-    flags = trainings.low_precision(recipe) | {"torch_compile": True}
     eager = trainings.main(recipe)
-    run = trainings.train(f"{recipe.name}-compiled", **flags)
+    run = trainings.train(trainings.start_compiled(recipe))
     check.curve("loss: compiled", run.losses)
     check.curve("loss: eager twin", eager.losses)
     if not run.summary.compiled_graphs:

@@ -19,7 +19,7 @@ from bitproof.errors import CannotRun, brief
 from bitproof.harness import forks
 from bitproof.harness.options import Options
 from bitproof.harness.ranks import agent
-from bitproof.harness.ranks.store import Store
+from bitproof.harness.ranks.store import Store, wait
 from bitproof.harness.settings import RankSettings
 
 
@@ -99,9 +99,15 @@ def _run_agent(store: Store, options: Options, launch: int, per_node: int, folde
             store.post(f"{launch}/broken")
         if store.read(f"{launch}/stop")["tracebacks"] and process.is_alive():
             os.killpg(process.pid, signal.SIGUSR1)
-            process.join(1)
+            wait(lambda: not process.is_alive() or _all_answered(folder, per_node), 1, lambda: None)
     finally:
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.kill()
         process.join()
+
+
+def _all_answered(folder: Path, ranks: int) -> bool:
+    """Whether every rank has written its stack as far as pytest's frames. A dead one has not."""
+    stacks = [file.read_bytes() for file in folder.glob("traceback-*")]
+    return sum(s.startswith(b"Stack") and b"/_pytest/" in s for s in stacks) == ranks
