@@ -1,6 +1,5 @@
 """Runs a command in a process of its own, without paying for its imports each time."""
 
-import gc
 import multiprocessing
 import os
 import sys
@@ -16,7 +15,7 @@ Main = Callable[[list[str]], int]
 
 def preload(modules: Sequence[str]) -> None:
     """Start the fork server, which imports these modules while the caller goes on."""
-    forkserver.set_forkserver_preload([__name__, *modules])
+    forkserver.set_forkserver_preload(["bitproof.harness.fork_server", __name__, *modules])
     forkserver.ensure_running()
 
 
@@ -35,7 +34,6 @@ def start(
 
 
 def _run(main: Main, words: list[str], log: Path, variables: Mapping[str, str]) -> None:
-    gc.freeze()  # otherwise the first collection would copy every page of the server's memory
     os.environ.update(variables)
     startup.arm()
     with log.open("ab") as output:

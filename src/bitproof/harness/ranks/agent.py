@@ -19,7 +19,6 @@ from bitproof.harness.settings import NO_LOGGING, RankSettings, pytest_arguments
 
 def main(settings: RankSettings) -> None:
     os.setsid()  # so that one signal reaches the agent and its ranks
-    gc.freeze()  # otherwise the first collection would copy every page of the fork server
     parent = multiprocessing.parent_process()
     assert parent
     exit_with_parent(parent.sentinel)
@@ -50,4 +49,5 @@ def _rank(settings: RankSettings) -> None:
         faulthandler.enable(file, all_threads=False)
         faulthandler.register(signal.SIGUSR1, file, all_threads=False)
         arguments = [*pytest_arguments(settings), *NO_LOGGING, "-p", "no:terminal", "--capture=no"]
+        gc.disable()  # until the cases are collected
         sys.exit(pytest.main(arguments) or 1)  # a rank serves until it is killed

@@ -100,9 +100,10 @@ class Pool:
         start = time.monotonic()
 
         def finished() -> bool:
-            for rank in set(range(len(self.hosts))) - results.keys():
-                if self.store.has(key := f"{turn}/result/{rank}"):
-                    results[rank] = self.store.read(key)
+            if self.store.count(f"{turn}/results") > len(results):
+                for rank in set(range(len(self.hosts))) - results.keys():
+                    if self.store.has(key := f"{turn}/result/{rank}"):
+                        results[rank] = self.store.read(key)
             return len(results) == len(self.hosts) or self._broken()
 
         def one_failed() -> bool:

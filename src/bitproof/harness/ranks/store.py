@@ -49,5 +49,5 @@ def wait(done: Callable[[], object], seconds: float, meanwhile: Callable[[], Non
         if waited > seconds:
             return False
         meanwhile()
-        time.sleep(min(0.002 + waited / 10, 0.05))
+        time.sleep(min(0.002 + waited / 30, 0.05))
     return True

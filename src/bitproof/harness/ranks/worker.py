@@ -1,5 +1,6 @@
 """The pytest plugin of a rank. It runs the cases that the store names, and posts what happened."""
 
+import gc
 import os
 import socket
 from itertools import count
@@ -38,6 +39,8 @@ class Worker(Collector):
 
     def pytest_runtestloop(self, session: pytest.Session) -> None:
         items = {item.stash[CASE].id: item for item in session.items}
+        gc.freeze()
+        gc.enable()
         # NCCL alone, as in most training: a function that reduces a CPU tensor must not pass.
         dist.init_process_group("nccl" if self.options.device == "cuda" else "gloo")
         self.store.post(f"{self.launch}/ready/{self.rank}", socket.gethostname())
@@ -56,6 +59,7 @@ class Worker(Collector):
             call.excinfo = None  # spares pytest the formatting of a traceback
         result = {"outcome": outcome, "text": clean(text), "check": check.export()}
         self.store.post(f"{self.launch}/{self.turn}/result/{self.rank}", result)
+        self.store.count(f"{self.launch}/{self.turn}/results", add=1)
 
 
 def _outcome(error: BaseException | None) -> tuple[str, str]:
