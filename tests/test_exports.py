@@ -19,6 +19,7 @@ from helpers import SHARED, run_suite
 
 from bitproof.cli import main
 from bitproof.errors import BadInput
+from bitproof.judge.check import Mismatch
 from bitproof.stored.checkpoint.export import Export
 
 OUTSIDE = SHARED / "checkpoints"
@@ -244,6 +245,20 @@ def small(tmp_path_factory):
     folder = tmp_path_factory.mktemp("small")
     by_transformers(make_original(folder / "original"), folder / "export")
     return folder
+
+
+@pytest.mark.parametrize(("named", "is_true"), [("e4m3", True), ("E4M3FN", True), ("e5m2", False)])
+def test_the_format_that_the_config_names_is_that_of_the_codes(small, named, is_true, tmp_path):
+    folder = shutil.copytree(small / "export", tmp_path / "export")
+    with config_of(folder) as config:
+        config["quantization_config"]["fmt"] = named
+    entries = Export(folder, small / "original").model.entries
+    weight = next(entry for entry in entries.values() if entry.quantized)
+    if is_true:
+        assert weight.coded().decoded().shape == weight.shape
+    else:
+        with pytest.raises(Mismatch, match="the config says e5m2"):
+            weight.coded()
 
 
 def configured(**keys):

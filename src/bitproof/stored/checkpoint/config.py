@@ -39,6 +39,7 @@ class Scheme:
     tile: Tile
     static_input: bool = False  # each module also has a scale for its input
     pow2: bool = False  # its float scales are powers of two
+    element: str | None = None  # the FP8 format, where the config names one
 
     def __str__(self) -> str:
         if self.kind != "float":
@@ -111,6 +112,7 @@ class _Config(BaseModel):
     quant_method: str | None = None
     weight_block_size: tuple[PositiveInt, PositiveInt] | None = None
     activation_scheme: str | None = None
+    fmt: str | None = None
     scale_fmt: str | None = None
     kv_cache_scheme: _Arguments | str | None = None
     expert_dtype: str | None = None
@@ -167,9 +169,9 @@ def _transformers(method: str, config: _Config) -> Quantization:
     if method not in ("fp8", "fbgemm_fp8"):
         raise _unknown(method or "a method with no name")
     tile = config.weight_block_size or ((None, None) if method == "fp8" else (1, None))
-    scheme = Scheme(
-        "float", 8, tile, config.activation_scheme == "static", config.scale_fmt == "ue8m0"
-    )
+    static, pow2 = config.activation_scheme == "static", config.scale_fmt == "ue8m0"
+    named = re.search("e4m3|e5m2", (config.fmt or "").lower())
+    scheme = Scheme("float", 8, tile, static, pow2, element=named[0] if named else None)
     schemes: list[tuple[Matcher, Scheme]] = [(bool, scheme)]
     if config.expert_dtype == "fp4":
         schemes.insert(0, (_any_of([r".*\.experts\b"]), _MXFP4))

@@ -90,6 +90,9 @@ class Entry:
         fmt = _ELEMENTS[self.stored.dtype]
         if fmt.bits != scheme.bits:
             raise failure(Blame(key, f"the config says {scheme}", f"it is {self.stored.dtype}"))
+        if scheme.element not in (None, fmt.name):
+            says = f"the config says {scheme.element}"
+            raise failure(Blame(key, says, f"it is {self.stored.dtype}"))
         if self.missing or not self.scales:
             raise failure(Blame(self.missing[0], "a scale is missing"))
         *_, rows, columns = self.shape
