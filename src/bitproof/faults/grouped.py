@@ -53,7 +53,7 @@ class IdleExpertUnwritten(_Wrapped):
         return original(x, weight, ends)
 
 
-@planted("numerics", MX, says="expert [0-9].* y")
+@planted("numerics", MX, says="expert 0, with 0 of.*wgrad that are not zero")
 class RoutingCachedByAddress(Runtime):
     """The groups' sizes are cached by their buffer's address, so a new routing in it is missed."""
 
