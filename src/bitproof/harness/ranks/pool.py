@@ -33,7 +33,8 @@ class Pool:
         self.launch = 0  # how often the ranks have been restarted
         self.turn = 0  # how many cases they have run since then
         self.hosts: list[str] = []  # the host name of each rank; empty while none is running
-        threading.Thread(target=node.serve, args=(options, scratch), daemon=True).start()
+        self.own_node = threading.Thread(target=node.serve, args=(options, scratch), daemon=True)
+        self.own_node.start()
 
     def meet(self) -> None:
         """Wait for every node, and check that all were given the same options."""
@@ -86,9 +87,13 @@ class Pool:
             raise Mismatch(text)
 
     def close(self, exit_code: int) -> None:
-        if self.hosts:
-            self._stop(tracebacks=False)
-        self.store.post(f"{self.launch}/order", {"exit_code": exit_code})
+        try:
+            if self.hosts:
+                self._stop(tracebacks=False)
+        finally:
+            self.store.post(f"{self.launch}/order", {"exit_code": exit_code})
+            # A thread that returns from the store's C++ while Python exits aborts the process.
+            self._wait(lambda: not self.own_node.is_alive(), _STOP_SECONDS)
         self._wait(lambda: self.store.count("left") >= len(self.nodes), 10)
 
     def _collect(self, case_id: str, fatal: bool) -> tuple[dict[int, Any], bool]:
