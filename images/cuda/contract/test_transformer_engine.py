@@ -21,7 +21,8 @@ from bitproof.backends.transformer_engine.tensors import from_te, to_te
 from bitproof.recipes import RECIPES
 
 te, CPU = layers.te, torch.device("cpu")
-OFFERED = [name for name in RECIPES if name != "rowwise"]
+DECLINED = ["rowwise", "mxfp4"]
+OFFERED = [name for name in RECIPES if name not in DECLINED]
 SPECS = {
     f"{name}-{role}": support.define(spec)
     for name in OFFERED
@@ -70,6 +71,12 @@ def no_gpu_needed(monkeypatch):
     """Its constructors ask which GPU is current, and NVFP4's puts the Hadamard matrix there."""
     monkeypatch.setattr(torch.cuda, "current_device", lambda: "cpu")
     monkeypatch.setattr(support, "check_gpu", lambda spec: None)
+
+
+@pytest.mark.parametrize("name", DECLINED)
+def test_a_recipe_that_it_lacks_is_declined(name):
+    with pytest.raises(Unsupported, match="Transformer Engine"):
+        support.define(RECIPES[name].input)
 
 
 @pytest.mark.parametrize("name", OFFERED)
@@ -140,6 +147,7 @@ def test_its_layers_take_our_parameters(name, monkeypatch):
 @pytest.mark.usefixtures("no_gpu_needed")
 def test_its_grouped_layer_takes_a_weight_for_each_expert(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(support, "use_device_of", lambda weight: None)
     x, w, dy = map(support.define, RECIPES["mxfp8"].specs)
     recipe = replace(RECIPES["mxfp8"], input=x, weight=w, grad_output=dy)
     (inner,) = grouped.GroupedLinear(torch.empty(2, 256, 128), recipe).inner
