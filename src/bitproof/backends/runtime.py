@@ -99,6 +99,8 @@ class Runtime:
 
     def grouped_linear(self, weight: Tensor, recipe: Recipe) -> nn.Module:
         _require_computed(*recipe.specs)
+        if weight.device.type == "xla":
+            raise Unsupported("XLA would compile anew for each size of a group")
         return quant.GroupedLinear(len(weight), recipe, weight.device)
 
     clip_grad_norm = staticmethod(grad_norm.clip_grad_norm_)
