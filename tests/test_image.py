@@ -91,7 +91,8 @@ def stopped(command, results, volume):
 
 def test_docker_stop_leaves_a_report(results):
     planted = f"{ROOT / 'tests/planted.py'}:/appliance/planted.py:ro"
-    report = stopped([*NUMERICS, "--", "--backend", "planted:Hangs"], results, planted)
+    hanging = "--backend", "planted:Hangs", "--case", "cast_every_value/*"
+    report = stopped([*NUMERICS, "--", *hanging], results, planted)
     assert "stopped by SIGTERM in cast_every_value/" in report.cause
 
 
