@@ -113,6 +113,14 @@ def test_a_signal_reaches_the_command_and_leaves_a_report(tmp_path):
     assert "stopped by SIGTERM" in read_reports(tmp_path / "audit")[0].cause
 
 
+def test_under_nohup_a_hangup_stops_neither_the_audit_nor_the_command(tmp_path):
+    script = "kill -HUP $PPID $$; echo alive"
+    words = ["nohup", *command("audit", "--results", tmp_path, "sh", "-c", script)]
+    done = subprocess.run(words, capture_output=True, text=True, check=False)
+    assert "alive" in done.stdout.splitlines()
+    assert done.returncode == 3  # nothing trained
+
+
 def test_an_error_of_the_audit_ends_the_audit_and_not_the_run(tmp_path, monkeypatch):
     monkeypatch.setattr(layers.Layers, "forward", None)
     finished = []

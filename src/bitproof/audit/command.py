@@ -14,6 +14,7 @@ from bitproof.audit.settings import Settings
 from bitproof.audit.startup import VARIABLE
 from bitproof.errors import BadInput
 
+_PASSED_ON = signal.SIGTERM, signal.SIGINT, signal.SIGHUP
 _POLL = 0.1  # seconds
 _STRAGGLERS = 120.0  # seconds that --stop waits for the other processes, once one has its verdict
 
@@ -27,17 +28,7 @@ def environment(settings: Settings, base: Mapping[str, str]) -> dict[str, str]:
 
 def run(command: Sequence[str], settings: Settings) -> tuple[str, int | None]:
     """Returns how the command failed, or "", and the signal that this process got, if any."""
-    try:
-        # With --stop it gets a session of its own, so that all of it can be ended and no more.
-        process = subprocess.Popen(
-            command,
-            env={**os.environ, **environment(settings, os.environ)},
-            start_new_session=settings.stop,
-        )
-    except OSError as error:
-        hint = ". Start a script with `python`" if command[0].endswith(".py") else ""
-        raise BadInput(f"cannot run {shlex.quote(command[0])}: {error.strerror}{hint}") from None
-    with _passing_signals(process, own_session=settings.stop) as received:
+    with _started(command, settings) as (process, received):
         stopped = settings.stop and _stop_at_verdict(process, Path(settings.folder))
         code = process.wait()
     if received:
@@ -81,24 +72,47 @@ def _is_running(record: str) -> bool:
     return True
 
 
+def _start(command: Sequence[str], settings: Settings) -> "subprocess.Popen[bytes]":
+    try:
+        # With --stop it gets a session of its own, so that all of it can be ended and no more.
+        return subprocess.Popen(
+            command,
+            env={**os.environ, **environment(settings, os.environ)},
+            start_new_session=settings.stop,
+        )
+    except OSError as error:
+        hint = ". Start a script with `python`" if command[0].endswith(".py") else ""
+        raise BadInput(f"cannot run {shlex.quote(command[0])}: {error.strerror}{hint}") from None
+
+
 @contextmanager
-def _passing_signals(
-    process: "subprocess.Popen[bytes]", *, own_session: bool
-) -> Iterator[list[int]]:
+def _started(
+    command: Sequence[str], settings: Settings
+) -> Iterator[tuple["subprocess.Popen[bytes]", list[int]]]:
+    """The command, and the signals passed on to it. They are caught from before it starts."""
     received: list[int] = []
+    process: subprocess.Popen[bytes] | None = None
+
+    def pass_on(number: int) -> None:
+        with suppress(ProcessLookupError):
+            if process and settings.stop:
+                os.killpg(process.pid, number)
+            # A terminal sends SIGINT to the command itself.
+            elif process and (number != signal.SIGINT or not os.isatty(0)):
+                process.send_signal(number)
 
     def handle(number: int, _: object) -> None:
         received.append(number)
-        with suppress(ProcessLookupError):
-            if own_session:
-                os.killpg(process.pid, number)
-            elif number != signal.SIGINT or not os.isatty(0):  # a terminal has told it already
-                process.send_signal(number)
+        pass_on(number)
 
-    numbers = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+    # One that is ignored, as under nohup, stays ignored here and in the command.
+    numbers = [n for n in _PASSED_ON if signal.getsignal(n) != signal.SIG_IGN]
     before = [signal.signal(number, handle) for number in numbers]
     try:
-        yield received
+        process = _start(command, settings)
+        for number in list(received):
+            pass_on(number)
+        yield process, received
     finally:
         for number, handler in zip(numbers, before, strict=True):
             signal.signal(number, handler)
