@@ -153,7 +153,13 @@ class Engine:
         Only XLA needs the folder `scratch`.
         """
         options = StateDictOptions(full_state_dict=True, cpu_offload=True)
-        return get_model_state_dict(model, options=options)  # type: ignore[return-value]
+        whole: dict[str, Any] = get_model_state_dict(model, options=options)
+        # With one rank nothing is gathered, so a weight is still in its backend's wrapper.
+        for name, weight in whole.items():
+            if isinstance(weight, Tensor) and type(weight) is not Tensor:
+                whole[name] = plain = torch.empty(weight.shape, dtype=weight.dtype)
+                plain.copy_(weight.detach())
+        return whole
 
     def save(self, state: dict[str, Any], folder: Path) -> None:
         """Each rank writes its own shards."""
