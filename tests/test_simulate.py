@@ -176,3 +176,17 @@ def test_operands_can_be_freed_afterwards_as_fsdp2_does():
     with simulate.installed("h100"):
         torch._scaled_mm(a, b.t(), *scales, bias, out_dtype=torch.bfloat16)
     assert all(tensor.untyped_storage().resizable() for tensor in (a, b, bias, *scales))
+
+
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW])
+def test_fused_adam_takes_its_betas_as_float32(kind):
+    def second_moment():
+        weight = torch.nn.Parameter(torch.ones(64))
+        weight.grad = torch.ones(64)
+        optimizer = kind([weight], fused=True)
+        optimizer.step()
+        return optimizer.state[weight]["exp_avg_sq"][0].item()
+
+    assert second_moment() == pytest.approx(1e-3, rel=1e-6)
+    with simulate.installed("h100"):
+        assert second_moment() == pytest.approx(1 - float(np.float32(0.999)), rel=1e-6)

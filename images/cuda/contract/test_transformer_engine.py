@@ -7,12 +7,14 @@ import ast
 import importlib
 import inspect
 import re
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.distributed.checkpoint.state_dict import get_model_state_dict
 
 import bitproof
 from bitproof.backends import Unsupported, transformer_engine
@@ -142,6 +144,18 @@ def test_its_layers_take_our_parameters(name, monkeypatch):
     assert not plain.sequence_parallel
     assert callable(plain.init_fp8_metadata)
     assert plain.recipe.delayed() == (name == "delayed")
+
+
+@pytest.mark.usefixtures("no_gpu_needed")
+def test_a_distributed_checkpoint_finds_the_state_of_delayed_scaling(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    layer = layers.Linear(torch.nn.Linear(128, 256), RECIPES["delayed"])
+    state = SimpleNamespace(scale=torch.ones(3), amax_history=torch.zeros(16, 3))
+    layer.fp8_meta.update(scaling_fwd=state, scaling_bwd=state)  # it would put them on a GPU
+    monkeypatch.setattr(layer, "init_fp8_metadata", lambda: None)
+    monkeypatch.setattr(layer, "_region", nullcontext)
+    saved = get_model_state_dict(torch.nn.Sequential(layer))
+    assert {"0.scaling_fwd.scale", "0.scaling_bwd.amax_history"} <= saved.keys()
 
 
 @pytest.mark.usefixtures("no_gpu_needed")

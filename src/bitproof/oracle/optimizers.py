@@ -14,6 +14,9 @@ WEIGHT = "weight"
 _ROUNDINGS = 8
 # A kernel may compute 1 - beta2^t in float32, where the subtraction loses ten bits.
 _BIAS_CORRECTION = 2.0**-12
+# CUDA's fused kernels round a beta to float32 before they subtract it from 1, which moves both
+# weights of the average by up to this much.
+_BETA = 2.0**-24
 
 
 @dataclass(frozen=True)
@@ -77,8 +80,14 @@ class Adam:
         g = (-g if self.maximize else g) + coupled * w
         m, v = (state.get(name, np.zeros_like(w)) for name in ("exp_avg", "exp_avg_sq"))
         error = _ROUNDINGS * unit
-        first = Estimate(beta1 * m + (1 - beta1) * g, error * (np.abs(m) + (1 - beta1) * size))
-        second = Estimate(beta2 * v + (1 - beta2) * g**2, error * (v + (1 - beta2) * size**2))
+        first = Estimate(
+            beta1 * m + (1 - beta1) * g,
+            error * (np.abs(m) + (1 - beta1) * size) + _BETA * (np.abs(m) + size),
+        )
+        second = Estimate(
+            beta2 * v + (1 - beta2) * g**2,
+            error * (v + (1 - beta2) * size**2) + _BETA * (v + size**2),
+        )
         results = {"exp_avg": first, "exp_avg_sq": second}
         divisor = "exp_avg_sq"
         if self.amsgrad:

@@ -1,8 +1,9 @@
 """Makes this process's CPU take the paths of an NVIDIA GPU.
 
 The CPU gets that GPU's compute capability, its scaled GEMM on the oracle's model of its tensor
-cores, and CUDA's division by a number. These are CPU kernels of torch's own operators, so whatever
-lies above the dispatcher, such as autograd or a `TorchDispatchMode`, works as it does on the GPU.
+cores, CUDA's division by a number, and its fused Adam. These are CPU kernels of torch's own
+operators, so whatever lies above the dispatcher, such as autograd or a `TorchDispatchMode`, works
+as it does on the GPU.
 """
 
 import warnings
@@ -13,7 +14,7 @@ import torch
 
 from bitproof import devices
 from bitproof.errors import unknown
-from bitproof.simulate import division, grouped_mm, scaled_mm
+from bitproof.simulate import adam, division, grouped_mm, scaled_mm
 
 __all__ = ["install", "installed", "uninstall"]
 
@@ -33,6 +34,8 @@ def install(gpu: str) -> None:
             division.KERNELS | scaled_mm.kernels(gpu) | grouped_mm.kernels(gpu)
         ).items():
             _library.impl(name, kernel, "CPU")
+        for name, kernel in adam.kernels().items():
+            _library.impl(name, kernel, "CPU", with_keyset=True)
     devices.set_simulated_gpu(gpu)
 
 

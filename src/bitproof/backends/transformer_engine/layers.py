@@ -63,6 +63,15 @@ class _Autocast(nn.Module):
     def _region(self) -> Any:
         return te.autocast(recipe=self.recipe, amax_reduction_group=self.group)
 
+    # torch's distributed checkpoint resolves each key of a state dict as a chain of attributes.
+    @property
+    def scaling_fwd(self) -> Any:
+        return self.fp8_meta["scaling_fwd"]
+
+    @property
+    def scaling_bwd(self) -> Any:
+        return self.fp8_meta["scaling_bwd"]
+
     def _scaling(self) -> dict[str, Tensor]:
         """The tensors that delayed scaling carries from step to step."""
         if not self.recipe.delayed():
