@@ -11,7 +11,7 @@ import pytest
 from audits import SCRIPTS, assert_passed, report_of, run_audit, torchrun
 from helpers import ENV, SHARED, command, read_reports
 
-from bitproof.audit import layers
+from bitproof.audit.capture import layers
 from bitproof.cli import main
 
 PLAIN = SCRIPTS / "plain.py"

@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from bitproof.audit.context import audited
+    from bitproof.audit.launch.context import audited
     from bitproof.quant import LayerNormLinear, Linear, Quantized, cast, convert, quantize
 
 __version__ = "0.1.0"
@@ -14,6 +14,6 @@ __all__ = ["LayerNormLinear", "Linear", "Quantized", "audited", "cast", "convert
 def __getattr__(name: str) -> object:
     # Lazy, so that the oracle and `bitproof --help` never load torch.
     if name in __all__:
-        home = "bitproof.audit.context" if name == "audited" else "bitproof.quant"
+        home = "bitproof.audit.launch.context" if name == "audited" else "bitproof.quant"
         return getattr(import_module(home), name)
     raise AttributeError(f"module 'bitproof' has no attribute {name!r}")

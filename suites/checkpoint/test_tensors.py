@@ -7,7 +7,7 @@ import numpy as np
 
 from bitproof.backends import Unsupported
 from bitproof.formats import E4M3
-from bitproof.judge.ledger import require
+from bitproof.judge.claims import require
 from bitproof.judge.weights.calibration import is_folded
 from bitproof.judge.weights.causes import Blame
 from bitproof.judge.weights.coded import widened

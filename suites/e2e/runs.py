@@ -10,10 +10,10 @@ from safetensors.numpy import load_file
 from survey import survey
 
 from bitproof import cli
-from bitproof.audit import command
+from bitproof.audit.conclude import conclude
+from bitproof.audit.launch import command
+from bitproof.audit.launch.settings import Settings
 from bitproof.audit.record import read_records
-from bitproof.audit.settings import Settings
-from bitproof.audit.verdict import conclude
 from bitproof.backends import Unsupported
 from bitproof.harness import forks
 from bitproof.judge.check import Mismatch

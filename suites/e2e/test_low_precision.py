@@ -6,7 +6,7 @@ import pytest
 from runs import check_gap
 from survey import is_expert
 
-from bitproof.audit.layers import precision_name
+from bitproof.audit.checks.rounding import precision_name
 from bitproof.backends import Unsupported
 from bitproof.judge.check import Mismatch
 from bitproof.recipes import transposes

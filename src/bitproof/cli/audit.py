@@ -6,10 +6,11 @@ import tempfile
 from argparse import Namespace
 from pathlib import Path
 
-from bitproof.audit import command
-from bitproof.audit.record import read_records
-from bitproof.audit.results import Results
-from bitproof.audit.settings import DEFAULT_STEPS, Settings
+from bitproof.audit.conclude import DEFAULT_FLOOR, Policy
+from bitproof.audit.launch import command
+from bitproof.audit.launch.results import Results
+from bitproof.audit.launch.settings import DEFAULT_STEPS, Settings
+from bitproof.audit.record import Record, read_records
 from bitproof.errors import BadInput, BitproofError
 from bitproof.files import expand_user
 
@@ -19,6 +20,13 @@ def _steps(text: str) -> tuple[int, int]:
     if not last.isdecimal() or (dash and not first.isdecimal()):
         raise argparse.ArgumentTypeError(f"expected a count or FIRST-LAST, not {text!r}")
     return int(first or 1), int(last)
+
+
+def _percent(text: str) -> float:
+    try:
+        return float(text.strip().removesuffix("%"))
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"expected a percentage, not {text!r}") from None
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -49,8 +57,16 @@ def _parser() -> argparse.ArgumentParser:
         action="append",
         default=[],
         metavar="GLOB",
-        help="cases that may fail because the run means it, as in 'gradient/*.experts.*'",
+        help="cases whose result the run means, as in 'gradient/*.experts.*', or a warning's id",
     )
+    add(
+        "--fail-under",
+        type=_percent,
+        default=DEFAULT_FLOOR,
+        metavar="PERCENT",
+        help="the least coverage that passes (default: %(default)g)",
+    )
+    add("--strict", action="store_true", help="fail on any warning")
     add("command", nargs=argparse.REMAINDER, help="such as: torchrun --nproc-per-node 8 train.py")
     return parser
 
@@ -58,19 +74,23 @@ def _parser() -> argparse.ArgumentParser:
 def run(args: Namespace) -> int:
     options = _parser().parse_args(args.arguments)
     words = options.command[options.command[:1] == ["--"] :]
-    results = Results(expand_user(options.results), args.arguments)
+    own = args.arguments[: len(args.arguments) - len(words)]
+    results = Results(expand_user(options.results), [*own, *command.public_words(words)])
     with tempfile.TemporaryDirectory(prefix="bitproof-", ignore_cleanup_errors=True) as scratch:
         try:
             if not words:
                 raise BadInput("give a command, as in: bitproof audit -- python train.py")
             first, last = options.steps
             settings = Settings(scratch, first, last, options.every, options.stop)
-            trouble, signalled = command.run(words, settings)
+            policy = Policy(options.allow, options.fail_under, options.strict)
+            command_error, signalled = command.run(words, settings)
         except BitproofError as error:
             results.refuse(error)
             raise
-        results.report.warnings = command.unreached(Path(scratch))
-        report = results.finish(read_records(Path(scratch)), trouble, options.allow)
+        records = read_records(Path(scratch))
+        if unreached := command.unreached(Path(scratch)):
+            records.append(Record(pid=os.getpid(), warnings={"no-bitproof": unreached}))
+        report = results.finish(records, command_error, policy)
     if signalled:
         raise KeyboardInterrupt
     return report.exit_code

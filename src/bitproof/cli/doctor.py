@@ -2,10 +2,12 @@
 
 import json
 from argparse import Namespace
+from importlib.util import find_spec
 
 import numpy as np
 import torch
 
+from bitproof.audit.capture import internals
 from bitproof.backends import Unsupported
 from bitproof.cli.stack import open_stack
 from bitproof.errors import brief
@@ -43,10 +45,10 @@ def run(args: Namespace) -> int:
     }
     for name, reason in absent.items():
         offers[name] = {recipe: {"status": "unavailable", "reason": reason} for recipe in RECIPES}
-    kernels = _cpu_kernels()
+    kernels, lacking = _cpu_kernels(), _lacking_for_audit()
     if args.json:
         found = {"schema_version": 1, "stack": stack, "backends": offers, "cpu_kernels": kernels}
-        found["gpus"] = torch.cuda.device_count()
+        found |= {"gpus": torch.cuda.device_count(), "audit": {"missing": lacking}}
         print(json.dumps(found, indent=1))
         return 0
     out = terminal.console()
@@ -58,12 +60,23 @@ def run(args: Namespace) -> int:
         out.print(f"{'CPU kernels':13} not in use: {kernels['reason']}")
         out.print(f"{'':13} {kernels['effect']}")
         out.print(f"{'':13} {kernels['remedy']}")
+    if not any(lacking.values()):
+        out.print(f"{'audit':13} has all that it needs of {', '.join(lacking)}")
+    for part, names in lacking.items():
+        if names:
+            out.print(f"{'audit':13} cannot judge runs with {part}: no {', '.join(names)}")
     table = terminal.table("backend", "recipe", "status", "reason")
     for backend_name, recipes in offers.items():
         for name, offer in recipes.items():
             table.add_row(backend_name, name, offer["status"], offer["reason"])
     out.print(table)
     return 0
+
+
+def _lacking_for_audit() -> dict[str, list[str]]:
+    """For each installed part, the private names that the audit needs and does not find."""
+    parts = (part for part in internals.NAMES if part != "torchao" or find_spec(part))
+    return {part: internals.missing(part) for part in parts}
 
 
 def _cpu_kernels() -> dict[str, bool | str]:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bitproof.audit.graph import in_backward
+from bitproof.audit.capture.internals import in_backward
 from bitproof.backends.runtime import Runtime
 from bitproof.faults import planted
 from bitproof.recipes import Recipe

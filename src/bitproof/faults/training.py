@@ -122,11 +122,10 @@ class ConvertsNothing(_Unguarded):
 class ConvertsNothingUnwatched(ConvertsNothing):
     """Conversion is disabled, and the trainer cannot see the GEMMs to count them."""
 
-    target = "gemm_watcher.GemmWatcher.run"
+    target = "gemm_watcher.GemmWatcher.multiplying"
 
     def instead(self, *args: Any) -> Any:
-        _, operator, operands, keywords = args
-        return operator(*operands, **keywords)
+        return None
 
 
 @planted(SUITE, ONE_RUN, says="^bytes gathered: .* not low precision")

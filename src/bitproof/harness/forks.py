@@ -8,7 +8,7 @@ from multiprocessing import forkserver
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
-from bitproof.audit import startup
+from bitproof.audit.launch import startup
 
 Main = Callable[[list[str]], int]
 

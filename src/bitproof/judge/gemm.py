@@ -60,13 +60,14 @@ def check_gemm(
     dtype: np.dtype | None = None,
     rounds_before_bias: bool = False,
     unquantized: Array | None = None,
+    places: tuple[Array, Array] | None = None,
 ) -> Judged:
     """Compare `got` with left @ right^T + bias.
 
     This bounds each element, the norm of the error, and the gain. It gives one mismatch at most.
     `bias` is anything that broadcasts to the output. `dtype` is the one that the kernel wrote, by
     default that of `got`. `unquantized` is the result, with the bias, from the operands as they
-    were before quantization.
+    were before quantization. If the operands are a few rows of larger ones, `places` says which.
 
     If the limits would pass zeros or `unquantized`, a pass adds no coverage, and `blind` says why.
     The caller must then not call the case green. A failure is real either way.
@@ -76,8 +77,8 @@ def check_gemm(
     if got.shape != shape:
         check.output(name, got, np.empty(shape, bool), same_dtype=False)
         return Judged()
-    taken = None
-    if got.size * left.depth > _WHOLE_UP_TO and max(shape) > _SAMPLED_SIDE:
+    taken = places
+    if not places and got.size * left.depth > _WHOLE_UP_TO and max(shape) > _SAMPLED_SIDE:
         taken = _rows_and_columns(got)
         at = np.ix_(*taken)
         left, right, got = left.take(taken[0]), right.take(taken[1]), got[at]

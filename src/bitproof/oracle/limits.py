@@ -92,11 +92,15 @@ def limits_of(
     *,
     rounds_before_bias: bool = False,
     got: Array | None = None,
+    schedules: bool = True,
 ) -> Limits:
     """Run the schedules of the mode on a sample of the outputs, and scale their errors to all.
 
     The sample takes in the outputs where `got` is farthest off. So a result is not failed for an
     error that the hardware makes in only a few places.
+
+    Without `schedules` the limits are only those of the mode's noise. They are never wider, and
+    far quicker to find. So a result within them is sound, and any other needs the schedules.
     """
     check_pair(left, right)
     a, b = left.exact(), right.exact()
@@ -118,13 +122,15 @@ def limits_of(
         left, right, a, b = left.take(rows), right.take(columns), a[rows], b[columns]
     sample = np.ix_(rows, columns)
     w = weights[sample]
-    errors = _weighted(modes.sound_results(mode, left, right, dtype) - product[sample], w)
+    errors = np.zeros((1, *w.shape))
+    if schedules:
+        errors = _weighted(modes.sound_results(mode, left, right, dtype) - product[sample], w)
     signal = _weighted(product[sample], w)
     gains = np.sum(errors * signal, axis=(1, 2))
 
     # Where terms cancel, the partial sums outgrow the size. The errors on the way up and on the
     # way down may then cancel in one schedule and not in another, so the way up counts too.
-    peaks, stop = _peaks(a, b, w)
+    peaks, stop = _peaks(a, b, w) if schedules else (np.zeros(w.shape), 0)
     if peaks.max(initial=0) > 4:
         results = modes.sound_results(mode, left.part(0, stop), right.part(0, stop), dtype)
         errors = np.concatenate([errors, _weighted(results - a[:, :stop] @ b[:, :stop].T, w)])

@@ -1,5 +1,6 @@
 """The contents of report.json. results/report.schema.json is generated from these classes."""
 
+import math
 from collections import Counter
 from typing import Literal, Self
 
@@ -29,6 +30,29 @@ class LayerPrecision(BaseModel):
         return self.model_copy(update=update)
 
 
+class Share(BaseModel):
+    """How many weights were judged, as tensors and as elements."""
+
+    judged: int
+    total: int
+    judged_elements: int
+    elements: int
+
+    @property
+    def percent(self) -> float:
+        """The lesser of the two shares, so that neither small nor few tensors can hide."""
+        pairs = (self.judged, self.total), (self.judged_elements, self.elements)
+        return min(100 * judged / total if total else 100 for judged, total in pairs)
+
+    def __str__(self) -> str:
+        return f"{math.floor(self.percent * 10) / 10:g}% of {self.total}"
+
+
+class Coverage(BaseModel):
+    trained: Share  # whose gradient and update were compared
+    linear: Share  # the weights of linear layers that were in a judged GEMM or layer
+
+
 class Survey(BaseModel):
     """What an audit saw of a run, apart from its verdicts."""
 
@@ -40,7 +64,10 @@ class Survey(BaseModel):
     layers: dict[str, LayerPrecision] = {}
     gradients: dict[str, str] = {}  # for each optimizer, what its first gradient was
     lost_updates: float | None = None  # the share of elements that had a gradient, and stayed
-    unseen: list[str] = []  # what could not be judged
+    changes: list[str] = []  # what the script does to gradients before its steps
+    layout: list[str] = []  # who declared what each weight is, or that it was inferred
+    coverage: Coverage | None = None
+    unseen: list[str] = []  # what was not judged, and why
 
 
 class Report(BaseModel):

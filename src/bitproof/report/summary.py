@@ -44,7 +44,7 @@ def _blocks(name: str, report: Report) -> Iterator[str]:
         yield _grid(report.cases)
     if report.survey:
         facts = [f"{name}: {text}" for name, text in survey.facts(report.survey).items()]
-        unseen = [f"not seen: {text}" for text in report.survey.unseen]
+        unseen = [f"not judged: {text}" for text in report.survey.unseen]
         yield _fenced(clean("\n".join([*facts, *unseen]), 4000))
     found = causes(report.cases)
     for cause in found[:_FAILURES]:

@@ -17,6 +17,8 @@ def facts(survey: Survey) -> dict[str, str]:
     ranks = f" on {survey.ranks} ranks" if survey.ranks > 1 else ""
     found = {
         "steps judged": (steps or "none") + ranks,
+        "coverage": coverage(survey),
+        "layout": "; ".join(survey.layout),
         "GEMM FLOPs": _shares(survey.flops),
         "weights": _shares(survey.weights),
         "left in high precision": ", ".join(survey.left_out[:_NAMED]),
@@ -24,9 +26,17 @@ def facts(survey: Survey) -> dict[str, str]:
     if more := len(survey.left_out[_NAMED:]):
         found["left in high precision"] += f" and {more} more"
     found |= {f"gradient of {name}": text for name, text in survey.gradients.items()}
+    found["changes to gradients"] = "; ".join(survey.changes[:_NAMED])
     if survey.lost_updates is not None:
         found["updates lost to rounding"] = f"{survey.lost_updates:.1%}"
     return {name: text for name, text in found.items() if text}
+
+
+def coverage(survey: Survey) -> str:
+    if (found := survey.coverage) is None:
+        return ""
+    parts = (found.trained, "trained weights"), (found.linear, "linear weights")
+    return ", ".join(f"{share} {what}" for share, what in parts if share.total) or "none"
 
 
 def _shares(counts: Mapping[str, int]) -> str:

@@ -96,14 +96,18 @@ def summarize(report: Report, folder: Path) -> None:
             _print_survey(out, report.survey)
         if rows := overview.speeds(report.cases):
             out.print(_filled(table(*overview.SPEED_COLUMNS), rows))
-        print_details(out, report.cases, failures=5)
+        print_details(out, report.cases, failures=5, with_skips=not report.survey)
     warn(report.warnings)
     if report.cause:
         console(stderr=True).print(f"bitproof: {report.cause}", style="red")
     out.print(f"Reports: {folder}/junit.xml, {folder}/report.json")
     if report.cases:
+        status, counts = report.status.upper(), overview.tally(report.cases)
+        if report.survey:
+            status = "NOT JUDGED" if report.status == "cannot_run" else status
+            counts += f". Coverage: {survey.coverage(report.survey)}"
         out.print(
-            f"{report.status.upper()} in {report.seconds:.0f} s: {overview.tally(report.cases)}",
+            f"{status} in {report.seconds:.0f} s: {counts}",
             style="bold green" if report.status == "passed" else "bold red",
         )
 
@@ -130,7 +134,7 @@ def _print_survey(out: Console, found: Survey) -> None:
             strip = "".join(" " if shade is None else marks[shade] for shade in shades)
             out.print(f"  {name:22}{strip}  at most {worst}")
     if found.unseen:
-        out.print("\nNot seen", style="bold")
+        out.print("\nNot judged", style="bold")
     for text in found.unseen:
         out.print(f"  {text}", style="dim")
     out.print()
@@ -145,14 +149,16 @@ def _grid(cases: list[Case]) -> Table:
     return grid
 
 
-def print_details(out: Console, cases: list[Case], *, failures: int) -> None:
+def print_details(
+    out: Console, cases: list[Case], *, failures: int, with_skips: bool = True
+) -> None:
     """What the tensor cores do, why cases were skipped, known findings, and first failures."""
     facts = overview.tensor_cores(cases)
     if facts:
         out.print("Tensor cores", style="bold")
     for fact, count in facts:
         out.print(f"{count:6}  {clean(fact, 200)}")
-    skips = overview.skips(cases)
+    skips = overview.skips(cases) if with_skips else []
     if skips:
         out.print("Skipped", style="bold")
     for reason, count in skips[:12]:

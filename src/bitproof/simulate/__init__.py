@@ -34,8 +34,8 @@ def install(gpu: str) -> None:
             division.KERNELS | scaled_mm.kernels(gpu) | grouped_mm.kernels(gpu)
         ).items():
             _library.impl(name, kernel, "CPU")
-        for name, kernel in adam.kernels().items():
-            _library.impl(name, kernel, "CPU", with_keyset=True)
+        for name, step in adam.kernels().items():
+            _library.impl(name, step, "CPU", with_keyset=True)
     devices.set_simulated_gpu(gpu)
 
 

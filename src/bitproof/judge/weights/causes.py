@@ -7,7 +7,7 @@ import numpy as np
 
 from bitproof.formats import E4M3, E5M2
 from bitproof.judge.check import first
-from bitproof.judge.ledger import times
+from bitproof.judge.claims import times
 from bitproof.judge.weights.coded import Coded, widened
 from bitproof.judge.weights.fit import Fit, fit, half_step, slack_of
 from bitproof.oracle import Array, pack, unpack

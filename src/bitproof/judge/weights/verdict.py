@@ -4,7 +4,7 @@ import numpy as np
 
 from bitproof.formats import E2M1, E4M3, E8M0
 from bitproof.judge.check import Check, Mismatch, first
-from bitproof.judge.ledger import times
+from bitproof.judge.claims import times
 from bitproof.judge.weights import calibration
 from bitproof.judge.weights.calibration import Calibration
 from bitproof.judge.weights.causes import NOT_NEAREST, Blame, blame

@@ -1,0 +1,204 @@
+"""The few places where an audit takes hold of torch. They cost next to nothing.
+
+All else starts with the first optimizer or backward pass, so a process that does not train is left
+alone.
+"""
+
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules import module as modules
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from bitproof.audit.capture import internals, losses
+from bitproof.audit.capture.guard import Guard
+from bitproof.audit.capture.history import History
+from bitproof.audit.capture.loads import Loads
+from bitproof.audit.capture.passes import Request
+from bitproof.audit.capture.recorder import Recorder, Sink
+from bitproof.audit.capture.stacks import accelerate
+from bitproof.audit.imports import after_import
+
+_PLANNER = "torch.distributed.checkpoint.default_planner"
+Places = Sequence[tuple[Any, str]]  # the owners of one function, and its name in each
+# It takes a call's arguments, and may return what to do with the call's result.
+Before = Callable[..., Callable[[Any], object] | None]
+
+
+class Attachment:
+    def __init__(self, guard: Guard, open_sink: Callable[[], Sink]) -> None:
+        """`open_sink` is called when this process begins to train."""
+        self.recorder: Recorder | None = None
+        self._guard = guard
+        self._open_sink = open_sink
+        self._history = History()
+        self._loads = Loads()
+        self._patches = ExitStack()
+
+    def attach(self) -> None:
+        internals.require("torch")
+        self._watch_building()
+        self._watch_training()
+        self._watch_loading()
+
+    def start(self) -> Recorder:
+        if self.recorder is None:
+            self.recorder = Recorder(self._open_sink(), self._guard, self._history, self._loads)
+            self.recorder.begin()
+        return self.recorder
+
+    def detach(self) -> None:
+        with self._patches:
+            if self.recorder:
+                self.recorder.stop()
+
+    def forked(self) -> None:
+        """A data loader's worker is not audited. A child that trains starts anew."""
+        if self.recorder:
+            self.recorder.abandon()
+            self.recorder = None
+
+    def _replace(self, places: Places, make: Callable[[Any], Callable[..., Any]]) -> None:
+        """The wrapper takes the original's name and place, so it pickles as that did."""
+        original = getattr(*places[0])
+        wrapper = functools.wraps(original)(make(original))
+        for owner, name in places:
+            setattr(owner, name, wrapper)
+            self._patches.callback(_restore, owner, name, wrapper, original)
+
+    def _around(self, places: Places, before: Before) -> None:
+        self._replace(places, functools.partial(self._watched, before))
+
+    def _watched(self, before: Before, original: Any) -> Callable[..., Any]:
+        """What `before` returns is called even if the original raises, and then gets None."""
+        guard = self._guard
+
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling():
+                return original(*args, **kwargs)
+            then, result = guard.call(before, *args, **kwargs), None
+            try:
+                result = original(*args, **kwargs)
+            finally:
+                if then:
+                    guard.call(then, result)
+            return result
+
+        return wrapper
+
+    def _after(self, places: Places, note: Callable[..., object]) -> None:
+        """`note` takes the result of each call that returns, and then its arguments."""
+
+        def make(original: Any) -> Callable[..., Any]:
+            def wrapper(*args: Any, **kwargs: Any) -> Any:
+                result = original(*args, **kwargs)
+                if not torch.compiler.is_compiling():
+                    self._guard.call(note, result, *args, **kwargs)
+                return result
+
+            return wrapper
+
+        self._replace(places, make)
+
+    def _watch_building(self) -> None:
+        def note(method: Callable[..., None], *args: Any) -> None:
+            if not torch.compiler.is_compiling() and not (self.recorder and self.recorder.step > 1):
+                self._guard.call(method, *args)
+
+        for register, method in (
+            (modules.register_module_parameter_registration_hook, self._history.parameter_set),
+            (modules.register_module_module_registration_hook, self._history.module_set),
+        ):
+            self._patches.enter_context(register(functools.partial(note, method)))
+
+    def _watch_training(self) -> None:
+        guard = self._guard
+
+        def backward(roots: Any, seeds: Any, *args: Any, **kwargs: Any) -> Any:
+            request = Request(roots, seeds, args[2], kwargs["accumulate_grad"])
+            if self.recorder is None and not request.accumulates:
+                return None
+            return self.start().backward(request)
+
+        def clip(original: Any) -> Callable[..., Any]:
+            watched = self._watched(clipping, original)
+
+            def wrapper(parameters: Any, *args: Any, **kwargs: Any) -> Any:
+                tensors = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+                return watched(tensors, *args, **kwargs)
+
+            return wrapper
+
+        def clipping(tensors: Any, max_norm: Any, *args: Any, **kwargs: Any) -> Any:
+            return self.recorder and self.recorder.clipping(tensors, max_norm)
+
+        def scaled(result: object, scaler: Any, *args: Any, **kwargs: Any) -> None:
+            if scaler.is_enabled():
+                losses.mark_scaled(result)
+
+        def before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+            return guard.call(lambda: self.start().before_step(optimizer, args, kwargs))
+
+        def after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+            guard.call(lambda: self.start().after_step(optimizer))
+
+        def made(_: None, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+            self.start().register(optimizer, fresh=True)
+
+        self._after([(Optimizer, "__init__")], made)
+        self._after([(torch.amp.GradScaler, "scale")], scaled)
+        self._replace(
+            internals.BACKWARD,
+            lambda original: internals.eager(self._watched(backward, original), recursive=False),
+        )
+        self._replace(internals.CLIPPING, clip)
+        self._patches.enter_context(register_optimizer_step_pre_hook(internals.eager(before_step)))
+        self._patches.enter_context(register_optimizer_step_post_hook(internals.eager(after_step)))
+
+    def _watch_loading(self) -> None:
+        loads = self._loads
+
+        def load_module(module: nn.Module, state_dict: Any, *args: Any, **kwargs: Any) -> None:
+            loads.module_loading(module, state_dict)
+
+        def load_optimizer(_: None, optimizer: Optimizer, state_dict: Any) -> None:
+            loads.optimizer_loaded(optimizer, state_dict)
+
+        def planned(_: object, planner: Any) -> None:
+            loads.shards_read(planner.metadata.state_dict_metadata, planner.state_dict)
+
+        def suspend(*args: Any, **kwargs: Any) -> Callable[[Any], None]:
+            loads.suspended = True
+            return lambda _: setattr(loads, "suspended", False)
+
+        def watch_planner() -> None:
+            self._after([(sys.modules[_PLANNER].DefaultLoadPlanner, "create_local_plan")], planned)
+
+        def watch_accelerate() -> None:
+            kind, method = accelerate.RELOADS
+            self._around([(getattr(sys.modules[accelerate.MODULE], kind), method)], suspend)
+
+        for places in internals.LOADERS:
+            self._after(places, lambda content, *a, **k: loads.file_read(content))
+        self._around([(nn.Module, "load_state_dict")], load_module)
+        self._after(
+            [(Optimizer, "state_dict")], lambda state, own: loads.optimizer_saved(own, state)
+        )
+        self._after([(Optimizer, "load_state_dict")], load_optimizer)
+        for name, watch in ((_PLANNER, watch_planner), (accelerate.MODULE, watch_accelerate)):
+            self._patches.callback(after_import(name, functools.partial(self._guard.call, watch)))
+
+
+def _restore(owner: Any, name: str, wrapper: object, original: object) -> None:
+    """If the run has wrapped our wrapper since, both stay."""
+    if getattr(owner, name) is wrapper:
+        setattr(owner, name, original)

@@ -1,0 +1,104 @@
+"""The weights that the watched steps have touched, and the layout of each."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import count
+
+from torch import Tensor
+
+from bitproof.audit.capture import sampling
+from bitproof.audit.capture.models import Models, Slot
+from bitproof.audit.capture.sampling import Part
+from bitproof.audit.events import Sample
+from bitproof.audit.layout import Master, Weight
+
+
+@dataclass(frozen=True)
+class Link:
+    """Ties a weight to the tensor that an optimizer steps for it."""
+
+    master: Tensor
+    offset: int | None = None  # of the weight's first element in a flat master. None: same shape
+
+    def part(self, tensor: Tensor | None, shape: tuple[int, ...]) -> Part | None:
+        """The weight's elements in the master, or in a tensor like it."""
+        if self.offset is None:
+            return sampling.part_of(tensor)
+        values = sampling.plain(tensor)
+        return None if values is None else Part(values, shape, start=-self.offset)
+
+
+@dataclass(eq=False)
+class Tracked:
+    tensor: Tensor  # under FSDP2, the shard
+    slot: Slot | None
+    number: int  # names it, if it is in no module
+    link: Link | None = None
+    # These two are set from its first gradient until an optimizer takes that.
+    turn: int | None = None
+    terms: list[Sample] = field(default_factory=list)  # the first few, to find its master by
+
+    @property
+    def is_pending(self) -> bool:
+        return self.turn is not None
+
+    def taken(self) -> None:
+        self.turn, self.terms = None, []
+
+
+class Weights:
+    """It keeps tensors alive, and so keeps their ids apart, until the watched steps end."""
+
+    def __init__(self, models: Models) -> None:
+        self.models = models
+        self.step = 1
+        self._tracked: dict[int, Tracked] = {}
+        self._numbers = count()
+
+    def __iter__(self) -> Iterator[Tracked]:
+        return iter(list(self._tracked.values()))
+
+    def knows(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._tracked or self.models.slot_of(tensor) is not None
+
+    def track(self, tensor: Tensor) -> Tracked:
+        """`tensor` is a parameter, its gathered copy, or a tensor of an optimizer."""
+        slot = self.models.slot_of(tensor)
+        held = None if slot is None else slot.tensor()
+        held = tensor if held is None else held
+        if id(held) not in self._tracked:
+            self._tracked[id(held)] = Tracked(held, slot, -1 if slot else next(self._numbers))
+        return self._tracked[id(held)]
+
+    def turn(self, tracked: Tracked) -> int:
+        """What moves a weight's sample. It stays the same until the weight's next step."""
+        return self.step if tracked.turn is None else tracked.turn
+
+    def name(self, tracked: Tracked) -> str:
+        return self.models.slot_name(tracked.slot) if tracked.slot else f"parameter{tracked.number}"
+
+    def layout(self, tracked: Tracked) -> Weight:
+        slot, link = tracked.slot, tracked.link
+        declarations = slot.declarations if slot else []
+        name = self.name(tracked)
+        return Weight(
+            name,
+            tuple(tracked.tensor.shape),
+            self.models.model_name(slot) if slot else "",
+            stacks=tuple(own.stack for own in declarations[:1]),
+            ranks=tuple(sorted({rank for own in declarations for rank in own.ranks})),
+            gathered=any(own.gathered for own in declarations),
+            divisor=next((own.divisor for own in declarations if own.divisor), None),
+            master=Master(self.name(self.track(link.master)), link.offset) if link else None,
+        )
+
+    def release_dead(self) -> None:
+        """Let go of the parameters of a model that the script has deleted."""
+        for key, tracked in list(self._tracked.items()):
+            if tracked.slot and tracked.slot.place.module() is None:
+                del self._tracked[key]
+                self._tracked.pop(id(tracked.link and tracked.link.master), None)
+
+    def forget(self) -> None:
+        self._tracked.clear()
+        self._numbers = count()

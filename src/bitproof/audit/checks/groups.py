@@ -1,0 +1,98 @@
+"""Finds the ranks that hold a weight as one: as shards of it, or as its replicas.
+
+An adapter may have declared them. Beyond that, ranks are replicas if they get equal gradients, or
+if they start with equal values and no collective separates the weight from the loss.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from bitproof.audit.checks.copies import Copy, merged, steady
+from bitproof.oracle import Array
+
+
+@dataclass(frozen=True)
+class Groups:
+    groups: list[list[Copy]]
+    doubt: str | None = None  # if there are several: why they may be replicas all the same
+
+
+class Replicas:
+    """Ranks that have been seen to be replicas stay so, however they drift."""
+
+    def __init__(self) -> None:
+        self._leaders: dict[str, dict[int, int]] = defaultdict(dict)  # for each rank
+
+    def of(self, weights: Mapping[str, Sequence[Copy]]) -> dict[str, Groups]:
+        for name, copies in weights.items():
+            self._join(name, copies, constants=False)
+        # A bias of zeros is equal on all ranks even if it is split, so it follows its module.
+        split = {
+            copies[0].layout.module
+            for name, copies in weights.items()
+            if len(self._groups(name, copies)) > 1 and _is_telling(_values(copies))
+        }
+        found = {}
+        for name, copies in weights.items():
+            in_split_module = copies[0].layout.module in split
+            if not in_split_module:
+                self._join(name, copies, constants=True)
+            groups = self._groups(name, copies)
+            found[name] = Groups(groups, _doubt(groups, in_split_module=in_split_module))
+        return found
+
+    def _groups(self, name: str, copies: Sequence[Copy]) -> list[list[Copy]]:
+        groups = defaultdict(list)
+        for copy in copies:
+            groups[self._leaders[name].get(copy.rank, copy.rank), copy.layout.shape].append(copy)
+        return list(groups.values())
+
+    def _join(self, name: str, copies: Sequence[Copy], *, constants: bool) -> None:
+        leaders = self._leaders[name]
+        for copy in copies:
+            leaders.setdefault(copy.rank, min(copy.layout.ranks, default=copy.rank))
+        known: dict[bytes, int] = {}
+        for group in self._groups(name, copies):
+            values = _values(group)
+            gradient = merged(copy.gradient.grid for copy in group if copy.gradient)
+            keys = [b"g" + gradient.tobytes()] if _is_telling(gradient) else []  # type: ignore[union-attr]
+            if (constants or _is_telling(values)) and not any(copy.region for copy in group):
+                keys.append(b"w" + values.tobytes())
+            own = leaders[group[0].rank]
+            leader = next((known[key] for key in keys if key in known), own)
+            leaders.update({rank: leader for rank, old in leaders.items() if old == own})
+            known |= dict.fromkeys(keys, leader)
+
+
+def _values(copies: Sequence[Copy]) -> Array:
+    values = merged(c.weight.grid for c in copies if c.layout.shape == copies[0].layout.shape)
+    assert values is not None
+    return steady(values)
+
+
+def _is_telling(values: Array | None) -> bool:
+    return values is not None and np.unique(values[~np.isnan(values)]).size > 1
+
+
+def _doubt(groups: list[list[Copy]], *, in_split_module: bool) -> str | None:
+    copies = [copy for group in groups for copy in group]
+    learning = [group for group in groups if any(c.gradient and c.gradient.any() for c in group)]
+    if len(learning) < 2 or len({copy.layout.shape for copy in copies}) == len(groups):
+        return None
+    regions = {copy.region for copy in copies if copy.terms}
+    if None in regions:
+        return (
+            "it differs between ranks, its gradient is not reduced over them, and no collective "
+            "lies between it and the loss. Are the ranks replicas that were seeded differently?"
+        )
+    values = [_values(group) for group in groups]
+    equal = all(np.array_equal(values[0], other, equal_nan=True) for other in values)
+    if equal and "split" in regions and not (in_split_module and not _is_telling(values[0])):
+        return (
+            "it is equal on all ranks, and its gradient is not. Either it is a replica whose "
+            "gradient is not reduced, or its ranks hold parts of a split layer that start alike"
+        )
+    return None

@@ -1,0 +1,143 @@
+"""Hands each event to the checks that read it, and makes a record of what they found."""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from bitproof.audit import events
+from bitproof.audit.checks import parameters, resume
+from bitproof.audit.checks.copies import RankStep
+from bitproof.audit.checks.finite import FiniteChecks
+from bitproof.audit.checks.gemms import GemmChecks
+from bitproof.audit.checks.layers import LayerChecks
+from bitproof.audit.checks.ledger import Ledger, case_id
+from bitproof.audit.checks.operands import Operands, check_gathered
+from bitproof.audit.checks.replicas import StepJudge
+from bitproof.audit.checks.rounding import is_quantized, precision_name
+from bitproof.audit.checks.shares import Shares
+from bitproof.audit.checks.updates import UpdateChecks
+from bitproof.audit.record import Record
+from bitproof.judge.findings import Finding
+
+
+class Reader:
+    def __init__(
+        self, findings: Sequence[Finding] = (), send: Callable[[int, RankStep], None] | None = None
+    ) -> None:
+        """`send` takes this rank's share of a step, if there are other ranks. See `judge_step`."""
+        self.ledger = ledger = Ledger(findings)
+        self.world = 1
+        self.device = ""
+        self._send = send
+        self._steps: list[int] = []
+        self._flops: Counter[tuple[str, events.Phase, str, str]] = Counter()
+        self._layers = layers = LayerChecks(ledger)
+        self._operands = operands = Operands(ledger)
+        self._updates = updates = UpdateChecks(ledger)
+        finite = FiniteChecks(ledger)
+        self._shares = shares = Shares(ledger, finite, layers.formats)
+        self._judge = StepJudge(ledger)
+        self._readers: dict[type[events.Event], list[Callable[[Any], None]]] = {
+            events.Joined: [self._joined],
+            events.StepBegan: [self._step_began],
+            events.StepEnded: [self._step_ended],
+            events.Noticed: [lambda event: ledger.warn(event.warning, event.subject)],
+            events.Unread: [self._unread],
+            events.Flops: [lambda event: self._flops.update(event.counts)],
+            events.Matrices: [operands.matrices],
+            events.Gemm: [GemmChecks(ledger, operands).gemm],
+            events.LayerCalled: [layers.called],
+            events.LayerResult: [layers.result],
+            events.Gathered: [partial(check_gathered, ledger), shares.gathered],
+            events.Extremes: [finite.extremes],
+            events.PassBegan: [shares.pass_began],
+            events.LossGradient: [shares.loss_gradient],
+            events.Term: [shares.term],
+            events.FusedTerm: [shares.fused_term],
+            events.PassEnded: [shares.pass_ended],
+            events.PassesDropped: [shares.dropped],
+            events.Gradients: [finite.gradients, shares.gradients],
+            events.Updates: [updates.updates, shares.updates],
+            events.Idle: [updates.idle],
+            events.Thawed: [partial(parameters.check_thawed, ledger)],
+            events.Tie: [partial(parameters.check_tie, ledger)],
+            events.Resumed: [partial(resume.check_resume, ledger)],
+        }
+
+    def read(self, event: events.Event) -> None:
+        for reader in self._readers[type(event)]:
+            reader(event)
+
+    def judge_step(self, step: int, shares: Sequence[RankStep]) -> None:
+        """The first rank calls this once all ranks' shares of a step have come."""
+        now, self.ledger.step = self.ledger.step, step
+        self._judge.judge(shares)
+        self.ledger.step = now
+
+    def miss_step(self, own: RankStep, reason: str) -> None:
+        """It calls this if they never come."""
+        for name, copy in own.weights.items():
+            if copy.terms and name not in self.ledger.tally.cases_of["gradient"]:
+                self.ledger.concerns("gradient", [copy.layout], case_id("gradient", name))
+                self.ledger.skip("gradient", name, reason)
+
+    def conclude(self) -> None:
+        """No more steps follow for now."""
+        self._judge.conclude()
+        self._layers.conclude()
+
+    def record(self) -> Record:
+        ledger = self.ledger
+        ledger.tally.flops = self._flops_by_precision()
+        return Record(
+            pid=os.getpid(),
+            rank=ledger.rank,
+            world=self.world,
+            steps=self._steps,
+            cases=ledger.cases(),
+            failures=list(ledger.failures.values()),
+            doubts=list(ledger.doubts),
+            warnings={name: list(some) for name, some in ledger.warnings.items() if some},
+            tally=ledger.tally,
+        )
+
+    def _joined(self, event: events.Joined) -> None:
+        self.ledger.rank, self.world = event.rank, event.world
+
+    def _step_began(self, event: events.StepBegan) -> None:
+        self.ledger.step = event.step
+        if not (event.follows and event.watched):
+            for check in (self._shares, self._updates, self._operands):
+                check.forget()
+
+    def _step_ended(self, event: events.StepEnded) -> None:
+        self.device = event.device or self.device
+        self._operands.end_step()
+        for name, precision in event.precisions.items():
+            self.ledger.tally.weights.setdefault(name, precision)
+        share = self._shares.end_step()
+        if not event.complete:
+            self._shares.forget()
+            return
+        self._steps.append(self.ledger.step)
+        if self._send and self.world > 1:
+            self._send(self.ledger.step, share)
+        else:
+            self.judge_step(self.ledger.step, [share])
+
+    def _unread(self, event: events.Unread) -> None:
+        variant = {"gemm": "other", "update": "closure"}.get(event.kind, "")
+        self.ledger.skip(event.kind, event.subject, event.reason, variant)
+
+    def _flops_by_precision(self) -> dict[str, int]:
+        """An emulated GEMM multiplies floats. Its layer's check has found their formats."""
+        found: Counter[str] = Counter()
+        for (name, phase, left, right), flops in self._flops.items():
+            layer = self.ledger.tally.layers.get(name)
+            roles = ("y",) if phase == "forward" else ("wgrad", "dgrad")
+            known = [layer.gemms[role] for role in roles if layer and role in layer.gemms]
+            stored = is_quantized(left) and is_quantized(right)
+            found[precision_name(left, right) if stored or not known else known[0]] += flops
+        return {precision: flops for precision, flops in found.items() if flops}

@@ -1,0 +1,119 @@
+"""Compares one step on one tensor with the rule of its optimizer, on a sample of the elements."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from bitproof.audit.events import Updates
+from bitproof.judge.check import Check, Mismatch
+from bitproof.oracle import Array
+from bitproof.oracle.bounds import Estimate
+from bitproof.oracle.optimizers import SGD, WEIGHT, Adam, State
+
+
+@dataclass(frozen=True)
+class Step:
+    """Float64 copies from before and after the step. The weight is one entry of each."""
+
+    before: State
+    after: State
+    gradient: Array
+    dtypes: dict[str, np.dtype]  # of each entry of `after`
+
+    @property
+    def change(self) -> Array:
+        return self.after[WEIGHT] - self.before[WEIGHT]
+
+
+def rule_of(
+    event: Updates, group: Mapping[str, Any], step: Step, count: float
+) -> SGD | Adam | None:
+    """Another class gets a rule if its name, its settings and its state all suggest one."""
+    lr, decay = (float(group.get(name) or 0) for name in ("lr", "weight_decay"))
+    maximize = bool(group.get("maximize"))
+    if event.base == "SGD":
+        momentum, dampening = (float(group.get(name) or 0) for name in ("momentum", "dampening"))
+        return SGD(lr, momentum, dampening, decay, bool(group.get("nesterov")), maximize)
+    names = "".join(event.classes)
+    is_adam = event.base == "Adam" or names.endswith(("Adam", "AdamW"))
+    is_adam &= not names.endswith(("NAdam", "RAdam", "SparseAdam"))
+    if not (is_adam and {"exp_avg", "exp_avg_sq"} <= step.after.keys()):
+        return None
+    betas, eps = group.get("betas"), group.get("eps")
+    if eps is None or not isinstance(betas, tuple) or len(betas) != 2:
+        return None
+    return Adam(
+        lr,
+        (float(betas[0]), float(betas[1])),
+        float(eps),
+        count + 1,
+        weight_decay=decay,
+        decoupled=bool(group.get("decoupled_weight_decay", "AdamW" in names)),
+        amsgrad=bool(group.get("amsgrad")),
+        maximize=maximize,
+    )
+
+
+def check_rule(check: Check, step: Step, rule: SGD | Adam) -> Array:
+    """Replay the step, and return the exact change of the weight."""
+    coarsest = max((ml_dtypes.finfo(d) for d in step.dtypes.values()), key=lambda i: i.eps)
+    unit = max(float(coarsest.eps) / 2, 2.0**-24)
+    stepped = rule.step(step.before[WEIGHT], step.gradient, step.before, step.after, unit)
+    # A fused kernel goes on with the float32 value of a moment that underflows when it is stored.
+    normal = float(coarsest.smallest_normal)
+    underflowed = np.zeros(step.gradient.shape, bool)
+    for name, want in stepped.results.items():
+        if name not in step.after:
+            raise Mismatch(f"the optimizer keeps no {name}")
+        dtype = step.dtypes[name]
+        slack = want.slack + normal
+        if name == WEIGHT:  # the decay and the update are each rounded
+            slack = np.where(underflowed, np.inf, slack + 2.0**-23 * np.abs(want.value))
+            # With the last rounding below, that is one whole step: as stochastic rounding needs.
+            larger = np.maximum(np.abs(step.before[WEIGHT]), np.abs(want.value))
+            slack = Estimate(larger, slack).rounded(dtype).slack
+        elif isinstance(rule, Adam):
+            underflowed |= (want.value != 0) & (np.abs(want.value) < normal)
+        in_range = np.abs(want.value) < float(ml_dtypes.finfo(dtype).max) * (1 - 2.0**-6)
+        kept = in_range & np.isfinite(slack)
+        estimate = Estimate(want.value[kept], slack[kept]).rounded(dtype)
+        check.within(name, step.after[name][kept], estimate)
+    return stepped.update
+
+
+def follows(step: Step, rule: SGD | Adam) -> bool:
+    try:
+        check_rule(Check(), step, rule)
+    except Mismatch:
+        return False
+    return True
+
+
+def mistake_in(step: Step, rule: SGD | Adam) -> str | None:
+    """For an update that fails `rule`, the known mistake that explains it, if there is one."""
+    if not step.change.any():
+        return "the weight did not change"
+    if forgets(step):
+        return "its moments are zero after the step"
+    return next((text for text, other in rule.mistakes() if follows(step, other)), None)
+
+
+def forgets(step: Step) -> bool:
+    """Whether a first moment was not stored. No variant of Adam means that."""
+    moment = step.after.get("exp_avg")
+    return bool(moment is not None and not moment.any() and np.abs(step.gradient).max() > 1e-6)
+
+
+def goes_uphill(step: Step, *, maximize: bool) -> bool:
+    """For a first step, on which no optimizer has momentum to go uphill with."""
+    change, gradient, weight = step.change, step.gradient, step.before[WEIGHT]
+    if len(change) < 16 or not (change.any() and gradient.any()):
+        return False
+    size = np.linalg.norm(change)
+    cosine = change @ gradient / size / np.linalg.norm(gradient)
+    # Weight decay alone could point the way that the gradient does.
+    decays = change @ weight < -0.9 * size * np.linalg.norm(weight)
+    return bool((-cosine if maximize else cosine) > 0.5 and not decays)

@@ -1,0 +1,32 @@
+"""Every warning of the audit, by its id. The ids are stable, and docs/audit.md explains each."""
+
+WARNINGS = {
+    "weights-never-move": "no watched step of this optimizer changed a weight",
+    "idle-optimizer": "these optimizers get gradients, and took none of the watched steps",
+    "untrained-module": "these modules get gradients, and are in no optimizer",
+    "no-gradient": "these are trainable, and got no gradient in any watched step",
+    "two-optimizers": "two optimizers apply the same gradient to these",
+    "new-optimizer": "a new optimizer takes over these parameters, without the old one's state",
+    "rounded-updates": "most updates are rounded away, since the optimizer steps 16-bit weights "
+    "and not float32 master weights",
+    "lost-updates": "over a tenth of all updates are rounded away",
+    "weights-cut": "updates are rounded away: these are cut to 16 bits between steps",
+    "weights-changed": "the script changes these weights between the optimizer's steps",
+    "state-changed": "the optimizer's state changes between its steps",
+    "masked-gradient": "some elements of these gradients are set to zero before the step",
+    "dropped-gradient": "these gradients are dropped before the step",
+    "discarded-passes": "backward passes are discarded before the step",
+    "clipping-nothing": "clipping is given no gradient, as from a used-up generator",
+    "clipping-late": "gradients are clipped after the optimizer's step",
+    "range-loss": "underflow and saturation take over a tenth of a tensor of these layers",
+    "untied": "these were tied to another parameter, and no longer are",
+    "split-weights": "these differ between ranks, and were judged as parts of a split layer",
+    "local-sgd": "ranks train these apart, and then average them",
+    "empty-state": "an optimizer loaded a state dict that holds no state",
+    "state-not-loaded": "a checkpoint with an optimizer's state was read, and this one has none",
+    "no-bitproof": "these interpreters have no bitproof, so their processes were not audited",
+    "other-node": "gradients and replicas are judged in the report of the node with rank 0",
+    "allowed": "these failed or were not judged, and --allow lets them pass",
+}
+# They say how the audit was run, and nothing about the run, so `--strict` leaves them be.
+INFORMATIVE = {"other-node", "allowed"}
