@@ -28,7 +28,21 @@ def first_failure(report):
 
 
 def assert_passed(report):
+    """It is green because every weight was judged."""
     assert report.exit_code == 0, report.cause or report.cases[0].message
+    trained, linear = report.survey.coverage.trained, report.survey.coverage.linear
+    assert 0 < trained.judged == trained.total, report.survey.unseen
+    assert linear.judged == linear.total, report.survey.unseen
+
+
+def judged(report, kind):
+    """The subjects of this kind's cases that passed."""
+    found = (case.id.partition("/") for case in report.cases if case.verdict == "passed")
+    return {subject for own, _, subject in found if own == kind}
+
+
+def warning_ids(report):
+    return {warning[1:].partition("]")[0] for warning in report.warnings}
 
 
 def run_audit(results, *arguments, env=ENV):

@@ -1,5 +1,6 @@
 """`bitproof audit` around real commands."""
 
+import os
 import re
 import shlex
 import signal
@@ -11,7 +12,6 @@ import pytest
 from audits import SCRIPTS, assert_passed, report_of, run_audit, torchrun
 from helpers import ENV, SHARED, command, read_reports
 
-from bitproof.audit.capture import layers
 from bitproof.cli import main
 
 PLAIN = SCRIPTS / "plain.py"
@@ -104,13 +104,40 @@ def test_wrong_use_replaces_an_earlier_pass(tmp_path, capsys, arguments, says):
     assert read_reports(tmp_path / "audit")[0].status == "bad_input"
 
 
-def test_a_signal_reaches_the_command_and_leaves_a_report(tmp_path):
-    words = command("audit", "--results", tmp_path, "sh", "-c", "echo up; exec sleep 600")
-    with subprocess.Popen(words, stdout=subprocess.PIPE) as process:
+COUNTS_SIGNALS = """
+import os, signal, sys, time
+got = []
+signal.signal(int(sys.argv[1]), lambda *_: got.append(1))
+print(os.getpid(), flush=True)
+while not got:
+    time.sleep(0.01)
+time.sleep(1)  # as if it saved a checkpoint
+print(len(got), flush=True)
+"""
+
+
+def start_job(results, number):
+    words = command("audit", "--results", results, sys.executable, "-c", COUNTS_SIGNALS, number)
+    return subprocess.Popen(words, stdout=subprocess.PIPE, text=True, start_new_session=True)
+
+
+@pytest.mark.parametrize("send", [os.kill, os.killpg])
+@pytest.mark.parametrize(("name", "code"), [("SIGTERM", 130), ("SIGUSR1", 3)])
+def test_a_signal_reaches_the_job_once_and_leaves_a_report(tmp_path, send, name, code):
+    number = getattr(signal, name).value
+    with start_job(tmp_path, number) as process:
         process.stdout.readline()
-        process.send_signal(signal.SIGTERM)
-        assert process.wait(60) == 130
-    assert "stopped by SIGTERM" in read_reports(tmp_path / "audit")[0].cause
+        send(process.pid, number)
+        assert process.stdout.readline() == "1\n"
+        assert process.wait(60) == code
+    assert (name in read_reports(tmp_path / "audit")[0].cause) == (code == 130)
+
+
+def test_the_job_ends_if_the_audit_is_killed(tmp_path):
+    with start_job(tmp_path, signal.SIGUSR1.value) as process:
+        process.stdout.readline()
+        process.kill()
+        assert process.communicate(timeout=60)[0] == ""  # nothing holds the pipe any more
 
 
 def test_under_nohup_a_hangup_stops_neither_the_audit_nor_the_command(tmp_path):
@@ -121,13 +148,15 @@ def test_under_nohup_a_hangup_stops_neither_the_audit_nor_the_command(tmp_path):
     assert done.returncode == 3  # nothing trained
 
 
-def test_an_error_of_the_audit_ends_the_audit_and_not_the_run(tmp_path, monkeypatch):
-    monkeypatch.setattr(layers.Layers, "forward", None)
-    finished = []
-    report = report_of(tmp_path, lambda: finished.append(faulty.untied(False)))
-    assert finished
-    assert report.exit_code == 3
-    assert "an error of its own" in report.cause
+def test_reports_hold_no_value_of_an_argument_or_a_variable(tmp_path):
+    secrets = "--token", "MADEUP2", "https://user:MADEUP3@example.invalid/train.py"
+    words = "env", "KEY=MADEUP1", sys.executable, PLAIN, 3, "eager", *secrets
+    run = run_audit(tmp_path, "--", *words)
+    assert_passed(run.report)
+    assert run.report.arguments[-2:] == ["env", "plain.py"]
+    written = [file.read_text() for file in (tmp_path / "audit").iterdir()]
+    assert len(written) == 3
+    assert "MADEUP" not in "".join([run.output, *written])
 
 
 def test_two_audits_can_be_compared_and_each_has_a_page(tmp_path):

@@ -6,7 +6,7 @@ import faulty
 import odd
 import pytest
 import ranked
-from audits import assert_passed, audit, first_failure, report_of
+from audits import assert_passed, audit, first_failure, judged, report_of, warning_ids
 from helpers import read_reports
 from ranks import on_ranks
 
@@ -17,7 +17,6 @@ ALONE = {
     "f38_offload": "step 1, 0.weight: .* stops short of backward pass 2 of 2",
     "f38_two_elements": "step 1, parameter0: .* stops short of backward pass 2 of 2",
     "f42_cached_codes": "step 1, 0: y is .* times too small: a scale that decodes",
-    "f42_with_no_optimizer": "step 2, 0: y is .* times too small: a scale that decodes",
     "f47_dummy_step": "step 1, Adam: its step count is 1 before its first real step",
     "f48_loss_scale": "step 1, SGD: the gradient is 1024 times too small: .* a loss scale",
     "f48_not_cleared": "step 2, parameter0: the gradient of the step before was not cleared",
@@ -46,16 +45,17 @@ ALONE = {
     "flat_gradients_in_another_order": "step 1, 0.weight: the gradient is unrelated",
     "last_tensor_is_passed_over": "step 1, 3.bias: .* passes it over",
     "moments_are_not_stored": "step 1, 0.weight: .* its moments are zero after the step",
+    "recomputation_forgets_its_dropout": "step 1, 2: wgrad is off",
+    "transposed_weight_is_zero": "step 1, 2: underflow takes most of its weight, so dgrad is wrong",
     "state_is_loaded_in_another_order": "step 2, AdamW: its parameters are in another order",
 }
 # These may be meant, and so get a warning.
 DOUBTFUL = {
-    "optimizer_is_rebuilt_in_each_step": "without the old one's state",
-    "second_optimizer_never_steps": "took none of the steps that were judged: SGD",
-    "two_optimizers_share_a_layer": "two optimizers apply the same gradient",
-    "checkpointing_cuts_off_a_layer": "got no gradient in any step that was judged: 0.weight",
-    "masters_are_cut_to_bf16": "cut to 16 bits between steps",
-    "clipped_too_late": "clipped after the optimizer's step",
+    "optimizer_is_rebuilt_in_each_step": "new-optimizer",
+    "two_optimizers_share_a_layer": "two-optimizers",
+    "checkpointing_cuts_off_a_layer": "no-gradient",
+    "masters_are_cut_to_bf16": "weights-cut",
+    "clipped_too_late": "clipping-late",
 }
 ON_RANKS = {
     "f39_frozen_weight_is_wrapped": "step 1, rank 0, 0.weight: it was frozen, and is trained",
@@ -66,7 +66,17 @@ ON_RANKS = {
     "last_pass_is_not_synchronized": "step 1, rank 1, 0.weight: its gradient differs",
     "replicas_start_apart": "step 1, rank 1, 0.weight: its replicas .* start apart",
     "learning_rates_differ": "step 2, rank 1, 0.weight: its replicas have drifted apart",
+    "unreduced_beside_an_all_to_all": "step 1, rank 1, 0.weight: .* not reduced over the replicas",
+    "unreduced_beside_a_class_named_local_sgd": "step 1, rank 1, 0.weight: .* not reduced",
+    "broadcast_in_place_of_an_average": "step 1, rank 1, 0.weight: .* not reduced",
+    "router_beside_experts_is_not_reduced": "step 1, rank 1, router.weight: .* not reduced",
+    "wrong_scale_in_a_layer_that_shares_its_amax": "step 1, rank 0, 0: y is [.0-9]+ times too large",
+    "replica_beside_split_layers_drifts": r"step 2, rank 1, 0.weight: its replicas have drifted",
     "optimizer_is_built_before_sharding": r"step 1, \S+: it gets gradients, but belongs to no",
+}
+SOUND_WARNINGS = {
+    "broadcast_in_place_of_an_average": {"local-sgd", "weights-changed"},
+    "router_beside_experts_is_not_reduced": {"split-weights"},
 }
 ODD = [f for f in vars(odd).values() if getattr(f, "__module__", None) == "odd"]
 
@@ -84,18 +94,33 @@ def test_a_doubtful_script_gets_a_warning(tmp_path, name, says):
     report = report_of(tmp_path, getattr(faulty, name), True)
     assert_passed(report)
     assert report.survey.steps
-    assert says in "\n".join(report.warnings)
+    assert says in warning_ids(report)
+
+
+def test_a_fault_fails_in_a_run_with_no_optimizer(tmp_path):
+    assert report_of(tmp_path, faulty.f42_with_no_optimizer, False).exit_code == 3
+    failure = first_failure(report_of(tmp_path, faulty.f42_with_no_optimizer, True))
+    assert re.match("step 1, 0: y is .* times too small: a scale that decodes", failure)
+
+
+def test_the_weights_of_an_optimizer_that_never_steps_are_not_judged(tmp_path):
+    assert_passed(report_of(tmp_path, faulty.second_optimizer_never_steps, False))
+    report = report_of(tmp_path, faulty.second_optimizer_never_steps, True)
+    assert (report.exit_code, warning_ids(report)) == (3, {"idle-optimizer"})
+    assert judged(report, "update") == {"0.weight", "0.bias"}
+    assert (report.survey.coverage.trained.judged, report.survey.coverage.trained.total) == (2, 6)
 
 
 def test_a_failure_can_be_allowed(tmp_path):
     report = report_of(tmp_path, faulty.one_gradient_twice, True, allow="gradient/0.b*")
     assert_passed(report)
-    assert report.warnings == ["these failed, and were allowed to: gradient/0.bias"]
+    assert warning_ids(report) == {"allowed"}
+    assert report.warnings[0].endswith(": gradient/0.bias")
     assert report_of(tmp_path, faulty.one_gradient_twice, True, allow="update/*").exit_code == 1
 
 
 def _audit_all(results):
-    for name in [*ON_RANKS, "local_sgd"]:
+    for name in [*ON_RANKS, "replicas_are_seeded_apart"]:
         for fault in (False, True):
             audit(results / f"{name}-{fault}", getattr(ranked, name), fault)
 
@@ -112,16 +137,17 @@ def ranked_results(tmp_path_factory):
 def test_a_fault_between_ranks(ranked_results, name, says):
     sound, wrong = (read_reports(ranked_results / f"{name}-{f}/audit")[0] for f in (False, True))
     assert_passed(sound)
-    assert not sound.warnings
+    assert warning_ids(sound) == SOUND_WARNINGS.get(name, set())
     assert re.match(says, first_failure(wrong))
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("by_hand", [False, True])
-def test_local_sgd_raises_no_alarm(ranked_results, by_hand):
-    report, _ = read_reports(ranked_results / f"local_sgd-{by_hand}/audit")
-    assert_passed(report)
-    assert any("ranks train these apart" in warning for warning in report.warnings)
+def test_weights_that_may_be_replicas_are_not_judged(ranked_results):
+    results = (ranked_results / f"replicas_are_seeded_apart-{f}/audit" for f in (False, True))
+    sound, unreduced = (read_reports(folder)[0] for folder in results)
+    assert_passed(sound)
+    assert unreduced.exit_code == 3
+    assert "seeded differently? If that is meant: --allow" in unreduced.survey.unseen[0]
 
 
 def test_updates_that_are_rounded_away_get_a_warning(tmp_path, capsys):

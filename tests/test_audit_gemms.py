@@ -12,7 +12,7 @@ from torch import nn
 
 import bitproof
 from bitproof import simulate
-from bitproof.audit.operators import Gemm
+from bitproof.audit.capture import dispatch, gemms
 from bitproof.recipes import RECIPES
 
 OFFSETS = torch.tensor([16, 16, 48, 64], dtype=torch.int32)
@@ -31,6 +31,7 @@ CALLS = {
     "mm": lambda: rand(24, 64) @ rand(64, 40),
     "fp16": lambda: rand(24, 64, dtype=torch.half) @ rand(64, 40, dtype=torch.half),
     "addmm": lambda: torch.addmm(rand(40), rand(24, 64), rand(64, 40), beta=0.5, alpha=2),
+    "odd factors": lambda: torch.addmm(rand(4), rand(6, 8), rand(8, 4), beta=0.2, alpha=0.6),
     "bmm": lambda: rand(3, 24, 64) @ rand(3, 64, 40),
     "grouped rows": lambda: torch._grouped_mm(rand(64, 32), rand(4, 48, 32).mT, OFFSETS),
     "grouped sums": lambda: torch._grouped_mm(rand(64, 32).t(), rand(64, 48), OFFSETS),
@@ -41,15 +42,52 @@ CALLS = {
 }
 
 
+def gemm_cases(tmp_path, call, spoil=None):
+    """The verdicts on a call that trains nothing. `spoil` changes its result in place."""
+    kernel = dispatch.listening(gemms.TORCHS, lambda name, given: spoil)
+    with simulate.installed("h100"), kernel:
+        report = report_of(tmp_path, call)
+    assert report.exit_code == (1 if spoil else 3)
+    return [case for case in report.cases if case.id.startswith("gemm/")]
+
+
 @pytest.mark.parametrize("name", CALLS)
-def test_each_operator_passes_and_fails_with_a_result_2_percent_off(tmp_path, monkeypatch, name):
-    read = Gemm.read_result
+def test_each_operator_passes_and_fails_with_a_result_2_percent_off(tmp_path, name):
+    assert [case.verdict for case in gemm_cases(tmp_path, CALLS[name])] == ["passed"]
+    (case,) = gemm_cases(tmp_path, CALLS[name], lambda y: y.mul_(1.02))
+    assert "in the forward pass" in case.message
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_one_wrong_element_is_found_anywhere(tmp_path, seed):
+    row, column = torch.randint(700, (2,), generator=torch.Generator().manual_seed(seed)).tolist()
+    call = lambda: rand(700, 64) @ rand(64, 700)  # noqa: E731
+    (case,) = gemm_cases(tmp_path, call, lambda y: y[row, column].add_(8))
+    assert f"{row}, {column}" in case.message
+
+
+def test_a_wrong_product_of_a_batch_is_found(tmp_path):
+    call = lambda: rand(200, 24, 64) @ rand(200, 64, 40)  # noqa: E731
+    assert gemm_cases(tmp_path, call, lambda y: y[137].mul_(1.1))[0].failed
+
+
+@pytest.mark.parametrize("group", range(4))
+def test_every_group_is_sampled_the_empty_one_too(tmp_path, group):
+    (case,) = gemm_cases(tmp_path, CALLS["grouped sums"], lambda y: y[group].add_(1))
+    assert f"in group {group}," in case.message
+
+
+def test_tiles_of_scales_that_are_as_many_as_the_rows(tmp_path):
+    call = lambda: scaled(torch.rand(128, 128).t() + 0.5, torch.rand(2, 128).t() + 0.5, 16384)  # noqa: E731
+    assert [case.verdict for case in gemm_cases(tmp_path, call)] == ["passed"]
+
+
+@pytest.mark.parametrize("beta", [0.98, 0.999])
+def test_fused_adamw_passes_with_the_rounding_of_a_gpu(tmp_path, beta):
+    model = mlp()
     with simulate.installed("h100"):
-        report = report_of(tmp_path, CALLS[name])
-        assert_passed(report)
-        assert not report.survey.unseen
-        monkeypatch.setattr(Gemm, "read_result", lambda own, parts, y: read(own, parts, y * 1.02))
-        assert "in the forward pass" in first_failure(report_of(tmp_path, CALLS[name]))
+        optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, beta), fused=True)
+        assert_passed(report_of(tmp_path, train_plainly, model, optimizer))
 
 
 def train(recipe, compiled=False):

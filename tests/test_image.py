@@ -8,6 +8,7 @@ import time
 
 import pytest
 import torch
+from audits import assert_passed
 from containers import finish, locked_down, run, started
 from exports import by_compressed_tensors, tensors_of
 from helpers import ROOT, read_reports
@@ -101,6 +102,7 @@ def test_an_audit_of_a_mounted_script(results):
     command = ["nox", "-s", "audit", "--", "python", "faulty.py", "wrong_scale_in_wgrad"]
     code, output = run(command, **options)
     assert code == 0, output
+    assert_passed(read_reports(results / "audit")[0])
     code, output = run([*command, "fault"], **options)
     assert code == 1
     assert "step 1, 2: wgrad is" in read_reports(results / "audit")[0].cases[0].message

@@ -1,4 +1,4 @@
-"""What an audit costs a Llama that trains in FP8, on 512 tokens."""
+"""What an audit costs a Llama's step, and what judging costs at the shapes of a large one."""
 
 from collections import defaultdict
 
@@ -21,7 +21,7 @@ STEPS = ("not audited", "audited first", "audited", "audited", "not audited", "n
 
 @pytest.mark.parametrize("size", SHAPES)
 def test_audit(check, backend, size, options, tmp_path):
-    """Here `bitproof` is the step with no audit attached, so each ratio is a cost."""
+    """In FP8, on 512 tokens. `bitproof` is the step with no audit, so each ratio is a cost."""
     device = backend.device
     torch.manual_seed(options.seed)
     config = transformers.LlamaConfig(**SHAPES[size], tie_word_embeddings=True, use_cache=False)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed.checkpoint as dcp
-from parts import Fp8Linear, batches, encode, loss_of, main, mlp, train
+from parts import Fp8Linear, Fp8Matmul, batches, encode, loss_of, main, mlp, train
 from torch import nn
 from torch.optim import SGD, Adam, AdamW
 from torch.utils.checkpoint import checkpoint
@@ -406,6 +406,38 @@ def state_is_loaded_in_another_order(fault):
     resumed = AdamW([p for layer in layers for p in layer.parameters()])
     resumed.load_state_dict(copy.deepcopy(optimizer.state_dict()))
     train(model, resumed, 1)
+
+
+def recomputation_forgets_its_dropout(fault):
+    """The adapter's second matrix starts at zero, as in LoRA, and has a row for each token."""
+    torch.manual_seed(0)
+    base = nn.Linear(32, 32).requires_grad_(False)
+    adapter = nn.Sequential(nn.Dropout(0.1), nn.Linear(32, 8, False), nn.Linear(8, 32, False))
+    nn.init.zeros_(adapter[2].weight)
+    optimizer = AdamW(adapter.parameters(), 2e-4)
+    for batch in batches(3):
+        run = partial(checkpoint, adapter, use_reentrant=False, preserve_rng_state=not fault)
+        with torch.autocast("cpu"):
+            loss = loss_of(lambda x, run=run: run(x) + base(x), batch[:, :32])
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def transposed_weight_is_zero(fault):
+    class Matmul(Fp8Matmul):
+        @staticmethod
+        def backward(ctx, dy):
+            x, x_scale, w, *rest = ctx.saved
+            ctx.saved = x, x_scale, torch.zeros_like(w) if fault else w, *rest
+            return Fp8Matmul.backward(ctx, dy)
+
+    class Layer(Fp8Linear):
+        def forward(self, x):
+            return Matmul.apply(x, self.weight, *self.weight_codes(), False) + self.bias
+
+    model = mlp(Layer)
+    train(model, AdamW(model.parameters()))
 
 
 def optimizer_is_rebuilt_in_each_step(fault):

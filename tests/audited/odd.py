@@ -104,10 +104,17 @@ def own_clipping():
     )
 
 
-def noisy_gradients():
+def spectral_norm():
+    torch.manual_seed(1)
+    norm = nn.utils.spectral_norm
+    model = nn.Sequential(norm(nn.Linear(32, 128)), nn.ReLU(), norm(nn.Linear(128, 32)))
+    train(model, Adam(model.parameters()), 4)
+
+
+def a_scripted_layer():
     model = mlp()
-    noise = lambda: [p.grad.add_(torch.randn_like(p)) for p in model.parameters()]  # noqa: E731
-    train(model, SGD(model.parameters(), 1e-3), before_step=noise)
+    model[0] = torch.jit.script(model[0])
+    train(model, AdamW(model.parameters()))
 
 
 def fp16_that_overflows():

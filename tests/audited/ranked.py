@@ -2,11 +2,11 @@
 
 import torch
 import torch.distributed as dist
-from parts import batches, loss_of, main, mlp, train
+from parts import Fp8Linear, batches, encode, loss_of, main, mlp, train
 from torch import nn
-from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import SGD, AdamW
 from torchao.float8 import Float8LinearConfig, convert_to_float8_training
@@ -101,16 +101,93 @@ def optimizer_is_built_before_sharding(fault):
     train(model, early if fault else AdamW(model.parameters()), seed=dist.get_rank())
 
 
-def local_sgd(by_hand):
-    """It is sound either way. torch's averager acts only after the steps that are judged."""
+def _reduce(parameters):
+    for p in parameters:
+        dist.all_reduce(p.grad)
+
+
+def unreduced_beside_an_all_to_all(fault):
+    model = mlp()
+    dist.all_to_all_single(torch.empty(2), torch.zeros(2))
+
+    def before_step():
+        dist.all_to_all_single(torch.empty(2), torch.zeros(2))
+        _reduce(() if fault else model.parameters())
+
+    train(model, SGD(model.parameters(), 0.1), seed=dist.get_rank(), before_step=before_step)
+
+
+def unreduced_beside_a_class_named_local_sgd(fault):
+    model = mlp()
+    model.helper = type("LocalSGD", (), {})()
+    reduce = None if fault else lambda: _reduce(model.parameters())
+    train(model, SGD(model.parameters(), 0.1), seed=dist.get_rank(), before_step=reduce)
+
+
+def replicas_are_seeded_apart(fault):
+    model = mlp(seed=dist.get_rank() * fault)
+    reduce = None if fault else lambda: _reduce(model.parameters())
+    train(model, SGD(model.parameters(), 0.1), seed=dist.get_rank(), before_step=reduce)
+
+
+def broadcast_in_place_of_an_average(fault):
+    """Without the fault, this is local SGD."""
     model = mlp()
     optimizer = SGD(model.parameters(), 0.1)
-    averager = None if by_hand else PeriodicModelAverager(period=4, warmup_steps=3)
     for round_ in range(2):
-        average = averager and (lambda: averager.average_parameters(model.parameters()))
-        train(model, optimizer, 2, 2 * round_ + dist.get_rank(), before_step=average)
-        for p in model.parameters() if by_hand else ():
-            dist.all_reduce(p.data.div_(2))
+        train(model, optimizer, 2, 2 * round_ + dist.get_rank())
+        for p in model.parameters():
+            dist.broadcast(p.data, 0) if fault else dist.all_reduce(p.data.div_(2))
+
+
+class _Exchange(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        dist.all_to_all_single(y := torch.empty_like(x), x.contiguous())
+        return y
+
+    @staticmethod
+    def backward(ctx, dy):
+        return _Exchange.forward(ctx, dy.contiguous())
+
+
+def router_beside_experts_is_not_reduced(fault):
+    class Mixture(nn.Module):
+        def __init__(self):
+            super().__init__()
+            torch.manual_seed(0)
+            self.router = nn.Linear(32, 32, bias=False)
+            torch.manual_seed(1 + dist.get_rank())
+            self.expert = nn.Linear(32, 32, bias=False)
+
+        def forward(self, x):
+            gate = self.router(x).sigmoid()
+            return gate * _Exchange.apply(self.expert(_Exchange.apply(x * gate)))
+
+    model = Mixture()
+    reduce = None if fault else lambda: _reduce(model.router.parameters())
+    train(model, SGD(model.parameters(), 0.1), seed=dist.get_rank(), before_step=reduce)
+
+
+def wrong_scale_in_a_layer_that_shares_its_amax(fault):
+    class Shared(Fp8Linear):
+        def weight_codes(self):
+            dist.all_reduce(amax := self.weight.detach().abs().max(), dist.ReduceOp.MAX)
+            codes, scale = encode(self.weight.detach(), scale=448 / amax)
+            return codes, scale / (1 + fault)
+
+    model = shard(mlp(Shared))
+    train(model, AdamW(model.parameters()), seed=dist.get_rank())
+
+
+def replica_beside_split_layers_drifts(fault):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 64), nn.SiLU(), nn.Linear(64, 32))
+    plan = {"1": ColwiseParallel(), "3": RowwiseParallel()}
+    parallelize_module(model, init_device_mesh("cpu", (2,)), plan)
+    rates = 0.1 + fault * dist.get_rank(), 0.1
+    parts = zip((model[:1], model[1:]), rates, strict=True)
+    train(model, SGD([{"params": part.parameters(), "lr": lr} for part, lr in parts]))
 
 
 if __name__ == "__main__":

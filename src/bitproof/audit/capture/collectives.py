@@ -51,7 +51,9 @@ class Collectives:
             self._sent |= {move.size for move in moves}
         if internals.in_function():
             self._in_functions[internals.next_node() - 1] |= moves
-        nodes: list[Node] = [internals.running_node(), *(tensor.grad_fn for tensor in tensors)]
+        nodes: list[Node] = [internals.running_node()]
+        if OPERATORS[name] != "all-to-all":  # it may act in place, and so have no node of its own
+            nodes += [tensor.grad_fn for tensor in tensors]
         for node in nodes:
             if node is not None and not graph.is_leaf(node):
                 node.metadata.setdefault(self, set()).update(moves)

@@ -63,7 +63,10 @@ def wait() -> None:
 
 
 def upload(array: Array, device: torch.device) -> Tensor:
-    return torch.from_numpy(array).to(device, non_blocking=device.type == "cuda")
+    tensor = torch.from_numpy(array)
+    if device.type == "cuda":  # a copy from pageable memory may wait for the stream
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
 
 
 def lane(device: torch.device) -> tuple[torch.device, Any]:

@@ -105,6 +105,7 @@ def _has(owner: Any, name: str) -> bool:
 
 class _Thread(threading.local):
     busy = False
+    records: bool | None = None  # the run's grad mode, while the audit has turned that off
 
 
 _thread = _Thread()
@@ -126,10 +127,20 @@ def busy() -> Iterator[None]:
 
 @contextmanager
 def unobserved() -> Iterator[None]:
-    """Operators in here reach no mode, subclass or autocast of the user's, and no audit."""
-    own = torch._C
-    with busy(), own.DisableTorchFunction(), own._DisableTorchDispatch(), own._DisableAutocast():
-        yield
+    """Operators in here reach no mode, subclass, autocast or autograd graph, and no audit."""
+    own, before = torch._C, _thread.records
+    _thread.records = run_records_graph()
+    try:
+        with busy(), torch.no_grad(), own._DisableAutocast():  # noqa: SIM117
+            with own.DisableTorchFunction(), own._DisableTorchDispatch():
+                yield
+    finally:
+        _thread.records = before
+
+
+def run_records_graph() -> bool:
+    """Whether the run itself has gradients enabled."""
+    return torch.is_grad_enabled() if _thread.records is None else _thread.records
 
 
 def eager(function: F, *, recursive: bool = True) -> F:

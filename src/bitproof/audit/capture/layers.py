@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from bitproof.audit.capture import graph, host, linear, matrices, sampling, suspects
+from bitproof.audit.capture import graph, host, internals, linear, matrices, sampling, suspects
 from bitproof.audit.capture.collectives import Size, size_of
 from bitproof.audit.capture.gemms import Multiplication
 from bitproof.audit.capture.internals import Node
@@ -175,7 +175,7 @@ class Layers:
             if role == "dy" and own.differentiated:  # that graph adds terms that are not in dy
                 own.dy = None
                 self._emit(Unread("kernel", "second derivative", "it is seen only through GEMMs"))
-            own.differentiated |= torch.is_grad_enabled()
+            own.differentiated |= internals.run_records_graph()
         elif own.dy is None:
             return
         elif role == "wgrad" and (grad is None or getattr(weight, "grad_added_to_main_grad", 0)):

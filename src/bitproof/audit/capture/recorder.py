@@ -215,9 +215,15 @@ class Recorder:
             }
             known.passes, known.has_state = self._passes, bool(optimizer.state)
         known.end, known.fresh, known.last_step = None, False, self.step
-        expected = (k for k in self._known if k.reference() is not None)
-        if not stepping and not any(k.last_step == self.step - 1 for k in expected):
+        if not stepping and not any(map(self._is_expected, self._known)):
             self._end_step()
+
+    def _is_expected(self, known: _Known) -> bool:
+        """Whether it has yet to take this step. A notebook may hold optimizers of earlier runs."""
+        if (optimizer := known.reference()) is None or known.last_step != self.step - 1:
+            return False
+        in_use = known.last_step or known.fresh
+        return bool(in_use) or any(p.grad is not None for p in parameters_of(optimizer))
 
     def _watching(self, closure: Callable[..., Any], optimizer: Optimizer, known: _Known) -> Any:
         """The gradients exist only once the closure has run."""

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from bitproof.audit.capture import host, internals
-from bitproof.audit.capture.stacks import dtensor
+from bitproof.audit.capture.placements import is_dtensor, placement_of
 from bitproof.audit.events import Array, Sample
 
 SIDE = 8  # the rows that are sampled of a matrix, and its columns
@@ -49,7 +49,7 @@ def has_memory(tensor: Tensor) -> bool:
 
 def plain(tensor: object) -> Tensor | None:
     """The floats inside any wrappers that only hold them, detached. None if there are none."""
-    if not isinstance(tensor, Tensor) or dtensor.is_dtensor(tensor):
+    if not isinstance(tensor, Tensor) or is_dtensor(tensor):
         return None
     if not tensor.is_floating_point() or nn.parameter.is_lazy(tensor):
         return None
@@ -68,7 +68,7 @@ def plain(tensor: object) -> Tensor | None:
 
 def local(tensor: object) -> Tensor | None:
     """What this rank holds of it."""
-    return plain(internals.local_tensor(tensor) if dtensor.is_dtensor(tensor) else tensor)
+    return plain(internals.local_tensor(tensor) if is_dtensor(tensor) else tensor)
 
 
 def chunks(length: int, depth: int) -> Iterator[slice]:
@@ -259,9 +259,9 @@ def part_of(tensor: Any) -> Part | None:
         return Part(merged.values(), shape, occupied=merged.indices()[0])
     if (values := local(tensor)) is None:
         return None
-    if not dtensor.is_dtensor(tensor):
+    if not is_dtensor(tensor):
         return Part(values, shape)
-    if (placement := dtensor.placement_of(tensor)) is None:
+    if (placement := placement_of(tensor)) is None:
         return None
     indices, share, partial = placement
     sizes = tuple(n if held is None else len(held) for n, held in zip(shape, indices, strict=True))

@@ -112,7 +112,7 @@ class Watcher:
     def entered(
         self, module: nn.Module, inputs: list[Tensor], parent: Call[_State] | None
     ) -> _State:
-        recomputed, with_grad = internals.in_backward(), torch.is_grad_enabled()
+        recomputed, with_grad = internals.in_backward(), internals.run_records_graph()
         if parent is None and not recomputed and any(True for _ in module.parameters()):
             self._ready()
             self._models.name(module)

@@ -56,7 +56,8 @@ def _check(check: Check, event: Gemm, product: Product) -> None:
     ):
         return
     try:
-        if event.float32_as or product.left.element in ("fp64", "int8") or not left.depth:
+        has_no_model = event.float32_as or product.left.element in ("fp64", "int8")
+        if has_no_model or not left.depth or _rounds_factors(event, got):
             _check_loosely(check, name, event, product, (left, right), bias)
         elif not _is_within_noise(check, name, event, got, (left, right), bias):
             check_gemm(
@@ -67,6 +68,12 @@ def _check(check: Check, event: Gemm, product: Product) -> None:
         if product.group is not None:
             mismatch.args = (f"in group {product.group}, {mismatch}",)
         raise
+
+
+def _rounds_factors(event: Gemm, got: Array) -> bool:
+    """A CPU may round alpha and beta to 16 bits, and the two terms that they multiply as well."""
+    exact = all(abs(math.frexp(factor)[0]) in (0, 0.5) for factor in (event.alpha, event.beta))
+    return got.dtype.itemsize == 2 and not exact
 
 
 def _is_finite(operand: Operand) -> bool:
@@ -111,8 +118,10 @@ def _check_loosely(
     exact, offset = a @ b.T, np.zeros(()) if bias is None else bias
     size = np.sqrt(np.square(a) @ np.square(b).T + np.square(exact) + np.square(offset))
     unit = _READ_AS.get(event.float32_as or "", 0) + float32_noise(a.shape[1])
-    want = Estimate(exact + offset, _DEVIATIONS * unit * size + a.shape[1] * 2.0**-126)
-    got = product.result
+    slack, got = _DEVIATIONS * unit * size + a.shape[1] * 2.0**-126, product.result
+    if _rounds_factors(event, got):
+        slack += float(ml_dtypes.finfo(got.dtype).eps) * (size + np.abs(offset))
+    want = Estimate(exact + offset, slack)
     if got.dtype.kind != "i":
         if np.abs(want.value).max() > float(ml_dtypes.finfo(got.dtype).max) / math.e:
             return

@@ -13,6 +13,7 @@ from bitproof.audit.checks.ledger import Fault, Ledger
 from bitproof.audit.checks.sums import UNIT, Reading, Sum
 from bitproof.judge.claims import times
 
+_NOT_THE_SUM = "the gradient is not what the backward passes made"
 _UNREAD = Reading("other")
 _DIVIDES_TWICE = (
     "FSDP2 applies its gradient divide factor of {:g} twice. That is a known fault of torch with "
@@ -143,8 +144,10 @@ class GradientJudge:
         may_cancel = typical and (found.sum.is_blind or typical.discarded)
         if typical and may_cancel and (error := max(s.error_of(typical) for s in sums)) <= 1:
             self._right(found.name, error)
+        elif typical and found.sum.is_blind and (text := found.sum.mistake_at(typical.factor)):
+            self.ledger.fail("gradient", found.name, Fault(f"{_NOT_THE_SUM}: {text}"))
         elif found.sum.is_blind:
-            reason = "its terms cancel, and it could not be shown that it is near zero for that"
+            reason = "its terms cancel, so the factor on their sum is not known"
             self.ledger.skip("gradient", found.name, reason)
         elif found.values.any():
             self._unexplained(found, sums)
@@ -182,7 +185,7 @@ class GradientJudge:
         if reading.kind == "other":
             return False
         if reading.kind == "wrong":
-            problem = f"the gradient is not what the backward passes made: {reading.text}"
+            problem = f"{_NOT_THE_SUM}: {reading.text}"
             if first.returned:  # the script combines these by itself, and may weigh them
                 self.ledger.doubt("gradient", name, problem)
             else:
@@ -304,7 +307,7 @@ def whole_gradient(copies: Sequence[Copy]) -> Values | None:
 
 def _is_sure(found: Gradient, wrong: Reading) -> bool:
     """A lost pass can look like a mask, as in an embedding. The sums over all elements decide."""
-    if found.sketch:
+    if found.sketch and math.isfinite(wrong.factor):
         return found.sketch.read([wrong.factor], scalars_too=False).text == wrong.text
     return any(math.isclose(wrong.factor, f, rel_tol=4 * UNIT) for f in found.usual_factors)
 

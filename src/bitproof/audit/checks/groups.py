@@ -29,16 +29,20 @@ class Replicas:
     def of(self, weights: Mapping[str, Sequence[Copy]]) -> dict[str, Groups]:
         for name, copies in weights.items():
             self._join(name, copies, constants=False)
-        # A bias of zeros is equal on all ranks even if it is split, so it follows its module.
-        split = {
-            copies[0].layout.module
+        # A bias of zeros is equal on all ranks even if it is split, so it follows its module. A
+        # norm's weight of ones follows its model, if all else in that differs between the ranks.
+        telling = {
+            copies[0].layout: len(self._groups(name, copies)) > 1
             for name, copies in weights.items()
-            if len(self._groups(name, copies)) > 1 and _is_telling(_values(copies))
+            if _is_telling(_values(copies))
         }
+        split = {weight.module for weight, differs in telling.items() if differs}
+        apart = {weight.model for weight in telling}
+        apart -= {weight.model for weight, differs in telling.items() if not differs}
         found = {}
         for name, copies in weights.items():
             in_split_module = copies[0].layout.module in split
-            if not in_split_module:
+            if not (in_split_module or copies[0].layout.model in apart):
                 self._join(name, copies, constants=True)
             groups = self._groups(name, copies)
             found[name] = Groups(groups, _doubt(groups, in_split_module=in_split_module))

@@ -125,7 +125,7 @@ class LayerChecks:
         """An emulated GEMM multiplies floats, so its format shows only in their values."""
         if is_quantized(rows.element) or is_quantized(side.element):
             return [rows.element if is_quantized(rows.element) else side.element]
-        if np.array_equal(values, side.rows):
+        if np.array_equal(values, side.rows.astype(rows.values.dtype).astype(np.float32)):
             return [rows.element]
         shown = format_of(values) if format_of(side.rows) is None else None
         # A copy that was scaled along the other axis shows nothing, but its transpose did.

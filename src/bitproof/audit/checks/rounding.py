@@ -80,8 +80,8 @@ def as_rounding(source: Array, operand: Array, element: str, amax: float = 0) ->
         return Rounding(np.ones(rows), np.zeros(rows), np.zeros(rows))
     unit = max(ROUNDOFF[element], ROUNDOFF["bf16"])
     a, v = np.abs(source), np.abs(operand)
-    if ((np.signbit(source) != np.signbit(operand)) & (v > 0) & (a > 0)).any():
-        return None
+    if (((np.signbit(source) != np.signbit(operand)) | (a == 0)) & (v > 0)).any():
+        return None  # rounding changes no sign, and leaves a zero as it is
     # Gradients can be so small that their squares would underflow.
     top, largest = a.max(axis=1, keepdims=True), v.max(axis=1, keepdims=True)
     size = float(top.max()) or 1.0

@@ -144,6 +144,14 @@ class Sum:
         rest = float(np.linalg.norm(self.gradient - reading.factor * want))
         return rest and rest / (2 * abs(reading.factor) * self.limit + self.underflow or 1e-300)
 
+    def mistake_at(self, factor: float) -> str | None:
+        """The wrong sum that gives the gradient with this factor, if there is one."""
+        for want, reading in self._other_sums():
+            rest = np.linalg.norm(self.gradient - factor * want)
+            if reading.kind == "wrong" and rest <= abs(factor) * self.limit:
+                return reading.text
+        return None
+
     def _other_sums(self) -> Iterator[tuple[Array, Reading]]:
         terms = self.terms
         names = [self._name(key) for key in self.keys]

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from bitproof.audit.capture.attachment import Attachment
 from bitproof.audit.capture.guard import Guard
-from bitproof.audit.launch import startup
+from bitproof.audit.launch.files import leave_error, process_name
 from bitproof.audit.launch.settings import Settings
 
 if TYPE_CHECKING:
@@ -19,11 +19,12 @@ _sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
 
 
 class Session:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, *, until_exit: bool = False) -> None:
         self.guard = Guard(self._failed)
         self.attachment = Attachment(self.guard, self._start_judging)
         self.judging: Judging | None = None
         self._settings = settings
+        self._until_exit = until_exit
         self._name: str | None = None
         _sessions.add(self)
 
@@ -54,9 +55,9 @@ class Session:
         # Every process that imports torch gets this far, and most never train.
         from bitproof.audit.launch.judging import Judging
 
-        self._name = startup.process_name()
+        self._name = process_name()
         self.judging = Judging(self._settings, self._name, self.guard.fail)
-        if startup.is_armed():
+        if self._until_exit:
             Finalize(None, self.finish, exitpriority=0)  # unlike atexit, this runs in a fork too
         return self.judging
 
@@ -65,7 +66,7 @@ class Session:
             self.judging.broken = True
         if recorder := self.attachment.recorder:
             recorder.abandon()
-        startup.leave_error(self._settings.folder, self._name or startup.process_name(), error)
+        leave_error(self._settings.folder, self._name or process_name(), error)
 
     def _forked(self) -> None:
         self.guard.forked()

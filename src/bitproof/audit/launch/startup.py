@@ -1,11 +1,9 @@
 """Runs at the start of each Python process under `bitproof audit`, and waits for torch's import."""
 
 import os
-import time
-from contextlib import suppress
 
 from bitproof.audit.imports import after_import
-from bitproof.errors import BitproofError
+from bitproof.audit.launch.files import leave_error, process_name
 
 VARIABLE = "BITPROOF_AUDIT"  # the folder with the settings, in which processes leave their records
 _folder = ""
@@ -28,19 +26,6 @@ def _attach() -> None:
         from bitproof.audit.launch.session import Session
         from bitproof.audit.launch.settings import Settings
 
-        Session(Settings.read(_folder)).attach()
+        Session(Settings.read(_folder), until_exit=True).attach()
     except Exception as error:
         leave_error(_folder, process_name(), error)
-
-
-def process_name() -> str:
-    """For the files that this process leaves. Such names sort by time."""
-    return f"{time.time_ns()}-{os.getpid()}"
-
-
-def leave_error(folder: str, name: str, error: BaseException) -> None:
-    import traceback
-
-    text = str(error) if isinstance(error, BitproofError) else traceback.format_exception(error)
-    with suppress(OSError), open(f"{folder}/{name}.error", "w", errors="replace") as file:
-        file.writelines(text)

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from bitproof.audit.capture import internals
-from bitproof.audit.capture.stacks import Declaration, Declarations, dtensor
+from bitproof.audit.capture import internals, placements
+from bitproof.audit.capture.stacks import Declaration, Declarations
 
 
 def declarations(module: nn.Module) -> Declarations:
@@ -19,7 +19,7 @@ def declarations(module: nn.Module) -> Declarations:
         for parameter in group.fsdp_params:
             declaration = Declaration(
                 "FSDP2",
-                dtensor.ranks_of(parameter.sharded_param),
+                placements.ranks_of(parameter.sharded_param),
                 group.gradient_divide_factor,
                 held=_weakly(parameter, lambda own: own.sharded_param),
                 gathered=_weakly(parameter, internals.fsdp_gathered),

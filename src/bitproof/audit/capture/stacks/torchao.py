@@ -6,7 +6,7 @@ from torch import Tensor
 
 from bitproof.audit.capture import internals, matrices, sampling
 from bitproof.audit.capture.matrices import Matrix
-from bitproof.audit.capture.stacks.dtensor import is_dtensor
+from bitproof.audit.capture.placements import is_dtensor
 
 UNTIES = "torchao-gather-unties"
 

@@ -1,0 +1,105 @@
+"""torch's own samples of its operators give the same bits with and without an audit."""
+
+import random
+import warnings
+from unittest.mock import patch
+
+import pytest
+import torch
+from audits import report_of
+from ranks import on_ranks
+from torch.utils._pytree import tree_leaves
+
+from bitproof.audit.capture.guard import Guard
+
+DTYPES = torch.float32, torch.bfloat16, torch.complex64
+# A dispatch mode changes the first of these, and the audit has kernels for the others.
+ALWAYS = "prod", "linalg.pinv", "linalg.lstsq", "linalg.eigvalsh", "linalg.matrix_norm", "matmul"
+ALWAYS += "mm", "bmm", "addmm", "baddbmm", "einsum", "nn.functional.linear"
+
+
+def bits_of(tensor):
+    if not isinstance(tensor, torch.Tensor):
+        return repr(tensor)
+    dense = tensor.detach().to_dense().resolve_conj().resolve_neg().flatten()
+    return (
+        tensor.shape,
+        tensor.dtype,
+        torch.cat([dense, dense[:1]]).view(torch.uint8).numpy().tobytes(),
+    )
+
+
+def outcome(operator, sample):
+    """The bits of its results and of its inputs' gradients, or the type of its error."""
+    torch.manual_seed(0)
+    own = sample.transform(lambda x: _copy(x) if isinstance(x, torch.Tensor) else x)
+    leaves = [t for t in tree_leaves((own.input, own.args, own.kwargs)) if _needs_grad(t)]
+    try:
+        results = tree_leaves(operator(own.input, *own.args, **own.kwargs))
+        if roots := [t for t in results if _needs_grad(t) and t.layout == torch.strided]:
+            torch.autograd.backward(roots, [torch.randn_like(root) for root in roots])
+    except Exception as error:
+        return type(error)
+    return [bits_of(t) for t in (*results, *(leaf.grad for leaf in leaves))]
+
+
+def _copy(tensor):
+    return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+
+
+def _needs_grad(value):
+    return isinstance(value, torch.Tensor) and value.requires_grad
+
+
+def compare(results, operators, most):
+    """Returns how many samples were compared."""
+    cases = []
+    for operator in operators:
+        for dtype in set(DTYPES) & operator.supported_dtypes("cpu"):
+            grad = operator.supports_autograd and dtype in operator.supported_backward_dtypes("cpu")
+            samples = list(operator.sample_inputs("cpu", dtype, requires_grad=grad))
+            chosen = random.Random(0).sample(samples, min(len(samples), most))
+            cases += [(operator, sample) for sample in chosen]
+    before = [outcome(*case) for case in cases]
+    watched = []
+
+    def script():
+        for case in cases:
+            torch.optim.SGD([torch.zeros(1)])  # it has the audit watch again, if that had paused
+            watched.append(outcome(*case))
+
+    errors = []
+    with patch.object(Guard, "fail", lambda _, error: errors.append(error)):
+        report = report_of(results, script)
+    assert not errors, errors
+    wrong = [case.message for case in report.cases if case.failed and "gemm/" in case.id]
+    assert not wrong, wrong
+    differing = [i for i, own in enumerate(watched) if own != before[i]]
+    # A few operators return memory that was never written, and differ from run to run anyway.
+    unstable = {cases[i][0].name for i in differing if _is_unstable(cases[i], before[i])}
+    changed = {cases[i][0].name for i in differing} - unstable
+    assert not changed, changed
+    return len(cases)
+
+
+def _is_unstable(case, before):
+    return "empty" in case[0].name or any(outcome(*case) != before for _ in range(20))
+
+
+def compare_some(results, count, most):
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    warnings.simplefilter("ignore")
+    chosen = set(map(id, random.Random(0).sample(op_db, count or len(op_db))))
+    return compare(results, [op for op in op_db if id(op) in chosen or op.name in ALWAYS], most)
+
+
+# Importing the samples changes settings of torch's for good, so each test has a process of its own.
+@pytest.mark.long
+def test_a_seeded_part_of_the_operators(tmp_path):
+    assert on_ranks(1, compare_some, tmp_path, 100, 4)[0] > 800
+
+
+@pytest.mark.slow
+def test_every_sample_of_every_operator(tmp_path):
+    assert on_ranks(1, compare_some, tmp_path, None, 10**6)[0] > 30_000
