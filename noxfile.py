@@ -94,9 +94,16 @@ if IN_CHECKOUT:
     @nox.session
     def slow(session: nox.Session) -> None:
         """The tests that CI has no time for. Needs an engine, docker-registry and the image."""
-        session.run("pytest", "-m", "slow and not xla", "--ignore=tests/hunt")
+        session.run(
+            "pytest", "-m", "slow and not xla", "--ignore=tests/hunt", "--ignore=tests/exporters"
+        )
         files = "tests/test_faults.py", "tests/test_train.py"
         session.run("images/tpu/local", "pytest", "-m", "slow and xla", *files)
+
+    @nox.session
+    def exports(session: nox.Session) -> None:
+        """Judge what llm-compressor, ModelOpt and AutoRound make of trained models."""
+        session.run("pytest", "-m", "slow", "tests/exporters", *session.posargs)
 
     @nox.session
     def guest(session: nox.Session) -> None:

@@ -1,13 +1,43 @@
 """Exports models with the real exporters, and alters what they wrote."""
 
 import json
+import re
 import shutil
 from contextlib import contextmanager
 
 import torch
 import transformers
 from families import FAMILIES
+from helpers import run_suite
 from safetensors.torch import load_file, save_file
+
+
+def judge(quantized, original, results, *more):
+    folders = "--quantized", quantized, "--original", original
+    return run_suite(results, *folders, *more, suite="checkpoint")
+
+
+def failures(run):
+    """The first line of each. A block that fails for a wrong tensor in it is left out."""
+    failed = (case for case in run.report.cases if case.failed and case.check != "block")
+    return sorted(case.message.partition("\n")[0] for case in failed)
+
+
+def assert_sound(run, weights=None):
+    assert run.code == 0, run.output
+    assert {case.verdict for case in run.report.cases} == {"passed"}
+    judged = [case for case in run.report.cases if "expected" in case.figures]
+    if weights is not None:
+        assert len(judged) == weights
+        assert all(0.5 < case.figures["error"] / case.figures["expected"] < 1.5 for case in judged)
+
+
+def assert_named(run, *starts):
+    assert run.code == 1
+    found = failures(run)
+    wanted = sorted(starts)
+    assert len(found) == len(wanted), found
+    assert all(map(str.startswith, found, wanted)), found
 
 
 def make_original(folder, family="llama", **sizes):
@@ -30,7 +60,7 @@ def by_modelopt(original, folder, name, **options):
     import modelopt.torch.quantization as mtq
     from modelopt.torch.export import export_hf_checkpoint
 
-    tokens = torch.randint(32, (2, 16))
+    tokens = torch.randint(512, (8, 128))
     with torch.compiler.set_stance("force_eager"):
         model = mtq.quantize(load(original), getattr(mtq, name), lambda model: model(tokens))
         export_hf_checkpoint(model, export_dir=folder, **options)
@@ -46,13 +76,16 @@ def by_compressed_tensors(original, folder, preset, **options):
     model = load(original)
     config = QuantizationConfig(config_groups={preset: ["Linear"]}, ignore=["lm_head"])
     apply_quantization_config(model, config)
-    for layer in (m for m in model.modules() if hasattr(m, "weight_scale")):
+    layers = {name: m for name, m in model.named_modules() if hasattr(m, "weight_scale")}
+    for name, layer in layers.items():
         x, args = layer.weight.data, layer.quantization_scheme.weights
         height, width = args.block_structure or (1, args.group_size or x.shape[1])
         tiles = _tiles(x, height, width)
         whole = []
         if hasattr(layer, "weight_global_scale"):
-            whole = [layer.weight_global_scale.data.copy_(generate_gparam(x.min(), x.max()))]
+            fused = (m for other, m in layers.items() if _fused(other) == _fused(name))
+            amax = max(m.weight.data.abs().max() for m in fused)
+            whole = [layer.weight_global_scale.data.copy_(generate_gparam(-amax, amax))]
         scales, _ = calculate_qparams(tiles.amin((1, 3)), tiles.amax((1, 3)), args, *whole)
         layer.weight_scale.data.copy_(scales)
     compressor = ModelCompressor.from_pretrained_model(model)
@@ -61,6 +94,10 @@ def by_compressed_tensors(original, folder, preset, **options):
     model.save_pretrained(folder, **options)
     compressor.update_config(folder)
     return folder
+
+
+def _fused(name):
+    return re.sub(r"\b[qkv]_proj$", "qkv", re.sub(r"\b(gate|up)_proj$", "gate_up", name))
 
 
 def _tiles(x, height, width):

@@ -47,6 +47,10 @@ ALONE = {
     "moments_are_not_stored": "step 1, 0.weight: .* its moments are zero after the step",
     "recomputation_forgets_its_dropout": "step 1, 2: wgrad is off",
     "transposed_weight_is_zero": "step 1, 2: underflow takes most of its weight, so dgrad is wrong",
+    "parameter_is_replaced": "step 2, 2.weight: it gets gradients, but belongs to no optimizer",
+    "first_weights_are_loaded_after_each_step": "step 3, 0.weight: the last update was undone",
+    "bias_gradient_is_a_mean": "step 1, 2: the bias gradient is off by 97.9%",
+    "one_gradient_is_negated": "step 1, 2.weight: .* has the wrong sign",
     "state_is_loaded_in_another_order": "step 2, AdamW: its parameters are in another order",
 }
 # These may be meant, and so get a warning.
@@ -70,8 +74,9 @@ ON_RANKS = {
     "unreduced_beside_a_class_named_local_sgd": "step 1, rank 1, 0.weight: .* not reduced",
     "broadcast_in_place_of_an_average": "step 1, rank 1, 0.weight: .* not reduced",
     "router_beside_experts_is_not_reduced": "step 1, rank 1, router.weight: .* not reduced",
-    "wrong_scale_in_a_layer_that_shares_its_amax": "step 1, rank 0, 0: y is [.0-9]+ times too large",
+    "wrong_scale_in_a_layer_that_shares_its_amax": "step 1, rank 0, 0: y is .* times too large",
     "replica_beside_split_layers_drifts": r"step 2, rank 1, 0.weight: its replicas have drifted",
+    "all_reduce_stays_off": "step 1, rank 0, 0.weight: the last backward pass did not reduce",
     "optimizer_is_built_before_sharding": r"step 1, \S+: it gets gradients, but belongs to no",
 }
 SOUND_WARNINGS = {

@@ -110,6 +110,19 @@ def test_the_floor_moves_and_what_was_not_judged_is_a_skipped_case(tmp_path, cap
     assert report_of(tmp_path, faulty.untied, True, fail_under=0).exit_code == 1
 
 
+def test_one_unexplained_gradient_among_many_is_not_green(tmp_path):
+    def script():
+        model = nn.Sequential(*(mlp(seed=seed) for seed in range(6)))
+        spoil = lambda: model[2][0].bias.grad.mul_(1000)  # noqa: E731
+        train(model, SGD(model.parameters(), 1e-4), before_step=spoil)
+
+    report = report_of(tmp_path, script)
+    assert report.survey.coverage.trained.percent > 95
+    assert report.exit_code == 3
+    assert report.cause.endswith("--allow gradient/2.0.bias")
+    assert report_of(tmp_path, script, fail_under=90).exit_code == 0
+
+
 @pytest.mark.parametrize("floor", [-1, 101, float("nan")])
 def test_a_floor_that_is_no_percentage_is_refused(tmp_path, floor):
     with pytest.raises(BadInput, match="percentage"), bitproof.audited(tmp_path, fail_under=floor):

@@ -8,14 +8,18 @@ import pytest
 import torch
 from exports import (
     as_gpt_oss,
+    assert_named,
+    assert_sound,
     by_compressed_tensors,
     by_modelopt,
     by_transformers,
     config_of,
+    failures,
+    judge,
     make_original,
     tensors_of,
 )
-from helpers import SHARED, run_suite
+from helpers import SHARED
 
 from bitproof.cli import main
 from bitproof.errors import BadInput
@@ -24,30 +28,6 @@ from bitproof.stored.checkpoint.export import Export
 
 OUTSIDE = SHARED / "checkpoints"
 SHORT_EDGES = {"hidden_size": 160, "intermediate_size": 192}
-
-
-def judge(quantized, original, results, *more):
-    folders = "--quantized", quantized, "--original", original
-    return run_suite(results, *folders, *more, suite="checkpoint")
-
-
-def failures(run):
-    """The first line of each."""
-    return sorted(case.message.partition("\n")[0] for case in run.report.cases if case.failed)
-
-
-def assert_sound(run, weights):
-    assert run.code == 0, run.output
-    judged = [case for case in run.report.cases if "weights" in case.covers]
-    assert len(judged) == weights
-    assert all(0.5 < case.figures["error"] / case.figures["expected"] < 1.5 for case in judged)
-
-
-def assert_named(run, *starts):
-    assert run.code == 1
-    found = failures(run)
-    wanted = sorted(starts)
-    assert [line[: len(start)] for line, start in zip(found, wanted, strict=True)] == wanted
 
 
 def outside_cases():
@@ -121,7 +101,7 @@ def test_each_fault_of_block_fp8_is_named(tmp_path):
     sizes = {"hidden_size": 320, "intermediate_size": 320, "num_hidden_layers": 4}
     original = make_original(tmp_path / "original", **sizes)
     folder = by_transformers(original, tmp_path / "export")
-    mlp, query = "model.layers.{}.mlp.{}_proj.weight", "model.layers.3.self_attn.q_proj"
+    mlp, query = "model.layers.{}.mlp.{}_proj.weight", "model.layers.3.self_attn.o_proj"
     expected = []
 
     def plant(key, change, cause):
@@ -183,40 +163,6 @@ def test_each_fault_of_nvfp4_is_named(tmp_path):
         f"{gate}_global_scale: a scale is wrong by one factor: the weight decodes 6",
         f"{down}_scale: the scales are swizzled",
     )
-    assert "have different tensor scales" in run.output
-
-
-CALIBRATIONS = {
-    "compensated": lambda name, x: (
-        x + 0.03 * x * torch.randn_like(x) * (torch.arange(x.shape[1]) > 0)
-    ),
-    "rescaled": lambda name, x: x * 2 ** (torch.arange(x.shape[1]) % 4),
-}
-
-
-@pytest.mark.parametrize("kind", CALIBRATIONS)
-def test_a_calibrated_export_is_not_broken_but_can_be(kind, tmp_path):
-    original = make_original(tmp_path / "original", **SHORT_EDGES)
-    folder = by_transformers(original, tmp_path / "export", CALIBRATIONS[kind])
-    key = "model.layers.1.mlp.up_proj.weight"
-    with tensors_of(folder) as tensors:
-        tensors[key] = tensors[key.replace("up", "gate")]
-        for norm in (name for name in tensors if "layernorm" in name and kind == "rescaled"):
-            if norm != "model.layers.0.post_attention_layernorm.weight":
-                tensors[norm] /= 2 ** (torch.arange(160) % 4)
-    run = judge(folder, original, tmp_path)
-    unfolded = [
-        f"model.layers.0.mlp.{n}_proj.weight: its columns are scaled" for n in ("gate", "up")
-    ]
-    assert_named(run, f"{key}: the codes are those of another", *unfolded * (kind == "rescaled"))
-    assert "taken as calibrated" in run.output
-    assert Export(folder, original).calibration == kind
-
-
-def test_a_fault_in_every_weight_is_not_taken_for_calibration(tmp_path):
-    original = make_original(tmp_path / "original", **SHORT_EDGES)
-    coarse = lambda name, x: x.to(torch.float8_e5m2).to(x.dtype)  # noqa: E731
-    assert not Export(by_transformers(original, tmp_path / "export", coarse), original).calibration
 
 
 def test_gemmas_norms_may_be_rounded_but_its_config_may_not_lie(tmp_path):

@@ -8,7 +8,7 @@ from bitproof.harness.collection import PLAN
 @pytest.hookimpl(tryfirst=True)
 def pytest_generate_tests(metafunc):
     plan = metafunc.config.stash[PLAN]
-    export = plan.export
+    export = plan.gate.export
     entries = export.model.entries
     loads = plan.options.load
     kinds = {
@@ -17,6 +17,7 @@ def pytest_generate_tests(metafunc):
         "loaded_name": {e.stored.key: name for name, e in entries.items() if loads},
         "added": {key: key for key in export.model.added},
         "lacking": {entry.stored.key: entry for entry in export.missing},
+        "block": {name: name for name in plan.gate.blocks},
         "file": {"config.json": None},
     }
     about = pytest.mark.about("file", None)
@@ -26,5 +27,10 @@ def pytest_generate_tests(metafunc):
 
 
 @pytest.fixture(scope="session")
-def export(pytestconfig):
-    return pytestconfig.stash[PLAN].export
+def gate(pytestconfig):
+    return pytestconfig.stash[PLAN].gate
+
+
+@pytest.fixture(scope="session")
+def export(gate):
+    return gate.export

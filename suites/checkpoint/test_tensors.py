@@ -1,23 +1,24 @@
 """Each tensor of the export is what the original and the config call for."""
 
 import re
-from functools import cache
 
 import numpy as np
 
 from bitproof.backends import Unsupported
+from bitproof.exports import limits, settings
+from bitproof.exports.verdicts import Verdict
 from bitproof.formats import E4M3
+from bitproof.judge.check import Check, Mismatch
 from bitproof.judge.claims import require
-from bitproof.judge.weights.calibration import is_folded
-from bitproof.judge.weights.causes import Blame
+from bitproof.judge.weights.causes import NOT_NEAREST, Blame
 from bitproof.judge.weights.coded import widened
-from bitproof.judge.weights.verdict import check_weight, failure, not_finite
+from bitproof.judge.weights.plain import CHANGED
+from bitproof.judge.weights.verdict import failure, not_finite
 from bitproof.oracle import decode
+from bitproof.stored.checkpoint.model import NO_INVERSE, SMALLEST_SCALE, canonical
 
-PROJECTIONS = re.compile(r"\b([qkvo]|qkv|gate|up|down|gate_up)_proj$")
-HEAD = re.compile(r"(head|embed_out|output)$")
+HEAD = re.compile(r"(head|output)$")
 CACHE = re.compile(r"\b(k|kv|output)_scale$")
-ROWS = 4096  # that are compared at a time
 
 
 def matched(export, name):
@@ -34,96 +35,79 @@ def matched(export, name):
         yield pair
 
 
-def test_weight(check, export, quantized):
+def test_weight(check, gate, export, quantized):
     entry = export.model.entries[quantized]
-    if entry.scheme and entry.scheme.static_input and entry.scales:
-        suffixes = (".input_scale", ".input_global_scale", "_input_scale")
-        suffixes += (".activation_scale", "_activation_scale")
-        if not any(entry.module + suffix in export.model.added for suffix in suffixes):
-            ours = entry.factor and entry.factor.key.endswith("_global_scale")
-            raise failure(Blame(entry.module + suffixes[bool(ours)], "a scale is missing"))
+    has_input_scale = export.model.input_scale(entry)
+    if entry.scheme and entry.scheme.input_bits and entry.scales and not has_input_scale:
+        is_global = entry.factor and entry.factor.key.endswith("_global_scale")
+        key = f"{entry.module}.input_{'global_' if is_global else ''}scale"
+        raise failure(Blame(key, "a scale is missing"))
     if len(entry.shape) > 3:
         raise Unsupported("a quantized tensor has more than three dimensions")
-    for pair in matched(export, quantized):
-        coded = entry.coded(pair.own.expert)
-        if export.calibration != "rotated":
-            check_weight(check, pair.values(), coded, export.calibration, pair.where)
-        elif not np.isfinite(coded.decoded()).all():
-            raise not_finite(entry.stored.key, pair.where)
-        norms = export.feeding_norms(quantized) if export.calibration == "rescaled" else None
-        if norms and not is_folded(pair.values(), coded, norms):
-            cause = "its columns are scaled, and no norm of its layer makes up for that"
-            raise failure(Blame(entry.stored.key, cause), pair.where)
-    if export.calibration == "rotated":
-        raise Unsupported("it is finite, and has the right shape. Rotated values are not compared")
+    judge_values(check, gate, quantized)
+    if culprit := gate.fusing_problems.get(quantized):
+        raise failure(culprit)
 
 
-def test_unquantized(check, export, plain):
-    """It is unchanged, apart from a cast to another dtype, and the config knows of it."""
+def test_unquantized(check, gate, export, plain):
     entry = export.model.entries[plain]
     key = entry.stored.key
-    if promised(export, plain):
-        raise failure(Blame(key, f"the config says {entry.scheme}, and it is not quantized"))
-    moved = export.calibration == "rotated" or (
-        # The factors of a weight's columns are taken out of whatever feeds it.
-        export.calibration == "rescaled" and "embed" not in key and plain != "lm_head"
-    )
-    for pair in matched(export, plain):
-        got, want = np.atleast_1d(pair.own.values(), pair.values())
-        for start in range(0, len(got), ROWS):
-            part, original = got[start : start + ROWS], want[start : start + ROWS]
-            differing = part.view(f"u{part.itemsize}") != as_stored(original, part)
-            if differing.any() and "norm" in key and part.ndim == 1:
-                # llm-compressor adds 1 to the norms of Gemma and its kin, and takes it off again.
-                one = part.dtype.type(1)
-                differing &= part != original.astype(part.dtype) + one - one
-            if differing.any() and not np.isfinite(widened(part[differing])).all():
-                raise not_finite(key, pair.where)
-            if differing.any() and not moved:
-                at = np.unravel_index(differing.argmax(), differing.shape)
-                place = [int(at[0] + start), *map(int, at[1:])]
-                detail = f"at {place}, {float(original[at]):.6g} became {float(part[at]):.6g}"
-                raise failure(
-                    Blame(key, "it is not quantized, and has changed", detail), pair.where
-                )
-            if differing.any():
-                raise Unsupported("calibration has changed it")
-    check.at_most("changed elements", 0, 0)
+    if plain.endswith("#"):
+        raise failure(Blame(key, "it is left beside its quantized form, and a loader may take it"))
+    if gate.expects_codes(plain):
+        cause = f"the config says {entry.scheme}, and it is not quantized"
+        raise failure(Blame(key, cause, "list it among the modules that are left out"))
+    judge_values(check, gate, plain)
+    if culprit := gate.fusing_problems.get(plain):
+        raise failure(culprit)
 
 
-def as_stored(original, like):
-    with np.errstate(all="ignore"):
-        return original.astype(like.dtype, copy=False).view(f"u{like.itemsize}")
+def judge_values(check, gate, name):
+    """Each tensor or expert is a plain rounding or copy, or running its block has explained it."""
+    export, unexplained = gate.export, False
+    verdicts = gate.verdicts_of(key := export.model.entries[name].stored.key)
+    for pair in matched(export, name):
+        comparison = export.compare(pair.own)
+        own = [
+            verdict for mark, verdict in verdicts.items() if pair.where in ("", mark[len(key) :])
+        ]
+        if comparison.is_plain:
+            own.insert(0, Verdict(comparison.check))
+        elif not own or any(v.problem and v.has_plain_input for v in own):
+            mismatch = plain_mismatch(check, export, pair)
+            if not own and may_be_calibrated(export, comparison, mismatch):
+                unexplained = True
+            elif not own or mismatch.cause != NOT_NEAREST or own[0].problem.cause == NOT_NEAREST:
+                raise mismatch
+        for verdict in own:
+            verdict.report(check)
+    if unexplained:
+        raise Unsupported(f"calibration may have changed it, and {gate.why_not_run}")
 
 
-def promised(export, name):
-    """Whether a loader would look for codes. A config names classes, which files do not show."""
-    entry = export.model.entries[name]
-    if not (entry.scheme and len(entry.shape) > 1) or entry.name.endswith("bias"):
+def plain_mismatch(check, export, pair):
+    """How it differs from the original, with the cause."""
+    try:
+        export.check(own := Check(), pair)
+    except Mismatch as mismatch:
+        check.map, check.figures = own.map, own.figures
+        return mismatch
+    raise AssertionError("it was no plain rounding a moment ago")
+
+
+def may_be_calibrated(export, comparison, mismatch):
+    """For a tensor of a model that could not be run. This only chooses between 1 and 3."""
+    figures = comparison.check.figures
+    if mismatch.harm == "not-finite" or not export.has_moved_weights:
         return False
-    if name == "lm_head":
-        tied = export.model.config.get("tie_word_embeddings")
-        return export.quantization.method in ("compressed-tensors", "modelopt") and not tied
-    kinds, layers = quantized_places(export)
-    return kind_of(name) in kinds or (PROJECTIONS.search(name) and layer_of(name) in layers)
+    if export.has_changed_inputs and (figures or mismatch.cause == CHANGED):
+        return True
+    is_near = figures.get("error", np.inf) <= limits.ERROR * figures.get("expected", 0)
+    return comparison.is_moved_throughout and is_near
 
 
-@cache
-def quantized_places(export):
-    names = [name for name, entry in export.model.entries.items() if entry.quantized]
-    return set(map(kind_of, names)), set(map(layer_of, names))
-
-
-def kind_of(name):
-    return re.sub(r"\d+", "#", name)
-
-
-def layer_of(name):
-    return re.sub(r"(?<=\d)\..*", "", name)
-
-
-def test_extra(check, export, added):
-    """The scales of inputs and of the KV cache come from data, so only their range is judged."""
+def test_extra(check, gate, export, added):
+    """What the exporter has added beside the weights, such as the scale of an input."""
     stored = export.model.added[added]
     if added in export.original.tensors and not export.original.quantization:
         same = np.array_equal(stored.read(), export.original.tensors[added].read())
@@ -134,11 +118,30 @@ def test_extra(check, export, added):
     values = decode(stored.read(), E4M3) if stored.dtype == "F8_E4M3" else widened(stored.read())
     if not np.isfinite(values).all():
         raise not_finite(added)
-    if added.endswith("weight_zero_point"):
+    if added.endswith("_zero_point"):
         require(check, "it is zero", not values.any(), failure(Blame(added, "it is not zero")))
+    elif added.endswith(".weight_shape"):
+        entry = export.model.entries.get(canonical(added.removesuffix("_shape")))
+        fits = bool(entry) and values.tolist() == list(entry.shape)
+        require(check, "it is true", fits, failure(Blame(added, "it is not its weight's shape")))
     else:
-        positive = "scale" not in added or (values > 0).all()
-        require(check, "its range", positive, failure(Blame(added, "a scale is not positive")))
+        judge_added(check, gate, added, values)
+
+
+def judge_added(check, gate, key, values):
+    if "scale" in key:
+        least = float(values.min(initial=1))
+        require(check, "its sign", least > 0, failure(Blame(key, "a scale is not positive")))
+        too_small = failure(Blame(key, NO_INVERSE, f"it is {least:.3g}"))
+        require(check, "it can be inverted", least >= SMALLEST_SCALE, too_small)
+    verdicts = gate.verdicts_of(key)
+    for verdict in verdicts.values():
+        verdict.report(check)
+    # A factor or a rotation that has been applied is judged with the weights that make up for it.
+    if gate.run and key in gate.run.extras.used:
+        check.at_most("it is applied", 0, 0)
+    elif not (verdicts or key.endswith("_scale_ub")):
+        raise Unsupported(f"its value is not judged: {gate.why_not_run}")
 
 
 def test_missing(lacking):
@@ -147,35 +150,20 @@ def test_missing(lacking):
 
 def test_config(check, export, file):
     """The export's files agree with each other, and describe the original's architecture."""
-    ours, theirs = (settings(model.config) for model in (export.model, export.original))
-    problems = export.model.problems + [
-        f"config.json has {key} = {ours[key]!r}, and the original {theirs[key]!r}"
-        for key in ours.keys() & theirs.keys()
-        if ours[key] != theirs[key]
-    ]
+    problems, doubt = settings.differences(export.model.config, export.original.config)
+    problems += export.model.problems
     tied, was_tied = export.model.ties_head, export.original.ties_head
     if tied and was_tied is False:
         problems.append("config.json ties lm_head to the embedding, and the original does not")
     if tied is False and was_tied and not any(map(HEAD.search, export.model.entries)):
         problems.append("config.json does not tie lm_head.weight, and the files lack it")
-    if export.quantization.static_cache and not any(map(CACHE.search, export.model.added)):
+    quantization = export.quantization
+    promises_scales = quantization.static_cache and quantization.method != "modelopt"
+    if promises_scales and not any(map(CACHE.search, export.model.added)):
         problems.append("the config has a static kv_cache_scheme, and the files have no k_scale")
-    if not any(entry.quantized for entry in export.model.entries.values()):
+    is_quantized = any(entry.quantized for entry in export.model.entries.values())
+    if not is_quantized and (quantization.schemes or not quantization.static_cache):
         problems.append("the config says that it is quantized, and no weight is")
     require(check, "the files agree", not problems, "\n".join(sorted(problems)[:10]))
-
-
-def settings(config):
-    """Those that change what the model computes. Releases of transformers nest them differently."""
-    found = {}
-    for part in (
-        config,
-        config.get("text_config"),
-        config.get("rope_parameters") or config.get("rope_scaling"),
-    ):
-        for key, value in part.items() if isinstance(part, dict) else ():
-            if value is not None and re.search(
-                "(_size|_layers|_heads|_eps|_theta|_act|_per_tok|factor)$", key
-            ):
-                found[key] = value
-    return found
+    if doubt:
+        raise Unsupported(doubt)

@@ -440,6 +440,49 @@ def transposed_weight_is_zero(fault):
     train(model, AdamW(model.parameters()))
 
 
+def parameter_is_replaced(fault):
+    model = mlp()
+    optimizer = SGD(model.parameters(), 0.1)
+    train(model, optimizer, 1)
+    if fault:
+        model[2].weight = nn.Parameter(model[2].weight.detach().clone())
+    train(model, optimizer, 2, after_step=model.zero_grad)
+
+
+def first_weights_are_loaded_after_each_step(fault):
+    """Without the fault, they are loaded once, after a trial step."""
+    model = mlp()
+    optimizer, first = SGD(model.parameters(), 0.1), copy.deepcopy(model.state_dict())
+    load = partial(model.load_state_dict, first)
+    train(model, optimizer, 1, after_step=load)
+    train(model, optimizer, 2, seed=1, after_step=load if fault else None)
+
+
+def bias_gradient_is_a_mean(fault):
+    class AddBias(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, y, bias):
+            return y + bias
+
+        @staticmethod
+        def backward(ctx, dy):
+            return dy, dy.mean(0) if fault else dy.sum(0)
+
+    class Layer(Fp8Linear):
+        def forward(self, x):
+            y = Fp8Matmul.apply(x, self.weight, *self.weight_codes(), False)
+            return AddBias.apply(y, self.bias)
+
+    model = mlp(Layer)
+    train(model, AdamW(model.parameters()))
+
+
+def one_gradient_is_negated(fault):
+    model = mlp()
+    negate = (lambda: model[2].weight.grad.neg_()) if fault else None
+    train(model, SGD(model.parameters(), 0.1), before_step=negate)
+
+
 def optimizer_is_rebuilt_in_each_step(fault):
     model = mlp()
     first = AdamW(model.parameters())

@@ -176,6 +176,16 @@ def gradient_penalty_under_a_flop_counter():
         optimizer.zero_grad()
 
 
+def gradient_penalty_on_a_pass_of_its_own():
+    model = mlp()[:3]
+    optimizer = SGD(model.parameters(), 0.1)
+    for x, y in batches(3):
+        (slope,) = torch.autograd.grad(model(y.requires_grad_()).sum(), y, create_graph=True)
+        (model(x).mean() + (slope.norm(dim=1) - 1).square().mean()).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
 def steps_inside_backward():
     model = mlp()
     optimizers = {p: AdamW([p]) for p in model.parameters()}

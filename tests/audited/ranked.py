@@ -101,6 +101,13 @@ def optimizer_is_built_before_sharding(fault):
     train(model, early if fault else AdamW(model.parameters()), seed=dist.get_rank())
 
 
+def all_reduce_stays_off(fault):
+    mesh = init_device_mesh("cpu", (2, 1), mesh_dim_names=("replicate", "shard"))
+    model = shard(mlp(), mesh=mesh)
+    model[0].set_requires_all_reduce(not fault)
+    train(model, SGD(model.parameters(), 0.1), seed=dist.get_rank())
+
+
 def _reduce(parameters):
     for p in parameters:
         dist.all_reduce(p.grad)

@@ -46,6 +46,11 @@ class Policy:
         if not 0 <= self.fail_under <= 100:
             raise BadInput(f"a coverage of {self.fail_under:g}%: give a percentage from 0 to 100")
 
+    @property
+    def has_usual_floor(self) -> bool:
+        """That floor leaves room for what cannot be seen, and none for a difference that was."""
+        return self.fail_under >= DEFAULT_FLOOR
+
     def allows(self, name: str) -> bool:
         return any(name == pattern or fnmatchcase(name, pattern) for pattern in self.allow)
 
@@ -77,6 +82,8 @@ def conclude(
         code, cause = 3, f"the audit stopped on an error of its own, and the run went on:\n{error}"
     else:
         cause = _too_little(survey, policy) if any(r.stack for r in records) else _NOTHING
+        if not cause and (open_doubts := sorted(doubts - set(allowed))) and policy.has_usual_floor:
+            cause = f"{_some(open_doubts)}: {cases[open_doubts[0]].message}"
         code = 3 if cause else 0
     stack = next((record.stack for record in records if "device" in record.stack), {})
     return report.model_copy(

@@ -228,6 +228,17 @@ class LayerResult(Event):
 
 
 @dataclass(frozen=True)
+class BiasGradient(Event):
+    """It should be the sum of y's gradient over the tokens."""
+
+    layer: Layer
+    call: int
+    result: Array
+    sums: Array  # of each column of y's gradient
+    norms: Array  # likewise
+
+
+@dataclass(frozen=True)
 class Gathered(Event):
     """A weight that was gathered as codes, and this rank's shard of it."""
 
@@ -302,6 +313,7 @@ class PassEnded(Event):
     crosses_ranks: bool = False  # activations or their gradients went to other ranks
     regions: Mapping[str, Region] = field(default_factory=dict)  # by weight
     reduced: Mapping[str, Sample] = field(default_factory=dict)  # where the layout has a divisor
+    withheld: frozenset[str] = frozenset()  # gathered weights whose shards have no gradient yet
 
 
 @dataclass(frozen=True)
@@ -393,7 +405,8 @@ class Updates(Event):
     stock: bool = False  # it has that class's own step
     hooked: bool = False
     first: bool = False  # it was made under watch, and has taken no real step before
-    loaded: bool = False  # the run has loaded a checkpoint since its last step
+    loaded: bool = False  # the run has loaded its state since its last step
+    weights_loaded: bool = False  # and likewise a model's
     loss_scale: Array | None = None
 
 

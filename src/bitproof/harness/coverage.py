@@ -4,7 +4,7 @@ A backend may accept a probe and then decline every real input, so nothing here 
 backend says that it offers. Importing this module loads no torch.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
 from pydantic import BaseModel
@@ -59,6 +59,7 @@ class Scope(BaseModel):
     demands: list[Demand] = []
     offers: list[Demand] = []  # each recipe of each backend, whether or not it was asked for
     narrowed: bool = False  # the user chose the cases, with --case or an option of pytest's
+    judges_all: bool = False  # no case may be skipped
 
     def gaps(self, cases: Sequence[Case]) -> list[str]:
         """For each demand that the cases do not meet, a sentence that says why."""
@@ -68,7 +69,7 @@ class Scope(BaseModel):
                 # Of several demands on the same cases, the last is the most specific.
                 same = (demand.needs, *(case.id for case in own)) if own else demand
                 found[same] = _complaint(demand, own)
-        return list(found.values())
+        return [*(_unjudged(cases) if self.judges_all else ()), *found.values()]
 
     def warnings(self, cases: Sequence[Case]) -> list[str]:
         """The recipes that have passing cases and no coverage, and so look better than they are."""
@@ -111,7 +112,9 @@ def scope_of(
         )
 
     if not suite.judges_backends:
-        return Scope(demands=[Demand(needs=suite.needs)], narrowed=narrowed)
+        return Scope(
+            demands=[Demand(needs=suite.needs)], narrowed=narrowed, judges_all=suite.judges_all
+        )
     named = [name for name in needs if name in options.backend or require & {"all", name}]
     pairs = [(name, recipe) for name in with_recipes for recipe in options.recipes]
     asked = options.asks_for
@@ -133,6 +136,18 @@ def scope_of(
         demands += of_each or [Demand(option=option, needs=None)]
     offers = [demand(*pair) for pair in pairs]
     return Scope(demands=demands or [demand(None, None)], offers=offers, narrowed=narrowed)
+
+
+def _unjudged(cases: Sequence[Case]) -> list[str]:
+    """`loaded` is a second look at tensors that other cases judge, so it may leave some out."""
+    by_reason = defaultdict(list)
+    for case in cases:
+        if case.verdict == "skipped" and case.check != "loaded":
+            by_reason[case.message].append(case.id)
+    return [
+        f"{ids[0]}{f' and {len(ids) - 1} more' * (len(ids) > 1)} could not be judged: {reason}"
+        for reason, ids in by_reason.items()
+    ]
 
 
 def _ran_as_chosen(demand: Demand, own: Sequence[Case]) -> bool:

@@ -211,8 +211,9 @@ def parse(suite: str, arguments: list[str]) -> tuple[Options, list[str]]:
         options.timeout = SUITES["xla" if options.has_xla_ranks else suite].timeouts[options.full]
     if missing := [name for name in options.definition.required if not getattr(options, name)]:
         raise BadInput(f"{suite} needs {' and '.join(f'--{name} DIR' for name in missing)}")
-    if not options.definition.backends:  # it only reads files, also in an accelerator's image
-        options.device = "cpu"
+    if not options.definition.backends:  # it needs no accelerator, even in the image for one
+        asked = any(word.partition("=")[0] == "--device" for word in arguments)
+        options.device = options.device if asked and "xla" not in options.device else "cpu"
     _settle_ranks(options)
     check_simulation(options.simulate, options.device)
     if options.simulate and not options.definition.simulates:

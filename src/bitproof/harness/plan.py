@@ -16,6 +16,7 @@ from bitproof.backends.protocol import SupportsGemm
 from bitproof.backends.runtime import Runtime
 from bitproof.devices import open_device, require_shared_gpu, xla_warnings
 from bitproof.errors import BadInput, CannotRun, unknown
+from bitproof.exports.gate import Gate
 from bitproof.harness import worlds
 from bitproof.harness.model_shapes import model_gemms
 from bitproof.harness.options import Options
@@ -64,12 +65,13 @@ class Plan:
         self.warnings = not_judged(options.tensors, self.tensors) if options.tensors else []
         self.golden = read_golden(options.golden) if options.golden else []
         self.model_gemms = model_gemms(options.model, options.full) if options.model else []
-        self.export = None
+        self.gate = None
         if options.quantized and options.original:
-            self.export = Export(options.quantized, options.original)
-            self.warnings += self.export.warnings
+            export = Export(options.quantized, options.original)
+            self.gate = Gate(export, open_device(options.device))
+            self.warnings += export.warnings
             if options.load:
-                require_loader(self.export.quantization.method)
+                require_loader(export.quantization.method)
         # JSON that takes long to work out while collecting. Ranks get the leading process's.
         self.memo: dict[str, Any] = {}
         self.worlds: list[int] = []

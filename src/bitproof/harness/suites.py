@@ -22,6 +22,7 @@ class Suite:
     required: tuple[str, ...] = ()  # those of them that it cannot do without
     needs: Coverage = "values"  # what shows that a backend, or one of its recipes, was checked
     judges_backends: bool = True  # otherwise they are only its peers or its tools
+    judges_all: bool = False  # a case that is skipped is a part of the user's files left unjudged
     one_world: bool = False  # it runs on the largest of --ranks alone
     ranks: tuple[int, ...] = ()  # the world sizes of its cases, unless --ranks names others
     timeouts: tuple[float, float] = (600, 600)  # seconds for a case, at quick and at full level
@@ -79,6 +80,7 @@ SUITES = {
         takes=("quantized", "original", "load"),
         required=("quantized", "original"),
         needs="weights",
+        judges_all=True,
         judges_backends=False,
         timeouts=(3600, 3600),
         simulates=False,

@@ -10,6 +10,7 @@ from bitproof.judge.results import Case, Map
 WIDTH, HEIGHT = 460, 200  # of a chart's plotting area
 MAX_POINTS, MAX_LINES = 500, 6
 _EXPECTED = "what the format should give"
+_BASELINE = "plain rounding"
 _LARGEST = 1e300  # larger values count as not finite, so that the range of an axis stays finite
 
 
@@ -22,7 +23,7 @@ class Line:
 
     @property
     def is_reference(self) -> bool:
-        return "twin" in self.name or self.name == _EXPECTED
+        return "twin" in self.name or self.name in (_EXPECTED, _BASELINE)
 
 
 @dataclass
@@ -64,6 +65,19 @@ def of_figures(cases: list[Case]) -> Chart | None:
     }
     title, axis = "Error by layer, in percent", "weight, from the first layer to the last"
     return replace(_charts(curves)[0], title=title, axis=axis)
+
+
+def of_blocks(cases: list[Case]) -> Chart | None:
+    """Each block's error beside that of plain rounding."""
+    some = [case for case in cases if "baseline" in case.figures]
+    if not some:
+        return None
+    curves: dict[str, list[float | None]] = {
+        "error: the export": [None if c.failed else 100 * c.figures["block"] for c in some],
+        f"error: {_BASELINE}": [100 * case.figures["baseline"] for case in some],
+    }
+    title = "Error of each block's output, in percent"
+    return replace(_charts(curves)[0], title=title, axis="block, from the first to the last")
 
 
 def _charts(curves: dict[str, list[float | None]]) -> list[Chart]:

@@ -206,8 +206,13 @@ def has_step_hooks(optimizer: Optimizer) -> bool:
 # Autograd
 
 
+def running_pass() -> int:
+    """The number of the backward pass that this thread is in, or -1."""
+    return torch._C._current_graph_task_id()
+
+
 def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return running_pass() != -1
 
 
 def in_function() -> bool:

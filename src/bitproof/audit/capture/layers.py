@@ -22,6 +22,7 @@ from bitproof.audit.capture.stacks import runtime, torchao, transformer_engine
 from bitproof.audit.capture.weights import Weights
 from bitproof.audit.events import (
     Array,
+    BiasGradient,
     Candidate,
     Event,
     Gathered,
@@ -59,6 +60,7 @@ class LayerCall:
     transposed: bool = False  # the weight is stored as [in, out]
     kept: dict[Role, _Kept] = field(default_factory=dict)
     dy: Tensor | None = None
+    dy_pass: int = -1  # the backward pass that made it
     grid_inputs: list[Source] | None = None  # columns of x, for the weight's own sample
     differentiated: bool = False  # a backward pass has built a graph of its own on this call
 
@@ -113,7 +115,10 @@ class Layers:
             lines = sampling.grids(tuple(weight.shape), turn)[0 if own.transposed else 1]
             own.grid_inputs = _sources(module, "x", _flat(inputs).t(), lines)
         deliver = partial(self._gradient, own, module, weight)
-        return graph.hook_gradients(nodes, y, {"dgrad": x, "wgrad": weight}, deliver, self._hook)
+        sources: dict[str, Tensor | None] = {"dgrad": x, "wgrad": weight}
+        if own.turn is not None and not own.layer.stock and len(outputs) == 1:
+            sources["bgrad"] = own.linear.bias(module)
+        return graph.hook_gradients(nodes, y, sources, deliver, self._hook)
 
     def _unread(self, own: LayerCall, reason: str) -> None:
         own.turn, own.gemms = None, []
@@ -171,13 +176,18 @@ class Layers:
         if role in ("dy", "end"):
             own.gemms, own.moved = [], set()
             values = sampling.plain(grad)
-            own.dy = None if values is None else _flat(values)
+            own.dy, own.dy_pass = (
+                None if values is None else _flat(values),
+                internals.running_pass(),
+            )
             if role == "dy" and own.differentiated:  # that graph adds terms that are not in dy
                 own.dy = None
                 self._emit(Unread("kernel", "second derivative", "it is seen only through GEMMs"))
             own.differentiated |= internals.run_records_graph()
-        elif own.dy is None:
-            return
+        elif own.dy is None or own.dy_pass != internals.running_pass():
+            own.dy = None  # a gradient penalty reaches the last layer's weight, and not its y
+        elif role == "bgrad":
+            self._sample_bias_gradient(own, own.dy, sampling.plain(grad))
         elif role == "wgrad" and (grad is None or getattr(weight, "grad_added_to_main_grad", 0)):
             self._fused_gradient(own, module, weight, own.dy)
         elif role == "dgrad" and own.linear.normed:
@@ -217,6 +227,12 @@ class Layers:
             ),
         )
         self._send(own, found, (rows, columns), (dy, result))
+
+    def _sample_bias_gradient(self, own: LayerCall, dy: Tensor, result: Tensor | None) -> None:
+        if result is not None and result.shape == dy.shape[1:] and not own.moved:
+            wide = torch.promote_types(dy.dtype, torch.float32)
+            sums = result, dy.sum(0, dtype=wide), torch.linalg.vector_norm(dy, dim=0, dtype=wide)
+            self._emit(BiasGradient(own.layer, own.number, *map(host.download, sums)))
 
     def _fused_gradient(
         self, own: LayerCall, module: nn.Module, weight: Tensor, dy: Tensor

@@ -138,19 +138,22 @@ class Passes:
                 if id(tensor) in weights:
                     self._reached(own, tensor, False, (gradient,))
         behind: dict[Node, Region] = {}
-        regions, reduced = {}, {}
+        regions, reduced, withheld = {}, {}, set()
         for outer, roots, found in own.graphs:
             behind |= self.collectives.regions(roots, [] if outer else own.ends)
             for node, tracked in found.items():
                 name = self._weights.name(tracked)
                 if region := behind.get(node) or behind.get(outer):
                     regions[name] = region
-                if tracked.slot and any(d.divisor for d in tracked.slot.declarations):
+                declarations = tracked.slot.declarations if tracked.slot else []
+                if tracked.tensor.grad is None and any(d.gathered for d in declarations):
+                    withheld.add(name)
+                if any(d.divisor for d in declarations):
                     reduced[name] = sampling.sample(
                         tracked.tensor.grad, self._weights.turn(tracked)
                     )
         present = {name: sample for name, sample in reduced.items() if sample}
-        self._emit(PassEnded(own.number, bool(behind), regions, present))
+        self._emit(PassEnded(own.number, bool(behind), regions, present, frozenset(withheld)))
 
     def _reached(
         self, own: _Pass, leaf: Tensor, multiplied: bool, grads: tuple[Tensor | None, ...]

@@ -8,7 +8,7 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import torch
@@ -261,9 +261,10 @@ class Recorder:
             kind = type(optimizer).__name__
             self._kinds[kind] += 1
             known.label = kind + (str(self._kinds[kind]) if self._kinds[kind] > 1 else "")
-        if loaded := self._loads.pending:
+        loaded = self._loads.settle(self.step, optimizer) if self._loads.pending else None
+        if loaded:
             self._join()
-            self._emit(self._loads.settle(self.step, optimizer))
+            self._emit(loaded)
         if not self.active:
             if loaded:
                 self._sink.paused(0)
@@ -278,7 +279,10 @@ class Recorder:
             history, self._history = self._history, None
             for event in history.events(self._weights) if history and self.step == 1 else ():
                 self._emit(event)
-        facts = Updates(known.label, (), (), first=known.fresh, loaded=loaded)
+        facts = Updates(known.label, (), (), first=known.fresh)
+        if loaded:
+            has_state = any(own.given for own in loaded.optimizers)
+            facts = replace(facts, loaded=has_state, weights_loaded=bool(loaded.weights))
         known.end = self._optimizers.begin_update(optimizer, facts, own=outermost)
         if outermost:
             whole = known.last_step + 1 >= self._watched_from

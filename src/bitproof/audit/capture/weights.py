@@ -53,6 +53,7 @@ class Weights:
         self.models = models
         self.step = 1
         self._tracked: dict[int, Tracked] = {}
+        self._in_slots: dict[int, int] = {}  # the id of the tensor that each slot last had
         self._numbers = count()
 
     def __iter__(self) -> Iterator[Tracked]:
@@ -67,7 +68,12 @@ class Weights:
         held = None if slot is None else slot.tensor()
         held = tensor if held is None else held
         if id(held) not in self._tracked:
+            # The script may have put a new parameter in the place of one that an optimizer holds.
+            old = self._tracked.get(self._in_slots.get(id(slot), 0))
+            if old and old.slot is slot:
+                old.slot, old.number = None, next(self._numbers)
             self._tracked[id(held)] = Tracked(held, slot, -1 if slot else next(self._numbers))
+            self._in_slots |= {id(slot): id(held)} if slot else {}
         return self._tracked[id(held)]
 
     def turn(self, tracked: Tracked) -> int:
@@ -101,4 +107,5 @@ class Weights:
 
     def forget(self) -> None:
         self._tracked.clear()
+        self._in_slots.clear()
         self._numbers = count()

@@ -105,6 +105,8 @@ def suspect_outlier(ratio: float, losses: Sequence[Loss], ranks: int, *, alike: 
 
     Unless it is `alike` in how ranks hold it, the script may have to scale it differently.
     """
+    if ratio < 0:
+        return Suspicion("beside the other parameters', its gradient has the wrong sign", sure=True)
     counts = {
         "the number of ranks": ranks,
         "the number of backward passes": len(losses),

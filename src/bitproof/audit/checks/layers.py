@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
+import ml_dtypes
 import numpy as np
 
 from bitproof.audit.checks import products
@@ -20,7 +21,15 @@ from bitproof.audit.checks.rounding import (
     should_have_changed,
 )
 from bitproof.audit.checks.rows import decoded, has_own_scale
-from bitproof.audit.events import Array, Candidate, LayerCalled, LayerResult, Rows, Source
+from bitproof.audit.events import (
+    Array,
+    BiasGradient,
+    Candidate,
+    LayerCalled,
+    LayerResult,
+    Rows,
+    Source,
+)
 from bitproof.formats import ELEMENT_FORMATS
 from bitproof.judge.check import Check, Mismatch
 from bitproof.judge.claims import times
@@ -90,6 +99,22 @@ class LayerChecks:
             if self._compare(check, event, want, gemms, (left, right)):
                 self._note_precision(event, want)
                 self._conclude(check, event, want)
+
+    def bias_gradient(self, event: BiasGradient) -> None:
+        known = self._known[event.layer.name]
+        got, want, norms = (a.astype(np.float64) for a in (event.result, event.sums, event.norms))
+        if not (known.linear.get(event.call) and np.isfinite(got + norms).all()):
+            return
+        # A quantized layer may sum its rounded gradient, whose format need not have shown yet.
+        elements = ["e5m2", *known.formats.values()] if known.formats else ["bf16"]
+        unit = max(ROUNDOFF[element] for element in elements)
+        error, size = float(np.linalg.norm(got - want)), float(np.linalg.norm(want))
+        limit = (unit + ROUNDOFF["bf16"]) * (size + np.linalg.norm(norms))
+        limit += math.sqrt(got.size) * float(ml_dtypes.finfo(event.result.dtype).smallest_subnormal)
+        with self.ledger.case("layer", event.layer.name) as check:
+            check.measure("bias gradient, norm of the error", error, limit)
+            if error > limit:
+                raise Mismatch(f"the bias gradient is off by {error / (size or error):.1%}")
 
     def conclude(self) -> None:
         """List the results that were never judged, of layers that otherwise were."""

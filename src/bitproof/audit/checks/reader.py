@@ -50,6 +50,7 @@ class Reader:
             events.Gemm: [GemmChecks(ledger, operands).gemm],
             events.LayerCalled: [layers.called],
             events.LayerResult: [layers.result],
+            events.BiasGradient: [layers.bias_gradient],
             events.Gathered: [partial(check_gathered, ledger), shares.gathered],
             events.Extremes: [finite.extremes],
             events.PassBegan: [shares.pass_began],

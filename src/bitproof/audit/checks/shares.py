@@ -34,6 +34,7 @@ class _Trace:
     unseen: str | None = None
     region: Region | None = None
     reduced: Values | None = None
+    withheld: bool = False  # the last pass left the shard with no gradient
 
 
 @dataclass
@@ -98,6 +99,7 @@ class Shares:
         self._step.crosses_ranks |= event.crosses_ranks
         for name in own.reached.keys() & self._traces.keys():
             trace = self._traces[name]
+            trace.withheld = name in event.withheld
             trace.region = event.regions.get(name, trace.region)
             trace.reduced = Values.of(event.reduced[name]) if name in event.reduced else None
 
@@ -239,6 +241,9 @@ class Shares:
         name = found.weight.name
         like = found.master or found.value
         assert like
+        if trace.withheld and trace.terms and not found.present:
+            problem = "the last backward pass did not reduce its gradient, so the step has none"
+            self.ledger.fail("gradient", name, f"{problem}. Is gradient sync still turned off?")
         if found.gradient:
             copy.gradient, copy.shard = Values.of(found.gradient, 1 / scale), found.gradient.shard
         elif not found.present:

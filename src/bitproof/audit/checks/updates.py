@@ -43,6 +43,7 @@ class UpdateChecks:
         self.ledger = ledger
         self._optimizers: dict[str, _Optimizer] = defaultdict(_Optimizer)
         self._fed: set[str] = set()  # the parameters that have had a gradient
+        self._undone: set[str] = set()  # by a load, which a script may do once after a trial step
 
     def forget(self) -> None:
         for optimizer in self._optimizers.values():
@@ -116,7 +117,7 @@ class UpdateChecks:
             return
         with self.ledger.case("update", update.name) as check:
             if last:
-                self._check_since_last_step(update.name, update.before, last)
+                self._check_since_last_step(event, update.name, update.before, last)
             gradient = update.gradient.steady() if update.gradient else None
             repeated = bool(last and same(gradient, last.gradient))
             if is_frozen and (repeated or not step.gradient.any()):
@@ -143,15 +144,16 @@ class UpdateChecks:
             if exact is not None or step.dtypes[WEIGHT].itemsize < 4:  # or it may mask some
                 self._count_lost(update, step, step.gradient if exact is None else exact)
 
-    def _check_since_last_step(self, name: str, state: State, last: _Last) -> None:
+    def _check_since_last_step(self, event: Updates, name: str, state: State, last: _Last) -> None:
         before = {key: sample.steady() for key, sample in state.samples.items()}
         now, left = before[WEIGHT], last.after[WEIGHT]
         if now.shape == left.shape and np.isfinite(left).any() and not same(now, left):
             if any(same(now, left.astype(dtype).astype(float)) for dtype in (BF16, np.float16)):
                 self.ledger.warn("weights-cut", name)
-            elif same(now, last.before):
+            elif same(now, last.before) and (name in self._undone or not event.weights_loaded):
                 raise Mismatch("the last update was undone: the weight is back to what it was")
             else:
+                self._undone |= {name} if same(now, last.before) else set()
                 self.ledger.warn("weights-changed", name)
         moments = [
             key for key, was in last.after.items() if key != WEIGHT and np.nan_to_num(was).any()

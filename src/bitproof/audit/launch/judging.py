@@ -25,6 +25,7 @@ from bitproof.stored.findings import stock_findings
 PAUSE = 5.0  # seconds for which the first rank waits for the others, after the last watched step
 PATIENCE = 120.0  # and once the run has ended
 _POLL = 0.005
+_MISSED = "another rank never ended this step. Does every rank step its optimizer?"
 
 
 class Judging:
@@ -117,7 +118,7 @@ class Judging:
     def _give_up(self, count: int) -> None:
         self._collect()
         for _ in range(min(count, len(self._waiting))):
-            self._reader.miss_step(self._waiting.popleft()[1], "not every rank sent its samples")
+            self._reader.miss_step(self._waiting.popleft()[1], _MISSED)
 
     def _pause(self, *, final: bool) -> None:
         self._paused = True

@@ -5,18 +5,19 @@ import numpy as np
 from bitproof.formats import E2M1, E4M3, E8M0
 from bitproof.judge.check import Check, Mismatch, first
 from bitproof.judge.claims import times
-from bitproof.judge.weights import calibration
-from bitproof.judge.weights.calibration import Calibration
 from bitproof.judge.weights.causes import NOT_NEAREST, Blame, blame
 from bitproof.judge.weights.coded import Coded, widened
 from bitproof.judge.weights.fit import Fit, expected_error, fit
 from bitproof.oracle import Array
 from bitproof.recipes import NVFP4_RANGE
 
+OFF, MISFITS = "codes that are not the nearest", "scales that do not fit their tile"
 # Limits on a tile's amax, as a share of the largest value that its scale can express.
 _CLIPPED = 1.4
 _WASTED = {4: 1 / 4, 8: 2.0**-12}  # by the bits of an element
 _USUALLY_WASTED = 0.45  # for the median tile in 4 bits
+_FLUSHED = {4: 0.6, 8: 0.25}  # of the elements that are not zero
+_ROWS = 64  # in which those are counted
 _LEAST_AMAX = 1e-4  # exporters raise a smaller one to as much as this
 
 
@@ -34,9 +35,12 @@ def not_finite(name: str, where: str = "") -> Mismatch:
 
 @np.errstate(all="ignore")
 def check_weight(
-    check: Check, x: Array, coded: Coded, moved: Calibration | None = None, where: str = ""
+    check: Check, x: Array, coded: Coded, where: str = "", *, explain: bool = True
 ) -> None:
-    """`where` names the expert. The figures are those of the matrix with the largest error."""
+    """`where` names the expert. The figures are those of the matrix with the largest error.
+
+    Finding a failure's cause takes several more passes, so it is done only to `explain`.
+    """
     names = coded.names
     for name, stored in ((names.factor, coded.factor), (names.scales, coded.scales)):
         if name and not np.isfinite(stored).all():
@@ -50,11 +54,12 @@ def check_weight(
         check.figures |= {"error": found.error} if np.isfinite(found.error) else {}
     if found.off and not np.isfinite(coded.values()).all():
         raise not_finite(names.codes, where)
-    if found.off and moved:
-        culprit = _check_moved(check, x, coded, found, moved, expected)
+    check.measure(OFF, found.off, 0)
+    culprit: Blame | None
+    if found.off:
+        culprit = blame(x, coded, found) if explain else Blame(names.codes, NOT_NEAREST)
     else:
-        check.measure("codes that are not the nearest", found.off, 0)
-        culprit = blame(x, coded, found) if found.off else _misfit(check, coded, found)
+        culprit = _misfit(check, coded, found) or _flushed(check, x, coded)
     if culprit:
         check.locate(names.codes, found.off_tiles)
         mismatch = failure(culprit, where)
@@ -65,31 +70,22 @@ def check_weight(
         check.covers |= {"values", "weights"}
 
 
-def _check_moved(
-    check: Check, x: Array, coded: Coded, found: Fit, moved: Calibration, expected: float
-) -> Blame | None:
-    """Whom to blame, if it is farther from its original than that calibration explains."""
-    original, decoded = widened(x), coded.decoded()
-    if moved == "rescaled":
-        error, factor = calibration.residual(original, decoded)
-        gain, most = max(factor, 1 / factor) if factor > 0 else np.inf, calibration.FACTORS
-        check.figures["error"] = error if np.isfinite(error) else 1.0
-    else:
-        error = float(np.linalg.norm(decoded - original) / np.linalg.norm(original))
-        gain, most = calibration.worst_gain(original, decoded, coded), calibration.GAIN
-    check.measure(f"error of a {moved} weight", error, calibration.ERROR * expected)
-    check.measure(f"gain of a {moved} weight", gain, most)
-    names = coded.names
-    if coded.kind == "float" and (coded.down(np.maximum, found.amax)[coded.scales == 0] > 0).any():
-        return Blame(names.scales, "a scale is zero")
-    if error <= calibration.ERROR * expected and gain <= most:
+def _flushed(check: Check, x: Array, coded: Coded) -> Blame | None:
+    """Even if each zero is the nearest code and the scale fits an outlier, the weight is lost."""
+    rows = np.unique(np.linspace(0, len(x) - 1, _ROWS).astype(int))
+    original = widened(x[rows])
+    lost = (coded.decoded(rows) == 0) & (original != 0)
+    share = np.count_nonzero(lost) / (np.count_nonzero(original) or 1)
+    # Pruning and weight decay leave elements that are as good as zero, and they may be many.
+    if np.linalg.norm(original[lost]) <= 2.0**-8 * np.linalg.norm(original):
         return None
-    if (culprit := blame(x, coded, found)).cause != NOT_NEAREST:
-        return culprit
-    if gain > most:
-        detail = f"the weight, or a tile of it, is off by a factor of {gain:.3g}"
-        return Blame(names.scales, "scales do not belong to their codes", detail)
-    return Blame(names.codes, "it is farther from its original than calibration explains")
+    check.measure("share that is flushed to zero", share, limit := _FLUSHED[coded.format.bits])
+    detail = f"{share:.0%} of its elements"
+    return (
+        Blame(coded.names.scales, "scales flush the weights to zero", detail)
+        if share > limit
+        else None
+    )
 
 
 def _misfit(check: Check, coded: Coded, found: Fit) -> Blame | None:
@@ -109,7 +105,7 @@ def _misfit(check: Check, coded: Coded, found: Fit) -> Blame | None:
     clipped, wasted = judged & ~(used <= _CLIPPED), judged & (used < _WASTED[fmt.bits])
     if fmt.bits == 4 and judged.sum() >= 64 and np.median(used[judged][::7]) < _USUALLY_WASTED:
         wasted = judged & (used < _USUALLY_WASTED)
-    check.measure("scales that do not fit their tile", int(np.sum(clipped | wasted)), 0)
+    check.measure(MISFITS, int(np.sum(clipped | wasted)), 0)
     for wrong, cause in ((clipped, "scales clip the weights"), (wasted, "scales waste the range")):
         if wrong.any():
             at = first(wrong)

@@ -10,8 +10,6 @@ from typing import Any, Literal
 from pydantic import BaseModel, PositiveInt, ValidationError
 
 from bitproof.errors import BadInput
-from bitproof.files import read_text
-from bitproof.judge.weights.calibration import Calibration
 from bitproof.judge.weights.coded import Kind
 from bitproof.recipes import Tile
 from bitproof.stored.checkpoint.files import read_object
@@ -24,12 +22,6 @@ _FORMATS = {
     "mxfp8-quantized": {(8, "mx")},
     "float-quantized": {(8, "float"), (8, "mx")},
 }
-# llm-compressor's modifiers, as recipe.yaml names them.
-_MODIFIERS: dict[Calibration, str] = {
-    "rotated": "SpinQuant|QuIP",
-    "rescaled": "AWQ|SmoothQuant|LogarithmicEqualization",
-    "compensated": "GPTQ|AutoRound",
-}
 
 
 @dataclass(frozen=True)
@@ -37,7 +29,7 @@ class Scheme:
     kind: Kind
     bits: int
     tile: Tile
-    static_input: bool = False  # each module also has a scale for its input
+    input_bits: int = 0  # of its input, if each module stores a scale for that
     pow2: bool = False  # its float scales are powers of two
     element: str | None = None  # the FP8 format, where the config names one
 
@@ -51,19 +43,31 @@ class Scheme:
 
 _MXFP4 = Scheme("mx", 4, (1, 32))
 _MODELOPT = {
-    "FP8": Scheme("float", 8, (None, None), static_input=True),
+    "FP8": Scheme("float", 8, (None, None), input_bits=8),
     "FP8_PER_CHANNEL_PER_TOKEN": Scheme("float", 8, (1, None)),
     "FP8_PB_WO": Scheme("float", 8, (128, 128)),
-    "NVFP4": Scheme("nvfp4", 4, (1, 16), static_input=True),
-    "NVFP4_AWQ": Scheme("nvfp4", 4, (1, 16), static_input=True),
+    "NVFP4": Scheme("nvfp4", 4, (1, 16), input_bits=4),
+    "NVFP4_AWQ": Scheme("nvfp4", 4, (1, 16), input_bits=4),
     "W4A16_NVFP4": Scheme("nvfp4", 4, (1, 16)),
-    "W4A8_NVFP4_FP8": Scheme("nvfp4", 4, (1, 32), static_input=True),
-    "W4A8_MXFP4_FP8": Scheme("mx", 4, (1, 32), static_input=True),
+    "W4A8_NVFP4_FP8": Scheme("nvfp4", 4, (1, 32), input_bits=8),
+    "W4A8_MXFP4_FP8": Scheme("mx", 4, (1, 32), input_bits=8),
     "MXFP8": Scheme("mx", 8, (1, 32)),
     "MXFP4": _MXFP4,
     "W4A16_MXFP4": _MXFP4,
 }
 Matcher = Callable[[str], object]
+
+
+@dataclass(frozen=True)
+class Transform:
+    """A matrix of compressed-tensors' `transform_config`, and one place where it is applied."""
+
+    name: str
+    location: str  # such as input, or weight_input if it is folded into the weight
+    applies_to: Matcher
+    inverse: bool
+    is_hadamard: bool  # it is stored as signs
+    size: int | None  # None is the whole width
 
 
 @dataclass
@@ -72,9 +76,8 @@ class Quantization:
     schemes: list[tuple[Matcher, Scheme]]  # the first that matches a module's name applies
     ignored: Matcher
     scale_suffixes: tuple[str, ...]  # after the weight's name. The first is the usual one
-    calibration: Calibration | None = None
-    calibrated_by: str = ""
-    static_cache: bool = False  # the KV cache has stored scales
+    static_cache: bool = False  # the KV cache is FP8, under scales that are fixed
+    transforms: list[Transform] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)  # where its files contradict each other
 
     def scheme_of(self, names: Iterable[str]) -> Scheme | None:
@@ -92,7 +95,6 @@ class _Arguments(BaseModel):
     group_size: PositiveInt | Literal[-1] | None = None
     block_structure: tuple[PositiveInt, PositiveInt] | None = None
     dynamic: bool | str = False
-    actorder: bool | str | None = None
 
 
 class _Group(BaseModel):
@@ -100,6 +102,23 @@ class _Group(BaseModel):
     format: str | None = None
     weights: _Arguments | None = None
     input_activations: _Arguments | None = None
+
+
+class _Application(BaseModel):
+    targets: list[str]
+    location: str
+    inverse: bool = False
+    ignore: list[str] = []
+
+
+class _Transform(BaseModel):
+    type: str
+    apply: list[_Application] = []
+    head_dim: PositiveInt | None = None
+
+
+class _Transforms(BaseModel):
+    config_groups: dict[str, _Transform] = {}
 
 
 class _Layer(BaseModel):
@@ -121,7 +140,8 @@ class _Config(BaseModel):
     format: str | None = None
     config_groups: dict[str, _Group] | None = None
     ignore: list[str] | None = None
-    transform_config: dict[str, Any] | None = None
+    transform_config: _Transforms | None = None
+    kv_cache_quant_algo: str | None = None
     quant_algo: str | None = None
     group_size: int | None = None
     exclude_modules: list[str] | None = None
@@ -142,7 +162,7 @@ def read_quantization(folder: Path, config: dict[str, Any]) -> Quantization | No
         if method.startswith("modelopt"):
             return _modelopt(own, other)
         if method == "compressed-tensors":
-            return _compressed_tensors(own, folder)
+            return _compressed_tensors(own)
         return _transformers(method, own)
     except ValidationError as error:
         problem = error.errors()[0]
@@ -171,7 +191,7 @@ def _transformers(method: str, config: _Config) -> Quantization:
     tile = config.weight_block_size or ((None, None) if method == "fp8" else (1, None))
     static, pow2 = config.activation_scheme == "static", config.scale_fmt == "ue8m0"
     named = re.search("e4m3|e5m2", (config.fmt or "").lower())
-    scheme = Scheme("float", 8, tile, static, pow2, element=named[0] if named else None)
+    scheme = Scheme("float", 8, tile, 8 * static, pow2, element=named[0] if named else None)
     schemes: list[tuple[Matcher, Scheme]] = [(bool, scheme)]
     if config.expert_dtype == "fp4":
         schemes.insert(0, (_any_of([r".*\.experts\b"]), _MXFP4))
@@ -179,39 +199,54 @@ def _transformers(method: str, config: _Config) -> Quantization:
     return Quantization(method, schemes, ignored, suffixes)
 
 
-def _compressed_tensors(config: _Config, folder: Path) -> Quantization:
-    def named(targets: Iterable[str]) -> Matcher:
-        return _any_of(t[3:] if t.startswith("re:") else re.escape(t) + "$" for t in targets)
+def _named(targets: Iterable[str]) -> Matcher:
+    return _any_of(t[3:] if t.startswith("re:") else re.escape(t) + "$" for t in targets)
 
+
+def _is_class(target: str) -> bool:
+    """Only a loader knows which modules have a class."""
+    return target[:1].isupper()
+
+
+def _is_static_fp8(cache: _Arguments | str | None) -> bool:
+    if isinstance(cache, _Arguments):
+        return not cache.dynamic and (cache.type, cache.num_bits) == ("float", 8)
+    return (cache or "").upper() == "FP8"
+
+
+def _compressed_tensors(config: _Config) -> Quantization:
     if "sparse" in (config.format or "") or "marlin" in (config.format or ""):
         raise _unknown(f"compressed-tensors' {config.format}")
     groups = [
         (g, _scheme(g, g.weights)) for g in (config.config_groups or {}).values() if g.weights
     ]
-    schemes = [(named(group.targets), scheme) for group, scheme in groups]
-    # A target with a capital is a class, and only the loader knows which modules have it.
-    schemes += [(bool, s) for g, s in groups if any(target[:1].isupper() for target in g.targets)]
-    found = Quantization("compressed-tensors", schemes, named(config.ignore or []), ("_scale",))
-    cache = config.kv_cache_scheme
-    found.static_cache = isinstance(cache, _Arguments) and not cache.dynamic
+    schemes = [(_named(group.targets), scheme) for group, scheme in groups]
+    schemes += [(bool, scheme) for group, scheme in groups if any(map(_is_class, group.targets))]
+    found = Quantization("compressed-tensors", schemes, _named(config.ignore or []), ("_scale",))
+    found.static_cache = _is_static_fp8(config.kv_cache_scheme)
     for group, scheme in groups:
         stored = group.format or config.format or ""
         if stored in _FORMATS and (scheme.bits, scheme.kind) not in _FORMATS[stored]:
             found.problems.append(f"the config has the format {stored}, for {scheme}")
-    recipe = folder / "recipe.yaml"
-    text = read_text(recipe, 2**20) if recipe.is_file() else ""
-    for kind, modifiers in _MODIFIERS.items():
-        if not found.calibration and (used := re.search(rf"\b({modifiers})Modifier\b", text)):
-            found.calibration, found.calibrated_by = kind, f"recipe.yaml has {used[0]}"
-    if config.transform_config:
-        found.calibration, found.calibrated_by = "rotated", "the config has a transform_config"
-    elif not found.calibration and any(g.weights and g.weights.actorder for g, _ in groups):
-        found.calibration, found.calibrated_by = "compensated", "the config has GPTQ's actorder"
+    for name, transform in (config.transform_config or _Transforms()).config_groups.items():
+        kind = "hadamard" in transform.type, transform.head_dim
+        found.transforms += (
+            Transform(name, at.location, _applies(at), at.inverse, *kind) for at in transform.apply
+        )
     return found
 
 
+def _applies(at: _Application) -> Matcher:
+    targets = bool if any(map(_is_class, at.targets)) else _named(at.targets)
+    ignored = _named(at.ignore)
+    return lambda module: targets(module) and not ignored(module)
+
+
 def _scheme(group: _Group, weights: _Arguments) -> Scheme:
-    static = bool(group.input_activations and group.input_activations.dynamic is not True)
+    inputs = group.input_activations
+    static = inputs.num_bits if inputs and inputs.dynamic is not True else 0
+    if inputs and static and (inputs.type != "float" or static not in (4, 8)):
+        raise _unknown(f"compressed-tensors' {inputs.type}{static} activations")
     size = weights.group_size if (weights.group_size or 0) > 0 else None
     match weights.type, weights.num_bits, weights.strategy or ("group" if size else "tensor"):
         case "float", 4, "tensor_group":
@@ -233,7 +268,7 @@ def _modelopt(own: _Config, beside: _Config) -> Quantization:
             raise _unknown(f"modelopt's {algorithm}")
         size = beside.group_size or own.group_size
         return (
-            Scheme("nvfp4", 4, (1, size), found.static_input)
+            Scheme("nvfp4", 4, (1, size), found.input_bits)
             if size and found.kind == "nvfp4"
             else found
         )
@@ -252,8 +287,7 @@ def _modelopt(own: _Config, beside: _Config) -> Quantization:
         map(translate, own.ignore or own.exclude_modules or beside.exclude_modules or [])
     )
     found = Quantization("modelopt", schemes, ignored, ("_scale", "_weight_scale"))
-    if "AWQ" in (algorithm or "").upper():
-        found.calibration, found.calibrated_by = "rescaled", f"the config has {algorithm}"
+    found.static_cache = any(map(_is_static_fp8, (own.kv_cache_scheme, beside.kv_cache_quant_algo)))
     if own.quant_algo and beside.quant_algo and own.quant_algo != beside.quant_algo:
         found.problems.append(
             f"config.json says {own.quant_algo}, and hf_quant_config.json {beside.quant_algo}"

@@ -3,34 +3,40 @@
 import math
 import re
 from collections import Counter
-from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
 from bitproof.errors import BadInput
 from bitproof.files import real_path
-from bitproof.judge.check import Mismatch
-from bitproof.judge.weights.calibration import Calibration, signs_of
-from bitproof.oracle import Array
-from bitproof.stored.checkpoint.matching import FUSED, elements, pairs
+from bitproof.judge.check import Check, Mismatch
+from bitproof.judge.weights.plain import check_copy
+from bitproof.judge.weights.verdict import MISFITS, OFF, check_weight
+from bitproof.stored.checkpoint.matching import Pair, View, elements, pairs
 from bitproof.stored.checkpoint.model import Entry, Model, canonical
 
-_SURVEYED = 12  # weights in which calibration is looked for
+_SURVEYED = 24  # weights in which calibration is looked for
+_SEARCHED = 1.5  # times the format's error, up to which scales that clip may have been chosen
+_THROUGHOUT = 1 / 200  # of a weight's codes. Calibration moves more, and many faults fewer
 # Loaders recompute these, or run without them.
-_OPTIONAL = re.compile(r"inv_freq$|position_ids$|^mtp\.")
-_NOT_JUDGED: dict[Calibration, str] = {
-    "compensated": "Its weights are moved on purpose, so each is held only to its size and to "
-    "three times the format's error. A wrong code, or a wrong scale of a small tile, would pass",
-    "rescaled": "Its rows and columns are scaled on purpose, so each weight is compared up to such "
-    "factors. A wrong scale of a row or a tensor would pass, and so would a changed bias",
-    "rotated": "Its weights are rotated, so no value can be compared with the original",
-}
+_OPTIONAL = re.compile(r"inv_freq$|position_ids$|^mtp\.|\.(attn|attention)\.(masked_)?bias$")
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Of one tensor or expert with the original's own values."""
+
+    check: Check
+    is_plain: bool  # it is a copy of them, or a plain rounding
+    is_moved_throughout: bool = False
+    is_searched: bool = False  # its codes are the nearest ones, and some of its scales clip
 
 
 class Export:
     def __init__(self, quantized: Path, original: Path) -> None:
-        self.folder = quantized
+        self.folder, self.original_folder = quantized, original
         self.model, self.original = Model.read(quantized), Model.read(original)
         if real_path(quantized) == real_path(original):
             raise BadInput("--quantized and --original are the same folder")
@@ -48,8 +54,10 @@ class Export:
             raise BadInput(f"{quantized} and {original} have no tensor in common")
         self.warnings: list[str] = []
         self.missing = self._missing()
-        self.calibration = self._calibration(stored)
-        self._compare_fused_scales()
+        self._quantized = stored
+        self._comparisons: dict[tuple[str, int | None], Comparison] = {}
+        if self.quantization.static_cache and not self.model.has_attention_extras:
+            self.warnings.append("the KV cache is FP8 and has no scales, so a server will take 1")
 
     def _missing(self) -> list[Entry]:
         """The original's entries that the export lacks, whole or in part."""
@@ -70,58 +78,60 @@ class Export:
             self.warnings.append(f"{len(optional)} optional tensors are left out, as {optional[0]}")
         return [entry for entry in lacking.values() if entry.name not in optional]
 
-    def _calibration(self, stored: list[str]) -> Calibration | None:
-        kind, why = self.quantization.calibration, self.quantization.calibrated_by
-        if not kind and any(key.endswith("pre_quant_scale") for key in self.model.added):
-            kind, why = "rescaled", "it has pre_quant_scale"
-        if kind in (None, "compensated") and stored:
-            # A fault is in a few weights, or is one that has a name. Calibration is in most.
-            chosen = np.unique(np.linspace(0, len(stored) - 1, _SURVEYED).astype(int))
-            signs = Counter(self._signs(stored[i]) for i in chosen)
-            if kind and signs["rescaled"] >= 2:
-                kind, why = "rescaled", f"{why}, and its columns are scaled"
-            elif not kind and len(chosen) - signs[None] >= max(len(chosen) / 2, 2):
-                kind = "rescaled" if signs["rescaled"] else "compensated"
-                why = "most weights look so, though no file says so. If it is not, it is broken"
-        if kind:
-            self.warnings.append(f"the export is taken as calibrated: {why}. {_NOT_JUDGED[kind]}")
-        return kind
+    def check(self, check: Check, pair: Pair, *, explain: bool = True) -> None:
+        """Raises unless it is a plain rounding of the original's tensor, or a copy of that."""
+        entry, where = pair.own.entry, pair.where
+        if entry.quantized:
+            check_weight(check, pair.values(), entry.coded(pair.own.expert), where, explain=explain)
+        else:
+            check_copy(check, entry.stored.key, pair.own.values(), pair.values(), where)
 
-    def _signs(self, name: str) -> Calibration | None:
-        for pair in self.pairs[name][:1]:
-            if pair.parts and pair.shape == pair.own.shape and len(pair.shape) == 2:
-                with suppress(Mismatch):  # its own case reports that
-                    return signs_of(pair.values(), pair.own.entry.coded(pair.own.expert))
-        return None
+    def compare(self, view: View) -> Comparison:
+        """What `check` finds for the tensor or expert that this is a part of. It is kept."""
+        some = self.pairs[canonical(view.entry.name)]
+        pair = some[view.expert if view.expert is not None and some[1:] else 0]
+        key = pair.own.entry.stored.key, pair.own.expert
+        if key not in self._comparisons:
+            self._comparisons[key] = self._compare(pair)
+        return self._comparisons[key]
 
-    def feeding_norms(self, name: str) -> list[tuple[Array, Array]] | None:
-        """The vectors of a weight's layer, before and after. None unless a norm must feed it."""
-        layer = re.match(r".*?\d+\.(?=.*\b([qkv]|qkv|gate|up|gate_up)_proj$)", name)
-        if not layer or any(key.endswith("pre_quant_scale") for key in self.model.added):
-            return None
-        width = self.model.entries[name].shape[-1:]
-        # Families name their norms in many ways. Of these two, each feeds only its own half.
-        attention, mlp = (f"{layer[0]}{at}_layernorm" for at in ("input", "post_attention"))
-        others = {other for other in self.pairs if other.startswith(layer[0])}
-        if {attention, mlp} <= others:
-            others.remove(attention if layer[1] in ("gate", "up", "gate_up") else mlp)
-        found = (p for other in others for p in self.pairs[other])
-        return [
-            (p.values(), p.own.values())
-            for p in found
-            if p.parts and p.shape == p.own.shape == width
-        ]
+    def _compare(self, pair: Pair) -> Comparison:
+        check = Check()
+        is_matrix = not pair.own.entry.quantized or len(pair.own.shape) == 2
+        if not (pair.parts and pair.shape == pair.own.shape and is_matrix):
+            return Comparison(check, is_plain=False)
+        try:
+            self.check(check, pair, explain=False)
+        except Mismatch:
+            counts = {name: measure.error or 0 for name, measure in check.measures.items()}
+            errors = check.figures.get("error", math.inf), check.figures.get("expected", 0)
+            # A search, as AutoRound's, finds scales that clip what matters least.
+            is_searched = bool(counts.get(MISFITS)) and errors[0] < _SEARCHED * errors[1]
+            is_moved = counts.get(OFF, 0) >= _THROUGHOUT * elements(pair.own)
+            return Comparison(check, False, is_moved or is_searched, is_searched)
+        return Comparison(check, is_plain=True)
 
-    def _compare_fused_scales(self) -> None:
-        """A server such as vLLM fuses these projections, and keeps one of their tensor scales."""
-        groups: dict[tuple[str, str], set[bytes]] = {}
-        for name, entry in self.model.entries.items():
-            parent, _, leaf = name.rpartition(".")
-            for fused in (f for f, leaves in FUSED.items() if leaf in leaves):
-                if entry.factor:
-                    groups.setdefault((parent, fused), set()).add(entry.factor.read().tobytes())
-        if unequal := [".".join(key) for key, found in groups.items() if len(found) > 1]:
-            self.warnings.append(
-                f"the parts of {len(unequal)} projections, such as {unequal[0]}, have different "
-                "tensor scales. A server that fuses them under one scale will decode them wrongly"
-            )
+    @cached_property
+    def has_moved_weights(self) -> bool:
+        """Whether several of a sample are no plain roundings. No file's claim counts."""
+        places = np.linspace(0, len(self._quantized) - 1, _SURVEYED) if self._quantized else ()
+        names = {self._quantized[int(place)] for place in places}
+        return sum(self.compare(self.pairs[n][0].own).is_moved_throughout for n in names) >= 2
+
+    @cached_property
+    def has_changed_inputs(self) -> bool:
+        """Whether a weight could have been given another input: by a norm, or by the server."""
+        vectors = (some[0] for some in self.pairs.values() if len(some[0].own.shape) == 1)
+        return (
+            bool(self.quantization.transforms)
+            or any(key.endswith("pre_quant_scale") for key in self.model.added)
+            or any(pair.parts and not self.compare(pair.own).is_plain for pair in vectors)
+        )
+
+    @property
+    def needs_running(self) -> bool:
+        """Whether the tensors alone cannot settle it."""
+        of_activations = re.compile(r"(input|activation|output|\b(q|k|v|kv))_(global_)?scale$")
+        added = (key for key in self.model.added if key not in self.original.tensors)
+        has_scales = self.quantization.static_cache or any(map(of_activations.search, added))
+        return has_scales or self.has_changed_inputs or self.has_moved_weights

@@ -33,6 +33,10 @@ class View:
         shape = shape[::-1] if self.flipped else shape
         return (len(range(shape[0])[slice(*self.rows)]), *shape[1:]) if shape else ()
 
+    @property
+    def where(self) -> str:
+        return "" if self.expert is None else f", expert {self.expert}"
+
     def values(self) -> Array:
         whole = self.entry.values(self.expert)
         return (whole.T if self.flipped else whole)[slice(*self.rows)] if whole.ndim else whole
@@ -53,18 +57,20 @@ class Pair:
 
     @property
     def where(self) -> str:
-        return "" if self.own.expert is None else f", expert {self.own.expert}"
+        return self.own.where
 
     def values(self) -> Array:
         parts = [part.values() for part in self.parts]
         return np.concatenate(parts) if parts[1:] else parts[0]
 
 
-def pairs(name: str, model: Model, other: Model) -> list[Pair]:
+def pairs(name: str, model: Model, other: Model, *, by_expert: bool = False) -> list[Pair]:
     """For the entry of this canonical name."""
     entry = model.entries[name]
     twin = other.entries.get(name)
-    by_expert = len(entry.shape) == 3 and (entry.quantized or not twin or twin.quantized)
+    by_expert = len(entry.shape) == 3 and (
+        by_expert or entry.quantized or not twin or twin.quantized
+    )
     views = [View(entry, e) for e in range(entry.shape[0])] if by_expert else [View(entry)]
     return [Pair(view, _parts(name, view, model, other)) for view in views]
 
@@ -81,7 +87,9 @@ def _parts(name: str, own: View, model: Model, other: Model) -> list[View]:
         return [found]
     if name == "lm_head" and other.config.get("tie_word_embeddings", True):
         return [
-            View(e) for key, e in other.entries.items() if key.endswith(("embed_tokens", "wte"))
+            View(e)
+            for key, e in other.entries.items()
+            if key.endswith(("embed_tokens", "wte", "embed_in", "word_embeddings"))
         ][:1]
     prefix, leaf, suffix = _LEAF.findall(name)[0] if name else ("", "", "")
     if leaf in FUSED:

@@ -14,9 +14,11 @@ from bitproof.judge.weights.causes import Blame
 from bitproof.judge.weights.coded import Coded, Names, widened
 from bitproof.judge.weights.verdict import failure
 from bitproof.oracle import Array, decode
-from bitproof.stored.checkpoint.config import Quantization, Scheme, read_quantization
+from bitproof.stored.checkpoint.config import Quantization, Scheme, Transform, read_quantization
 from bitproof.stored.checkpoint.files import Stored, read_object, read_tensors
 
+SMALLEST_SCALE = 2.0**-126  # GPUs take a smaller one for zero
+NO_INVERSE = "the scale is too small to be inverted in float32"
 _ELEMENTS = {"F8_E4M3": E4M3, "F8_E5M2": E5M2, "U8": E2M1, "I8": E2M1, "F4": E2M1}
 _SCALE_CODES = {"F8_E4M3": E4M3, "F8_E8M0": E8M0, "U8": E8M0}
 _SCALE_TYPES = {
@@ -32,8 +34,11 @@ _ADDED = re.compile(
 )
 # These families keep each expert as [K, N].
 _TRANSPOSED = ("gpt_oss", "llama4")
+# transformers' Conv1D keeps its weight so too. ModelOpt turns it as it exports.
+_CONV1D = re.compile(r"\.(c_attn|q_attn|c_proj|c_fc)\.weight$")
 _RENAMED = {"block_sparse_moe": "mlp", "w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
-_WRAPPERS = ("model", "language_model", "_orig_mod")
+_RENAMED |= {"embed_out": "lm_head"}
+_WRAPPERS = ("model", "language_model", "transformer", "_orig_mod")
 
 
 def canonical(key: str) -> str:
@@ -49,7 +54,7 @@ class Entry:
     name: str  # the key that it would have if it were not quantized
     stored: Stored
     quantized: bool = False
-    turned: bool = False  # each expert is stored transposed
+    turned: bool = False  # it is stored transposed, or each of its experts is
     scheme: Scheme | None = None  # what the config says of it
     scales: Stored | None = None
     factor: Stored | None = None
@@ -66,7 +71,7 @@ class Entry:
         if self.stored.key.endswith("_blocks") and len(shape) > 2:
             shape = (*shape[:-2], shape[-2] * shape[-1])
         if self.turned:
-            shape = (shape[0], shape[2], shape[1])
+            shape = (*shape[:-2], shape[-1], shape[-2])
         if self.quantized and self.stored.dtype in ("U8", "I8"):
             shape = (*shape[:-1], 2 * shape[-1])
         return shape
@@ -79,7 +84,7 @@ class Entry:
 
     def _of(self, whole: Array, expert: int | None) -> Array:
         if expert is None:
-            return whole.swapaxes(1, 2) if self.turned else whole
+            return whole.swapaxes(-1, -2) if self.turned and whole.ndim > 1 else whole
         return whole[expert].T if self.turned and whole.ndim == 3 else whole[expert]
 
     def coded(self, expert: int | None = None) -> Coded:
@@ -111,6 +116,8 @@ class Entry:
         factor = 1.0
         if self.factor:
             factor = float(self._scales(self.factor, (1, 1), expert).item())
+            if 0 < abs(factor) < SMALLEST_SCALE:
+                raise failure(Blame(self.factor.key, NO_INVERSE, f"it is {factor:.3g}"))
             if self.factor.key.endswith("_global_scale"):
                 factor = 1 / factor if 0 < abs(factor) < math.inf else math.nan
         return Coded(np.ascontiguousarray(codes), fmt, scheme.kind, scales, tile, names, factor)
@@ -143,8 +150,15 @@ class Model:
         self.problems = list(quantization.problems) if quantization else []  # of its other files
         self.family = str(config.get("model_type"))
         # Each weight takes its own scales out of this.
-        self.added = {key: tensor for key, tensor in tensors.items() if _ADDED.search(key)}
-        entries = [self._entry(t) for key, t in tensors.items() if not _ADDED.search(key)]
+        self._transforms = quantization.transforms if quantization else []
+        matrices = tuple(f".{t.name}_{t.location}" for t in self._transforms)
+        self.added = {
+            key: tensor
+            for key, tensor in tensors.items()
+            if _ADDED.search(key) or key.rpartition(".")[0].endswith(matrices)
+        }
+        self._by_name = {canonical(key): tensor for key, tensor in self.added.items()}
+        entries = [self._entry(t) for t in [t for k, t in tensors.items() if k not in self.added]]
         entries.sort(key=lambda entry: (_in_order(entry.name), not entry.quantized))
         self.entries: dict[str, Entry] = {}
         for entry in entries:  # a second tensor of one name is then extra
@@ -157,6 +171,46 @@ class Model:
         text_config = self.config.get("text_config")
         inner = text_config.get("tie_word_embeddings") if isinstance(text_config, dict) else None
         return self.config.get("tie_word_embeddings", inner)
+
+    @property
+    def has_attention_extras(self) -> bool:
+        """Whether a server must scale or rotate queries, keys or values."""
+        rotates = any(t.location in ("q_attn", "k_cache") for t in self._transforms)
+        return rotates or any(re.search(r"\.(q|k|v|kv)_scale$", key) for key in self.added)
+
+    def beside(self, module: str, *names: str) -> Stored | None:
+        """The first of these tensors that the exporter has added to the module."""
+        keys = (canonical(module + ("" if name[0] == "_" else ".") + name) for name in names)
+        return next((self._by_name[key] for key in keys if key in self._by_name), None)
+
+    def input_scale(self, entry: Entry) -> Stored | None:
+        names = "input_scale", "input_global_scale", "activation_scale"
+        return self.beside(entry.module, *names, "_input_scale", "_activation_scale")
+
+    def cache_scale(self, attention: str, letter: str) -> Stored | None:
+        """`letter` is q, k or v."""
+        names = [f"{letter}_scale", f"{letter}_proj.{letter}_scale"]
+        names += [] if letter == "q" else [f"{letter}_proj.output_scale", "kv_scale"]
+        return self.beside(attention, *names)
+
+    def transforms_at(
+        self, module: str, location: str, size: int
+    ) -> list[tuple[Transform, Stored]]:
+        """Those that a server applies to `size` channels. Modules share a matrix of each size."""
+        found = []
+        for transform in self._transforms:
+            if transform.location == location and any(map(transform.applies_to, _aliases(module))):
+                shape = (transform.size or size,) * 2
+                own = self.beside(module, f"{transform.name}_{location}.weight")
+                name = re.compile(rf"\.{re.escape(transform.name)}_\w+\.weight$")
+                shared = (
+                    t for key, t in self.added.items() if t.shape == shape and name.search(key)
+                )
+                if not (stored := own or next(shared, None)) or stored.shape != shape:
+                    key = f"{module}.{transform.name}_{location}.weight"
+                    raise failure(Blame(key, "the matrix of a transform is missing"))
+                found.append((transform, stored))
+        return found
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -177,6 +231,8 @@ class Model:
         entry = Entry(name if quantized else key, stored, quantized)
         by_expert = len(stored.shape) == 3 and "experts" in key
         entry.turned = by_expert and self.family.startswith(_TRANSPOSED)
+        if self.family == "gpt2" and _CONV1D.search(key):
+            entry.turned = not (quantization and quantization.method == "modelopt")
         if quantization is None:
             return entry
         entry.scheme = quantization.scheme_of(_aliases(entry.module))
