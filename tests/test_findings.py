@@ -3,10 +3,12 @@
 import re
 import traceback
 from contextlib import nullcontext
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
+from clipping import check_norm, coarsest
 from helpers import ROOT
 from ranks import on_ranks
 
@@ -14,11 +16,12 @@ from bitproof import oracle, simulate
 from bitproof.backends import Unsupported
 from bitproof.errors import BadInput
 from bitproof.faults.quantizers import SkipsNaN
+from bitproof.formats import E4M3
 from bitproof.judge.backend import BackendUnderTest
 from bitproof.judge.check import Check, Mismatch
 from bitproof.judge.findings import findings_for, with_own
 from bitproof.judge.gemm import Mode, Operand, check_gemm
-from bitproof.judge.quantizer import check_quantized, check_quantizer
+from bitproof.judge.quantizer import check_cast, check_quantized, check_quantizer
 from bitproof.judge.results import Case
 from bitproof.judge.verdicts import conclude
 from bitproof.recipes import MXScaling
@@ -45,6 +48,7 @@ def failing_line(reproducer, simulated):
         pytest.param(f, id=f.id, marks=[pytest.mark.xla] * (f.backend == "torch_xla"))
         for f in stock_findings()
         if f.applies_on("cpu") or f.devices == ["xla:cpu"]
+        if f.backend != "torch" or f.lists(torch.__version__)
     ],
 )
 def test_the_reproducer_fails_on_its_last_line(finding):
@@ -57,8 +61,11 @@ def test_the_reproducer_fails_on_its_last_line(finding):
 @pytest.mark.parametrize(
     ("case", "symptom"),
     [
-        ("nonfinite/torch-meshes-uneven-8ranks-nan-pinf", "the norm is finite (7), with nan"),
-        ("gather_special/torchao-current-nan-8ranks", "scale of block [0, 0]: expected nan"),
+        ("nonfinite/torch-meshes-uneven-8ranks-nan-pinf", "That is the maximum of other elements"),
+        (
+            "gather_special/torchao-current-nan-8ranks",
+            "Its scale is that of the elements that are not NaN",
+        ),
         (
             "fsdp/torchao-current-uneven-3ranks",
             "rank 2: RuntimeError: setStorage: sizes [64, 160] are out of bounds for storage of "
@@ -77,7 +84,11 @@ def test_a_fault_of_xlas_cpu_excuses_no_tpu(platform, verdict, monkeypatch):
     findings = findings_for(stock_findings(), "torch_xla", "xla")
     assert "xla-norm-range" in {finding.id for finding in findings}
     case = Case(id="cast_fp32_edges/torch_xla-e4m3")
-    assert conclude(case, Check(), Mismatch("codes: 3 of 9 differ"), findings).verdict == verdict
+    x = np.array([1.0625001, 3], np.float32)
+    for gain, expected in ((1, verdict), (2, "failed")):
+        check = Check(keep_going=True)
+        check_cast(check, x, oracle.cast(x.astype(np.float16) * [1, gain], E4M3), E4M3)
+        assert conclude(case, check, None, findings).verdict == expected
 
 
 def test_a_fix_upstream_is_good_news():
@@ -90,10 +101,10 @@ def test_a_fix_upstream_is_good_news():
 @pytest.mark.parametrize(("error", "verdict"), [(0.003, "known"), (0.5, "failed")])
 def test_a_finding_excuses_no_error_past_its_limit(error, verdict):
     check = Check(keep_going=True)
-    check.at_most("relative error of the norm", error, 1e-6)
+    check_norm(check, 1 + error, 1, coarsest([oracle.BF16]))
     case = Case(id="dtype_and_magnitude/torch-meshes-fsdp-2ranks-bf16", backend="torch")
     case = conclude(case, check, None, findings_for(stock_findings(), "torch", "cpu"))
-    assert (case.verdict, case.error, case.covers) == (verdict, error, [])
+    assert (case.verdict, case.error, case.covers) == (verdict, pytest.approx(error), [])
     assert f"{error} is over the bound" in (case.symptom or case.message)
 
 
@@ -132,6 +143,38 @@ def test_a_rounding_to_bf16_is_excused_only_on_tensor_cores(gain, arithmetic, ve
     check_gemm(check, "product", side, side, got, Mode("promoted", "h100"))
     case = Case(id="gemm_bounded/torchao-rowwise-fp32-fprop", arithmetic=arithmetic)
     assert conclude(case, check, None, TORCHAO).verdict == verdict
+
+
+@pytest.mark.parametrize(("gain", "verdict"), [(1, "known"), (1.02, "failed")])
+def test_two_roundings_are_excused_and_a_wrong_gain_beside_them_is_not(gain, verdict):
+    x = np.random.default_rng(0).standard_normal((32, 256), np.float32)
+    side = Operand.of(oracle.quantize(x, "rowwise"))
+    side = replace(side, scale=side.scale * 1.37)
+    sums = (side.values.astype(np.float64) @ side.values.T).astype(oracle.BF16).astype(np.float64)
+    got = (gain * sums * side.scale * side.scale.T).astype(oracle.BF16)
+    check = Check(keep_going=True)
+    check_gemm(check, "product", side, side, got, Mode())
+    case = Case(id="gemm_any_scale/torchao-rowwise-fprop", arithmetic="simulated")
+    assert conclude(case, check, None, TORCHAO).verdict == verdict
+
+
+@pytest.mark.parametrize("finding", stock_findings(), ids=lambda finding: finding.id)
+def test_no_finding_excuses_an_unrelated_fault_in_its_own_case(finding):
+    """Each usual failure of a suite, at a size that no cause explains."""
+    x, check = np.linspace(1, 2, 64, dtype=np.float32).reshape(2, 32), Check(keep_going=True)
+    side = Operand(x, "fp32")
+    check_gemm(check, "product", side, side, (3 * x @ x.T).astype(oracle.BF16), Mode())
+    check_cast(check, x, oracle.cast(3 * x, E4M3), E4M3)
+    for recipe in ("current", "block", "mxfp8", "nvfp4", "mxfp4"):
+        check_quantized(check, x, oracle.quantize(4 * x, recipe), findings=[finding])
+    for norm in (0, 3, np.inf, np.nan):
+        check_norm(check, norm, 1.0, coarsest([np.float16]))
+    assert len(check.mismatches) == 11
+    case = Case(id=re.sub(r"\[(.).*?\]", r"\1", finding.cases[0]), backend=finding.backend)
+    case.arithmetic = (finding.arithmetic or [None])[0]
+    assert finding.expects(case.id)
+    for mismatch in check.mismatches:
+        assert conclude(case, Check(), mismatch, [finding]).verdict == "failed"
 
 
 def test_another_error_in_an_expected_case_is_not_excused():

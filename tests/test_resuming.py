@@ -182,3 +182,18 @@ def test_a_hub_model_is_its_content_and_is_not_fetched_again_at_the_same_commit(
     assert require_same_base(hub, resume).commit == "abc"
     assert fetched == ["config.json"]
     assert require_same_base(local, resume).weights == resume.state.base_model.weights
+
+
+def test_a_signed_url_is_not_stored_and_one_that_was_still_resumes(check, tmp_path):
+    url = "https://user:{0}@example.invalid/rows.jsonl?signature={0}"
+    (tmp_path / "c.yaml").write_text(
+        f"{CONFIG.replace('org/data', repr(url.format('NEW')))}output_dir: out\n"
+    )
+    settings = settings_of(load_config(tmp_path / "c.yaml"), "cpu")
+    assert settings["datasets[0].path"] == "https://example.invalid/rows.jsonl"
+    assert "NEW" not in json.dumps(settings)
+    state = json.loads((file := tmp_path / "out/checkpoint-3" / STATE).read_text())
+    state["settings"]["datasets[0].path"] = url.format("OLD")
+    file.write_text(json.dumps(state))
+    code, said = check()
+    assert (code, "checkpoint-3" in said, "datasets[0].path" in said) == (0, True, False)

@@ -1,5 +1,6 @@
 """Shards quantized and then gathered have the bits of the whole tensor quantized by the oracle."""
 
+from functools import partial
 from itertools import product
 
 import numpy as np
@@ -31,7 +32,23 @@ def check_gathers(check, backend, specs, mesh, tensors):
     ]
     for x, spec, columnwise, q in results:
         got = from_backend(q, spec)
-        check_quantized(check, x, got, columnwise=columnwise, findings=backend.findings)
+        with check.explaining(partial(nan_was_dropped, x, got, columnwise)):
+            check_quantized(check, x, got, columnwise=columnwise, findings=backend.findings)
+
+
+def nan_was_dropped(x, got, columnwise):
+    """A MAX over ranks may drop a NaN, and with it the amax of all that rank's rows."""
+    if not (nans := np.isnan(x.astype(np.float32))).any() or got.spec.tile != (None, None):
+        return None
+    decoded = got.exact().T if columnwise else got.exact()
+    # Those rows may then be clipped, to the amax of the others.
+    top = np.nanmax(np.abs(decoded))
+    want = np.clip(x.astype(np.float32), -top, top)
+    want[nans] = 0
+    rounded = oracle.quantize(want, got.spec).exact()
+    is_an_amax = np.isclose(np.abs(x.astype(np.float32)), top, rtol=1e-6).any()
+    fits = is_an_amax and np.allclose(decoded[~nans], rounded[~nans], rtol=1e-6, atol=0)
+    return "Its scale is that of the elements that are not NaN" if fits else None
 
 
 def draw(rng, rows, world, rising=True, columns=COLUMNS):

@@ -43,14 +43,13 @@ SETTINGS = [
     {"odd": "an odd number of rows"},
 ]
 MEANINGS = {word: meaning for setting in SETTINGS for word, meaning in setting.items()}
-# torch 2.13's FSDP2 cannot run these, or gets them wrong itself: see docs/findings.md.
+# torch 2.13's FSDP2 cannot run these.
 _INVALID = [
     ("gather", "pairs"),
     ("gather", "dim1"),
     ("Nx1", "pairs"),
     ("pairs", "dim1"),
     ("partial", "rare"),
-    ("Nx1", "factor"),
 ]
 _NEED_A_GRID = {"2xN", "pairs"}
 _OVERRIDES = {"pairs", "dim1", "sum16", "out32", "nocast", "ignored"}  # of `shard`
@@ -97,13 +96,13 @@ def cases(plan, backend, variants, lacking=(), takes_overrides=True, has_recipes
     ]
 
 
-def own_findings(backend):
-    return [finding for finding in backend.findings if not finding.is_inherited_by(backend.name)]
+def fatal_findings(backend):
+    return [f for f in backend.findings if f.fatal and not f.is_inherited_by(backend.name)]
 
 
 def _known(backend, variants, world):
-    """The words and pairs that a finding expects to fail. They would hide the rest of their row."""
-    own = own_findings(backend)
+    """The words and pairs that are known to kill a rank. They would hide the rest of their row."""
+    own = fatal_findings(backend)
     globs = [glob for finding in own for glob in finding.cases if glob.startswith("combination/")]
     rows = [*combinations(MEANINGS, 1), *combinations(MEANINGS, 2)] if globs else []
     return [

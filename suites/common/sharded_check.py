@@ -2,23 +2,27 @@
 
 from collections import defaultdict
 from datetime import timedelta
+from functools import partial
 
 import ml_dtypes
 import numpy as np
 import torch
 import torch.distributed as dist
-from combinations import MEANINGS, case_id, own_findings
+from clipping import check_clipped, check_norm, clipped_within, coarsest
+from combinations import MEANINGS, case_id, fatal_findings
 from sharded_run import MAX_NORM, RATE
 
 from bitproof import oracle
 from bitproof.backends import Unsupported
 from bitproof.harness.ranks.meshes import hosts
-from bitproof.judge.check import Check, Mismatch
+from bitproof.judge.check import Check, Mismatch, holds
 from bitproof.judge.results import Case
 from bitproof.oracle import BF16, bounds
 from bitproof.oracle.bounds import Estimate
-from bitproof.oracle.clipping import NORM_ERROR, clipped, total_norm
+from bitproof.oracle.clipping import total_norm
 
+FROM_SHARD = "The weight was cast from its float32 shard, and not from the 16-bit copy"
+OWN_COPIES = "Each layer has a copy of its own"
 _PATIENCE = timedelta(seconds=3)  # of a rank that has raised, for the others to do so too
 _DISPENSABLE = ("odd", "fp16", "offload", "gather")  # a backend may decline these, and run the rest
 
@@ -41,10 +45,10 @@ def judge_row(check, backend, options, variant, row, run, recipe=None):
             failed, error = attempt(row, check)
     world = dist.get_world_size()
     own_id = case_id(backend, variant, row, world)
-    if failed and not any(finding.expects(own_id) for finding in own_findings(backend)):
+    if failed and not any(finding.expects(own_id) for finding in fatal_findings(backend)):
         for word in row:
             fewer = tuple(other for other in row if other != word)
-            row = fewer if attempt(fewer, Check())[0] else row
+            row = fewer if attempt(fewer, Check(past_explained=True))[0] else row
         case = Case(id=case_id(backend, variant, row, world), backend=backend.name)
         case.recipe = recipe and recipe.name
         settings = "; ".join(MEANINGS[word] for word in row) or "the defaults"
@@ -74,17 +78,20 @@ def _agreed(work):
 
 
 def _compare(check, run, recipe, bits):
-    if run.parameters.keys() != set(run.names.values()):
-        odd = sorted(run.parameters.keys() ^ set(run.names.values()))
-        raise Mismatch(f"{odd[0]} is no longer tied, or is no longer a parameter")
+    names = set(run.names.values())
+    if odd := sorted(run.parameters.keys() ^ names):
+        with check.explaining(lambda: OWN_COPIES if run.parameters.keys() > names else None):
+            raise Mismatch(f"{odd[0]} is no longer tied, or is no longer a parameter")
+        run.names = {name: name for name in run.parameters}
     with np.errstate(all="ignore"):
         wanted, terms = zip(*(_expect(run, step, recipe, bits) for step in run.steps), strict=True)
         everyone = [None] * run.world
         dist.all_gather_object(everyone, terms, hosts())  # before any rank can find a mismatch
         for number, step in enumerate(run.steps):
             try:
-                for name, got, want in wanted[number]:
-                    check.within(name, got, want)
+                for at, (name, got, want) in enumerate(wanted[number]):
+                    with check.explaining(partial(_from_shard, run, step, recipe, bits, at)):
+                        check.within(name, got, want)
                 _compare_gradients(check, run, step, [own[number] for own in everyone])
                 _compare_update(check, step)
             except Mismatch as mismatch:
@@ -92,13 +99,21 @@ def _compare(check, run, recipe, bits):
                 raise
 
 
-def _expect(run, step, recipe, bits):
+def _from_shard(run, step, recipe, bits, at):
+    if "gather" not in run.row or run.cast is None:
+        return None
+    name, got, want = _expect(run, step, recipe, bits, np.float32)[0][at]
+    return FROM_SHARD if holds(lambda check: check.within(name, got, want)) else None
+
+
+def _expect(run, step, recipe, bits, weight_dtype=None):
     """This rank's results beside what they should be, and its terms of each gradient."""
     wanted, terms = [], defaultdict(list)
     for calls, batch, results in zip(step.calls, step.data, step.results, strict=True):
         for layer, (x, dy), got in zip(calls, batch, results, strict=True):
             weight, bias = (run.names[f"{layer}.{kind}"] for kind in ("weight", "bias"))
-            w, b = (step.before[name].astype(run.dtype) for name in (weight, bias))
+            w = step.before[weight].astype(weight_dtype or run.dtype)
+            b = step.before[bias].astype(run.dtype)
             want = _products(x, w, dy, recipe, bits)
             terms[weight].append(want["wgrad"])
             terms[bias].append(bounds.column_sum(dy).rounded(run.dtype))
@@ -144,20 +159,34 @@ def _compare_gradients(check, run, step, terms_by_rank):
         rounding = within * max(own, shared) + (passes + run.world + 1) * shared
         slack = sum(term.slack for term in terms[name]) + rounding * size
         total = sum(term.value for term in terms[name])
-        check.within(f"gradient of {name}", got, Estimate(total / run.divisor, slack / run.divisor))
+        with check.explaining(partial(_divided_twice, run, got, Estimate(total, slack))):
+            want = Estimate(total / run.divisor, slack / run.divisor)
+            check.within(f"gradient of {name}", got, want)
+
+
+def _divided_twice(run, got, total):
+    if "factor" not in run.row or run.mesh.size(-1) > 1:
+        return None
+    divisor = run.divisor**2
+    want = Estimate(total.value / divisor, total.slack / divisor).rounded(got.dtype)
+    fits = holds(lambda check: check.within("gradient", got, want))
+    return "The divide factor is applied twice" if fits else None
 
 
 def _compare_update(check, step):
-    norm = total_norm([grad for grad in step.grads.values() if grad is not None], 2.0)
-    error = abs(step.norm - norm) / norm
-    check.at_most(
-        "relative error of the norm", error, NORM_ERROR, f"{step.norm:.9g} for {norm:.9g}"
-    )
+    grads = [grad for grad in step.grads.values() if grad is not None]
+    narrow = coarsest(grad.dtype for grad in grads)
+    norm = check_norm(check, step.norm, total_norm(grads, 2.0), narrow)
     for name, grad in step.grads.items():
         before, after = step.before[name], step.after[name]
         if grad is None:
             check.same_bits(f"{name}, which has no gradient", after, before)
-            continue
-        change = clipped(grad, norm, MAX_NORM, grad.dtype)
-        want = Estimate(before.astype(np.float64) - RATE * change.value, RATE * change.slack)
-        check.within(f"{name} after the step", after, want.rounded(before.dtype))
+        else:
+            want = partial(_stepped, before, grad, norm)
+            check_clipped(check, f"{name} after the step", after, want, narrow)
+
+
+def _stepped(before, grad, norm, room):
+    change = clipped_within(grad, norm, MAX_NORM, grad.dtype, room)
+    want = Estimate(before.astype(np.float64) - RATE * change.value, RATE * change.slack)
+    return want.rounded(before.dtype)

@@ -4,16 +4,19 @@ Each check makes all of its calls before it compares, so a wrong result leaves n
 """
 
 import math
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from clipping import check_clipped, check_norm, clipped_within, coarsest, near
 from layouts import Grads, build
 
 from bitproof.judge.check import Mismatch
 from bitproof.oracle import BF16
-from bitproof.oracle.clipping import NORM_ERROR, clipped, total_norm
+from bitproof.oracle.bounds import Estimate
+from bitproof.oracle.clipping import NORM_ERROR, total_norm
 
 NUMPY = {
     torch.float64: np.float64,
@@ -24,28 +27,33 @@ NUMPY = {
 }
 
 
-def check_norm(check, got, want):
-    check.output("norm", np.float64(got), np.float64(want))
-    error = abs(got - want) / want
-    check.at_most("relative error of the norm", error, NORM_ERROR, f"{got:.9g} for {want:.9g}")
-
-
-def call(clip, grads, p=2.0, fraction=0.3, parameters=None):
+def call(clip, grads, p=2.0, fraction=0.3, parameters=None, repeats_first=False):
     """Clips to a fraction of the norm. Returns the comparison, to be made later."""
     want = total_norm(grads.whole, p)
     before = grads.local()
-    dtypes = [parameter.dtype for parameter in grads.parameters if parameter.grad is not None]
-    got = clip(grads, fraction * want, p, parameters)
+    present = [parameter for parameter in grads.parameters if parameter.grad is not None]
+    dtypes = [NUMPY[parameter.dtype] for parameter in present]
+    is_partial = [
+        any(p.is_partial() for p in getattr(own.grad, "placements", ())) for own in present
+    ]
+    max_norm, narrow = fraction * want, coarsest(dtypes)
+    got = clip(grads, max_norm, p, parameters)
 
     def compare(check):
-        check_norm(check, got, want)
-        for old, new, dtype in zip(before, grads.local(), dtypes, strict=True):
+        twice = total_norm([*grads.whole, grads.whole[0]], p)
+        predicted = {"The gradient that is listed twice is counted twice": near(twice)}
+        norm = check_norm(check, got, want, narrow, predicted if repeats_first else None)
+        for i, (old, new, dtype) in enumerate(zip(before, grads.local(), dtypes, strict=True)):
             if fraction > 1:
                 check.same_bits("gradient below the threshold", new, old)
-            else:
-                check.within(
-                    "clipped gradient", new, clipped(old, want, fraction * want, NUMPY[dtype])
-                )
+                continue
+            estimate, others = partial(clipped_within, old, norm, max_norm, dtype), {}
+            if repeats_first and i == 0:
+                again = clipped_within(estimate(0).value, norm, max_norm, dtype, 2 * NORM_ERROR)
+                others["The gradient that is listed twice is clipped twice"] = again
+            if is_partial[i]:
+                others["The Partial gradient is as it was before"] = Estimate(old, np.zeros(()))
+            check_clipped(check, "clipped gradient", new, estimate, narrow, others)
 
     return compare
 
@@ -104,7 +112,9 @@ def test_norm_as_number(check, clip, layout, p, device, rng):
     """A training loop logs `float(norm)`. Of an unreduced DTensor, that is the local part."""
     grads = build(layout, device, rng, peak=0)
     want = total_norm(grads.whole, p)
-    check_norm(check, float(clip.returned(grads, 2 * want, p)), want)
+    own = {"That is the maximum of this rank's own part": near(total_norm(grads.local(), p))}
+    got = float(clip.returned(grads, 2 * want, p))
+    check_norm(check, got, want, predictions=own if p == math.inf else None)
 
 
 KINDS = {
@@ -140,7 +150,9 @@ def test_many_elements(check, clip, layout, device, rng):
     big = Grads(device, None, [torch.nn.Parameter(grad)], fsdp_group=grads.fsdp_group)
     big.parameters[0].grad = grad
     want = total_norm([row], 2) * math.sqrt(repeats * dist.get_world_size())
-    check_norm(check, clip(big, 2 * want), want)
+    # It is 0.07% too low with 16 vector lanes, and fewer lanes give longer sums.
+    low = {"That is as low as a long sum in float32 can be": (0.99 * want, want)}
+    check_norm(check, clip(big, 2 * want), want, predictions=low)
 
 
 @pytest.mark.layouts("uneven", "plain_among_shards", "mixed_meshes", "pipeline")
@@ -157,12 +169,15 @@ def test_nonfinite(check, clip, layout, poison, p, device, rng):
         grad = grads.parameters[-1].grad
         if _holds_copy(layout, rank):
             getattr(grad, "to_local", grad.detach)().view(-1)[0] = poison
-        norms[rank] = clip(grads, 1.0, p)
-    for rank, norm in norms.items():
+        norms[rank] = clip(grads, 1.0, p), grads.whole
+    for rank, (norm, whole) in norms.items():
         check.output("norm", np.float64(str(norm)), np.float64(poison))
         check.measure("finite norms", math.isfinite(norm), 0)
-        if math.isfinite(norm):
-            raise Mismatch(f"the norm is finite ({norm:g}), with {poison} on rank {rank}")
+        is_element = any((np.abs(grad) == norm).any() for grad in whole)
+        cause = "That is the maximum of other elements" if is_element else None
+        with check.explaining(lambda cause=cause: cause):
+            if math.isfinite(norm):
+                raise Mismatch(f"the norm is finite ({norm:g}), with {poison} on rank {rank}")
 
 
 def _holds_copy(layout, rank):
@@ -202,4 +217,4 @@ def test_parameter_list(check, clip, layout, given, device, rng):
         "one_twice": [*grads.parameters, first],
         "frozen_among": [torch.nn.Parameter(first.detach() + 1, False), *grads.parameters],
     }
-    call(clip, grads, parameters=parameters[given])(check)
+    call(clip, grads, parameters=parameters[given], repeats_first=given == "one_twice")(check)

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from test_clipping import check_norm
+from clipping import check_norm
 from torch import nn
 
 from bitproof import backends
@@ -57,12 +57,12 @@ def compare(check, xla_ranks, backend, world, grads, p, fraction=0.3):
     seen = xla_ranks.run(world, clip_on_rank, backend.name, grads, max_norm, p)
     want = total_norm([shard for _, before, _ in seen for shard in before], p)
     for norm, before, after in seen:
-        check_norm(check, norm, want)
+        used = check_norm(check, norm, want)
         for old, new in zip(before, after, strict=True):
             if fraction > 1:
                 check.same_bits("gradient below the threshold", new, old)
             else:
-                check.within("clipped gradient", new, clipped(old, want, max_norm, np.float32))
+                check.within("clipped gradient", new, clipped(old, used, max_norm, np.float32))
 
 
 @pytest.mark.parametrize("p", [1.0, 2.0, math.inf], ids="p{:g}".format)

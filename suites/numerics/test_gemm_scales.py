@@ -9,7 +9,6 @@ from operands import by_hand, draw
 from bitproof import oracle
 from bitproof.backends import Unsupported
 from bitproof.judge.arrays import DTYPES
-from bitproof.judge.check import Mismatch
 from bitproof.judge.gemm import skip_if_blind
 from bitproof.recipes import FloatScaling
 
@@ -51,14 +50,11 @@ def test_gemm_output_scale(check, backend, kernel, gemm, rng):
     for scale in (1, 0.5, 3):
         got = backend.gemm_to_fp8(left, right, fmt, scale)
         got = np.where(got == 0x80, np.uint8(0), got)  # the sign of a zero sum depends on the order
-        try:
+        factors = {"was not applied": 1, "divided the product": 1 / scale}
+        causes = [text for text, factor in factors.items() if np.array_equal(got, codes(factor))]
+        cause = f"The output scale {causes[0]}" if causes else None
+        with check.explaining(lambda cause=cause: cause):
             check.same_bits(f"codes under an output scale of {scale}", got, codes(scale), fmt)
-        except Mismatch as mismatch:
-            for factor, cause in ((1, "was not applied"), (1 / scale, "divided the product")):
-                if np.array_equal(got, codes(factor)):
-                    raise Mismatch(f"{mismatch}. The output scale {cause}") from None
-            raise
-    check.covers.add("gemm")
 
 
 def is_per_tensor(spec):

@@ -1,7 +1,5 @@
 """GEMMs are exact where every order of summation is, and elsewhere err as sound kernels do."""
 
-from functools import partial
-
 import accumulator
 import numpy as np
 import pytest
@@ -9,7 +7,7 @@ from operands import draw, exactly_summable, repeated
 
 from bitproof import oracle
 from bitproof.judge.arrays import DTYPES
-from bitproof.judge.gemm import Operand, blaming_bf16, check_gemm, skip_if_blind
+from bitproof.judge.gemm import AS_BF16, Operand, check_gemm, skip_if_blind
 from bitproof.oracle import BF16
 from bitproof.oracle.bounds import FLOAT32_BITS
 from bitproof.oracle.matching import matching_schedule
@@ -76,7 +74,8 @@ def test_gemm_exact(check, backend, kernel, gemm, sizes, rng):
         want = (left.exact() @ right.exact().T).astype(np.float32).astype(DTYPES[dtype])
         got = kernel(left, right, DTYPES[dtype])
         zero = np.zeros((), want.dtype)  # the sign of a zero sum depends on the order
-        with blaming_bf16(partial(np.array_equal, got, want.astype(BF16).astype(want.dtype))):
+        cause = AS_BF16 if np.array_equal(got, want.astype(BF16).astype(want.dtype)) else None
+        with check.explaining(lambda cause=cause: cause):
             check.same_bits(f"{dtype} product", got + zero, want + zero)
     check.covers.add("gemm")
 

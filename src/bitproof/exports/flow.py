@@ -18,15 +18,19 @@ Marks = frozenset[str]
 NO_MARKS: Marks = frozenset()
 # It takes the input [tokens, K] and the bias, and the marks of the input.
 Multiply = Callable[[Site, Tensor, Tensor | None, Marks], tuple[Tensor, Marks]]
+Look = Callable[[Tensor, Marks], None]
 _PRODUCTS = ("matmul", "__matmul__", "mm", "bmm")
 
 
 class Flow(TorchFunctionMode):
-    def __init__(self, sites: Mapping[int, Site], multiply: Multiply) -> None:
-        """`sites` are by the address of their weights."""
+    def __init__(
+        self, sites: Mapping[int, Site], multiply: Multiply, softmax: Look | None = None
+    ) -> None:
+        """`sites` are by the address of their weights. `softmax` is shown the input of each."""
         super().__init__()
         self._sites = sites
         self._multiply = multiply
+        self._softmax = softmax
         self._marks: dict[int, tuple[Tensor, Marks]] = {}  # a tensor that is kept keeps its id
 
     def mark(self, tensor: Tensor, marks: Marks) -> None:
@@ -46,6 +50,8 @@ class Flow(TorchFunctionMode):
             return self._linear(site, args[0], None)
         if name in _PRODUCTS and args[1].ndim == args[0].ndim == 3 and self._site(args[1][0].mT):
             return self._batched(*args)
+        if name == "softmax" and self._softmax:
+            self._softmax(args[0], self.marks_of(args[0]))
         result = func(*args, **kwargs)
         if self._marks and not (name.endswith("_like") or name.startswith("new_")):
             # These take only a shape or a dtype from their other arguments.

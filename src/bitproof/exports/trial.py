@@ -29,7 +29,8 @@ class Trial:
         self._hidden = hidden
         self._is_head = is_head
         self._cache_scales: list[Scale] = []
-        with Flow(self._sites, _record):
+        self._logits: list[Tensor] = []
+        with Flow(self._sites, _record, lambda logits, _: self._logits.append(logits)):
             self.output = forward(hidden)
 
     def misfit(self, stream: Rotation | None) -> float:
@@ -54,7 +55,8 @@ class Trial:
             self._cache_scales.append(scale)
             return x
 
-        flow = Flow(self._sites, twin.multiply)
+        logits = iter(self._logits)
+        flow = Flow(self._sites, twin.multiply, lambda *own: twin.softmax(next(logits), *own))
         with self._as_exported(judge) as lent:
             for key, tensor in lent.items():
                 flow.mark(tensor, frozenset([marks[key]]))

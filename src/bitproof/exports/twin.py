@@ -87,6 +87,16 @@ class Twin:
         marks = frozenset(p.mark for p in site.pieces if self._needs_reader(site, p))
         return site.after(y) if site.after else y, marks
 
+    def softmax(self, original: Tensor, logits: Tensor, marks: Marks) -> None:
+        """No later weight can make up for factors on queries and keys. They must cancel here."""
+        if scaled := marks & self._scaled.keys():
+            unmasked = original.abs() < 2.0**64
+            error = relative((logits - original)[unmasked], original[unmasked])
+            if error > self._tolerance(scaled):
+                self._blame_input("a softmax", marks, error)
+            elif len(scaled) > 1:
+                self._made_up |= scaled
+
     def conclude(self, escaped: Marks, error: float) -> None:
         """`escaped` are the marks of the block's output, and `error` is that output's."""
         if self._stream and error <= self._tolerance(escaped - self._vectors):
@@ -172,7 +182,7 @@ class Twin:
         assert best
         error, factors, rotation = best
         if error > self._tolerance(marks - self._vectors):
-            self._blame_input(site, marks, error)
+            self._blame_input(site.pieces[0].mark, marks, error)
         unknown = ~factors.isfinite()
         if unknown.any() and rotation is None and (stored := site.pieces[0].stored) is not None:
             # No token has this channel, so only the weight shows its factor.
@@ -182,11 +192,10 @@ class Twin:
         changed = rotation is not None or bool(((factors - 1).abs() > _BF16)[~unknown].any())
         return rotation.reader(weight) if rotation else weight, changed
 
-    def _blame_input(self, site: Site, marks: Marks, error: float) -> None:
+    def _blame_input(self, reader: str, marks: Marks, error: float) -> None:
         """Of several weights with scaled rows, that with the most even factors is the suspect."""
         scaled = sorted(marks & self._scaled.keys(), key=self._scaled.__getitem__)
-        reader = site.pieces[0].mark
-        detail = f"the input of {reader} is off by {error:.1%}, whatever factors it is given"
+        detail = f"the input of {reader} is off by {error:.1%}"
         for mark in scaled[:1] or sorted(marks & self._vectors) or [reader]:
             cause = CHANGED if mark in self._vectors else "it changes what the block computes"
             self._verdicts.fail(mark, cause, f"{detail}. {_sources(marks)}")

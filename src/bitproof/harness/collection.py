@@ -66,7 +66,7 @@ class Collector:
         items[:] = [item for item in items if not _is_placeholder(item)]
         for item in items:
             item.stash[CASE] = self._case(item)
-            item.stash[CHECK] = Check(past_mild=not world_of(item))  # ranks send only errors
+            item.stash[CHECK] = Check(past_mild=not world_of(item), past_explained=True)
         self.all_cases = [item.stash[CASE] for item in items]
         for case_id, count in Counter(case.id for case in self.all_cases).most_common(1):
             if count > 1:

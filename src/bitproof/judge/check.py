@@ -1,7 +1,7 @@
 """The comparisons of one case, and the record of them that goes into the report."""
 
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Self
@@ -38,6 +38,7 @@ class Mismatch(AssertionError):
     cause: str = ""  # what it has in common with other mismatches
     define: str = ""  # source code under which it would be none
     at: tuple[int, ...] = ()  # the element that shows it best
+    explanation: str = ""  # a cause that has been shown to give this very error, and no other
 
     def graded(self, harm: Harm, cause: str = "") -> Self:
         self.harm, self.cause = harm, cause
@@ -53,10 +54,14 @@ class Check:
 
     A comparison that fails raises `Mismatch`. With `keep_going` it adds that to `mismatches`
     instead, so that the caller can see every one. With `past_mild` it goes on only after a mild
-    one, which must not hide a worse.
+    one, which must not hide a worse. With `past_explained` it goes on after one whose cause is
+    known, for the same reason.
     """
 
-    def __init__(self, *, keep_going: bool = False, past_mild: bool = False) -> None:
+    def __init__(
+        self, *, keep_going: bool = False, past_mild: bool = False, past_explained: bool = False
+    ) -> None:
+        self.past_explained = past_explained
         self.keep_going = keep_going
         self.past_mild = past_mild
         self.mismatches: list[Mismatch] = []
@@ -88,13 +93,33 @@ class Check:
         except Mismatch as mismatch:
             if self.map is not earlier_map:
                 mismatch.map = self.map
-            if not (self.keep_going or (self.past_mild and mismatch.harm in MILD)):
+            if self.past_explained and mismatch.explanation:
+                is_news = all(m.explanation != mismatch.explanation for m in self.mismatches)
+            elif self.past_mild and mismatch.harm in MILD:
+                others = (m for m in self.mismatches if not m.explanation)
+                is_news = all(mismatch.mildness < m.mildness for m in others)
+            elif not self.keep_going:
                 raise
-            if self.keep_going or all(mismatch.mildness < m.mildness for m in self.mismatches):
+            if self.keep_going or is_news:
                 # Without its traceback, a mismatch does not keep the compared arrays alive.
                 self.mismatches.append(mismatch.with_traceback(None))
         finally:
             self._comparing = False
+
+    @contextmanager
+    def explaining(self, cause: Callable[[], str | None]) -> Iterator[None]:
+        """One comparison. If it fails, `cause` tests a known fault's prediction, and names it.
+
+        A built-in finding matches that name, so it excuses only what the prediction covers.
+        """
+        with self.comparison():
+            try:
+                yield
+            except Mismatch as mismatch:
+                if not mismatch.explanation and (explanation := cause()):
+                    mismatch.explanation = explanation
+                    mismatch.args = (f"{mismatch}. {explanation}",)
+                raise
 
     def export(self) -> dict[str, Any]:
         """What a rank sends to the process that writes the report."""
@@ -106,6 +131,7 @@ class Check:
             "findings": sorted(self.findings),
             "covers": sorted(self.covers),
             "calls": sorted(self.calls),
+            "mismatches": [(str(m), m.explanation) for m in self.mismatches],
         }
 
     def absorb(self, exported: dict[str, Any]) -> None:
@@ -116,6 +142,10 @@ class Check:
         self.findings.update(exported["findings"])
         self.covers.update(exported["covers"])
         self.calls.update(exported["calls"])
+        for text, explanation in exported["mismatches"]:
+            if not explanation or all(m.explanation != explanation for m in self.mismatches):
+                self.mismatches.append(mismatch := Mismatch(text))
+                mismatch.explanation = explanation
         self.map = self.map or (exported["map"] and Map(**exported["map"]))
         self._digest.update(str(exported["digest"]).encode())
 
@@ -227,6 +257,15 @@ def _errors(got: Array, want: Estimate) -> tuple[Array, Array]:
     alike = (got == value) | (np.isnan(got) & np.isnan(value))
     error = np.where(alike, 0, np.nan_to_num(np.abs(got - value), nan=np.inf, posinf=np.inf))
     return error, np.where(np.isfinite(value), slack, 0)
+
+
+def holds(comparison: Callable[[Check], object]) -> bool:
+    """Whether it passes. Nothing is recorded."""
+    try:
+        comparison(Check())
+    except Mismatch:
+        return False
+    return True
 
 
 def differing(got: Array, want: Array, fmt: Format | None = None) -> Array:

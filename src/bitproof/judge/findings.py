@@ -38,6 +38,7 @@ class Finding(BaseModel):
     message: str | None = None  # in its own `cases`: a failure whose text matches this pattern
     limits: dict[str, float] = {}  # for a measure's name, the largest error that `message` excuses
     function: str | None = None  # where the fault lies. A user's backend that calls it has it too
+    shared: bool = False  # built-in backends call that function too, as all do FSDP2's
     fatal: bool = False  # it kills a rank, or leaves one waiting
 
     @field_validator("id", "backend", "summary")
@@ -89,19 +90,33 @@ class Finding(BaseModel):
         return not self.versions or SpecifierSet(self.versions).contains(version, prereleases=True)
 
     def holds_here(self, device: str) -> bool:
-        package = self.package or DISTRIBUTIONS.get(self.backend, self.backend)
-        try:
-            version = importlib.metadata.version(package) if self.versions else ""
-        except importlib.metadata.PackageNotFoundError:
-            raise BadInput(f"finding {self.id}: package {package!r} is not installed") from None
+        if (version := _version_of(self._package) if self.versions else "") is None:
+            raise BadInput(f"finding {self.id}: package {self._package!r} is not installed")
         return self.lists(version) and self.applies_on(device)
+
+    def is_of_other_versions(self) -> bool:
+        """Then its absence is no news."""
+        version = _version_of(self._package)
+        return version is not None and not self.lists(version)
+
+    @property
+    def _package(self) -> str:
+        return self.package or DISTRIBUTIONS.get(self.backend, self.backend)
+
+
+def _version_of(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None
 
 
 def findings_for(stock: Sequence[Finding], backend: str, device: str) -> list[Finding]:
     """A built-in backend's own findings, or those that a user's backend can inherit."""
     here = [finding for finding in stock if finding.applies_on(device)]
     if backend in BUILT_IN:
-        return [finding for finding in here if finding.backend == backend]
+        shared = (_in_cases_of(backend, f) for f in here if f.shared and f.backend != backend)
+        return [*(finding for finding in here if finding.backend == backend), *shared]
     return [_in_cases_of(backend, finding) for finding in here if finding.function]
 
 

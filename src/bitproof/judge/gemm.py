@@ -1,8 +1,7 @@
 """Holds the result of a GEMM to the errors that sound kernels make on the same operands."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -25,6 +24,7 @@ __all__ = [
     "tolerance",
 ]
 
+AS_BF16 = "That is within one rounding of the product to bf16"
 _WHOLE_UP_TO = 2**30  # products; beyond this, only some rows and columns are compared
 _SAMPLED_SIDE = 256
 
@@ -101,29 +101,22 @@ def check_gemm(
     blind = _why_blind(name, limits, unquantized)
     covered = set(check.covers)
 
-    def right_as_bf16() -> bool:
-        if dtype == BF16 or not np.array_equal(np.isfinite(got), np.isfinite(limits.exact)):
-            return False
-        return limits_of(left, right, mode, BF16, bias, rounds_before_bias=True).passes(got)
+    def rounding() -> str | None:
+        if not np.array_equal(np.isfinite(got), np.isfinite(limits.exact)):
+            return None
+        if dtype == BF16:
+            twice = replace(limits, allowance=limits.allowance + 2.0**-8 * np.abs(limits.product))
+            return "That is within two roundings to bf16" if twice.passes(got) else None
+        once = limits_of(left, right, mode, BF16, bias, rounds_before_bias=True)
+        return AS_BF16 if once.passes(got) else None
 
-    with check.comparison(), blaming_bf16(right_as_bf16):
+    with check.explaining(rounding):
         check.within(name, got, want, taken)
         _check_sample(check, name, got, limits, mode)
         check.covers.add("gemm")
     if blind:
         check.covers &= covered
     return Judged(blind, None if taken else want, limits.own_norm, limits.own_gain)
-
-
-@contextmanager
-def blaming_bf16(explains: Callable[[], bool]) -> Iterator[None]:
-    """Say so in a mismatch, if a detour through bf16 would explain it."""
-    try:
-        yield
-    except Mismatch as mismatch:
-        if explains():
-            mismatch.args = (f"{mismatch}. That is within one rounding of the product to bf16",)
-        raise
 
 
 def _check_sample(check: Check, name: str, got: Array, limits: Limits, mode: Mode) -> None:

@@ -1,6 +1,7 @@
 """Masks of the elements that a known finding can spoil. A finding's `trigger` names one.
 
-Each function takes the input matrix and the oracle's result.
+Each function takes the input matrix and the oracle's result. The matrix is float32, apart from
+the masks in `OF_FLOAT16`, which get it as it was given.
 """
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from bitproof.formats import E2M1, E4M3
 from bitproof.oracle import Array, QuantizedArray, decode
 from bitproof.oracle.tensor import spread, tile_amax
-from bitproof.recipes import FloatScaling, MXScaling, NVFP4Scaling
+from bitproof.recipes import NVFP4_RANGE, FloatScaling, MXScaling, NVFP4Scaling
 
 # A float32 log2 below 128 is good to 2^-17, so it cannot tell values this near a power of two.
 _LOG2_RESOLUTION = 2.0**-17
@@ -63,6 +64,20 @@ def scale_underflow(x: Array, want: QuantizedArray) -> Array | bool:
     return spread(amax / want.spec.format.max < 2.0**-133, want.spec.tile, x.shape)
 
 
+def float16_scale_subnormal(x: Array, want: QuantizedArray) -> Array | bool:
+    """Tiles of float16 values for which amax / Q is subnormal in float16."""
+    if not (isinstance(want.spec, FloatScaling) and x.dtype == np.float16):
+        return False
+    amax = tile_amax(x.astype(np.float32), want.spec.tile, skip_nan=False)
+    return spread((amax > 0) & (amax / want.spec.format.max < 2.0**-14), want.spec.tile, x.shape)
+
+
+def nvfp4_float16_overflow(x: Array, want: QuantizedArray) -> Array | bool:
+    """A tensor of float16 values whose multiplier is beyond float16."""
+    is_nvfp4 = isinstance(want.spec, NVFP4Scaling)
+    return is_nvfp4 and x.dtype == np.float16 and bool(0 < np.abs(x).max() < NVFP4_RANGE / 65504)
+
+
 def mx_block_not_finite(x: Array, want: QuantizedArray) -> Array | bool:
     if not isinstance(want.spec, MXScaling):
         return False
@@ -115,6 +130,8 @@ MASKS = {
         block_not_finite,
         pow2_boundary,
         scale_underflow,
+        float16_scale_subnormal,
+        nvfp4_float16_overflow,
         mx_block_not_finite,
         mx_amax_rounds_to_infinity,
         scale_overflow,
@@ -123,3 +140,4 @@ MASKS = {
         nvfp4_multiplier_overflow,
     )
 }
+OF_FLOAT16 = {float16_scale_subnormal, nvfp4_float16_overflow}

@@ -12,7 +12,7 @@ from bitproof.judge.check import CastInput, Check, Mismatch, QuantizerInput, dif
 from bitproof.judge.definitions import describe_definition, source_of_define
 from bitproof.judge.findings import Finding
 from bitproof.judge.harm import grade, symptom, wrong_by_value
-from bitproof.judge.masks import MASKS
+from bitproof.judge.masks import MASKS, OF_FLOAT16
 from bitproof.judge.results import MILD
 from bitproof.oracle import Array, QuantizedArray
 from bitproof.oracle.tensor import as_matrix, spread
@@ -32,7 +32,17 @@ Closest = Callable[[Spec], Spec]
 def check_cast(check: Check, x: Array, got: Array, fmt: Format) -> None:
     """`got` holds the code of each element of x."""
     want = oracle.cast(x, fmt)
-    with check.comparison():
+
+    @np.errstate(all="ignore")
+    def detour() -> str | None:
+        twice = oracle.cast(
+            np.clip(x.astype(np.float32), -fmt.max, fmt.max).astype(np.float16), fmt
+        )
+        fits = got.shape == want.shape and got.dtype == want.dtype
+        is_either = fits and not (differing(got, want, fmt) & differing(got, twice, fmt)).any()
+        return "Each is the code of the input's float16 rounding" if is_either else None
+
+    with check.explaining(detour):
         try:
             check.same_bits("codes", got, want, fmt, source=x, covers="casts")
         except Mismatch as mismatch:
@@ -152,7 +162,8 @@ def _unexplained(
     unexplained = wrong.copy()
     for finding in findings:
         if finding.trigger:
-            excused = MASKS[finding.trigger](matrix.astype(np.float32), want)
+            mask = MASKS[finding.trigger]
+            excused = mask(matrix if mask in OF_FLOAT16 else matrix.astype(np.float32), want)
             if (wrong & excused).any():
                 check.findings.add(finding.id)
                 unexplained &= np.logical_not(excused)

@@ -47,7 +47,8 @@ def conclude(
         if outcome.mildness > HARMS.index(fail_on):
             verdict = "known"
     sound = verdict in ("passed", "known")
-    gone = [f.id for f in expected if f.id not in seen and not f.is_inherited_by(case.backend)]
+    absent = (f for f in expected if f.id not in seen and not f.is_inherited_by(case.backend))
+    gone = [finding.id for finding in absent if not finding.is_of_other_versions()]
     measures = list(check.measures.values())
     tightest = max(measures, key=Measure.nearness, default=None)
     return case.model_copy(

@@ -8,6 +8,7 @@ from pathlib import Path
 from urllib.request import urlopen
 
 from bitproof.errors import BadInput, brief
+from bitproof.train.locations import without_secrets
 
 _SILENCE = 60  # seconds to wait for a server that sends nothing
 
@@ -30,5 +31,8 @@ def downloaded(url: str) -> Iterator[Path]:
                 if web and remote.length:
                     raise ConnectionError(f"it ended {remote.length} bytes early")
         except Exception as error:
-            raise BadInput(f"cannot load data set {url}: {brief(error)}") from None
+            shown = without_secrets(url)
+            raise BadInput(
+                f"cannot load data set {shown}: {brief(error).replace(url, shown)}"
+            ) from None
         yield file

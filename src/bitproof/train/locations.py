@@ -26,6 +26,11 @@ _SPLIT_WORD = re.compile(
 _LEGACY_SPLIT_WORD = re.compile("train|test|valid|dev|eval", re.IGNORECASE)
 
 
+def without_secrets(text: str) -> str:
+    """Each URL in it loses its user, its password and its query, where a signature would be."""
+    return re.sub(r"(\b[a-z][a-z0-9+]*://)(?:[^/\s]*@)?([^?#\s]*)\S*", r"\1\2", text)
+
+
 def is_url(data: Dataset) -> bool:
     return bool(re.match(r"[a-z][a-z0-9]*://", data.path))
 

@@ -76,6 +76,7 @@ def differences(config: Config) -> Iterator[str]:
         with suppress(BadInput):  # a missing file is reported as a problem
             if locations.split_names(data.split) != {"train"} and locations.is_one_table(data):
                 yield (
-                    f"{key}.split: {data.path} has no splits, so {data.split!r} is taken from all "
+                    f"{key}.split: {locations.without_secrets(data.path)} has no splits, so "
+                    f"{data.split!r} is taken from all "
                     "of its rows, where axolotl refuses it"
                 )

@@ -1,6 +1,7 @@
 """Chooses the checkpoint to resume from, and says how this command differs from its run."""
 
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 from bitproof.errors import BadInput
 from bitproof.train import earlier
 from bitproof.train.config import Config
+from bitproof.train.locations import without_secrets
 from bitproof.train.resolve import Resolver
 from bitproof.train.state import SHARDS, State, checkpoints, read_state
 
@@ -52,7 +54,18 @@ def find_resume(config: Config, resolver: Resolver) -> Resume | None:
 def settings_of(config: Config, device: str) -> dict[str, Any]:
     """What a checkpoint records of the command that saved it."""
     values = config.model_dump(mode="json", exclude=_PLACES)
-    return flatten(values | {"fsdp_config": config.fsdp.model_dump(mode="json"), "device": device})
+    more = {"fsdp_config": config.fsdp.model_dump(mode="json"), "device": device}
+    return _public(flatten(values | more))
+
+
+def _public(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _public(own) for key, own in value.items()}
+    if isinstance(value, list):
+        return list(map(_public, value))
+    return (
+        without_secrets(value) if isinstance(value, str) and not re.search(r"\s", value) else value
+    )
 
 
 def differences(resume: Resume, settings: dict[str, Any]) -> list[str]:
@@ -62,7 +75,8 @@ def differences(resume: Resume, settings: dict[str, Any]) -> list[str]:
             f"{resume.folder} is of version 1, which records neither settings nor the base model, "
             "so they cannot be compared. The weights come from the checkpoint"
         ]
-    return [f"{change} in {resume.folder}" for change in changes(resume.state.settings, settings)]
+    before = _public(resume.state.settings)  # an older checkpoint may hold a signed URL
+    return [f"{change} in {resume.folder}" for change in changes(before, settings)]
 
 
 def changes(before: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:

@@ -135,12 +135,13 @@ class _Source:
 
     def _download(self, urls: list[str]) -> Iterator[Row]:
         for url in urls:
+            shown = locations.without_secrets(url)
             with downloaded(url) as file:
                 try:
                     for place, row in self._read(file, locations.kind_of(url)):
-                        yield place.replace(str(file), url), row
+                        yield place.replace(str(file), shown), row
                 except BadInput as error:
-                    raise BadInput(str(error).replace(str(file), url)) from None
+                    raise BadInput(str(error).replace(str(file), shown)) from None
 
     def _read(self, path: Path, kind: str | None) -> Iterable[Row]:
         match kind := self.data.ds_type or kind or "json":

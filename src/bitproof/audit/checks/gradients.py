@@ -17,7 +17,7 @@ _NOT_THE_SUM = "the gradient is not what the backward passes made"
 _UNREAD = Reading("other")
 _DIVIDES_TWICE = (
     "FSDP2 applies its gradient divide factor of {:g} twice. That is a known fault of torch with "
-    "one shard and a plain sum: see docs/findings.md"
+    "one shard and a plain sum: torch-fsdp2-divides-twice"
 )
 
 

@@ -3,6 +3,7 @@
 import signal
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from itertools import takewhile
 from pathlib import Path
@@ -79,11 +80,16 @@ class Pool:
         alike = len(said) == len(results) and len(first_lines) == 1
         if "error" in outcomes and not alike:
             self._stop(tracebacks=False)  # a collective may be half done
+        # Each is a problem of its own, so that a finding for one rank's excuses no other rank's.
+        wrong: dict[str, dict[int, str]] = defaultdict(dict)
+        for rank in (rank for rank in said if results[rank]["outcome"] == "failed"):
+            wrong[said[rank]][rank] = said[rank]
+        check.mismatches += (Mismatch(self._by_rank(some)) for some in wrong.values())
         if "error" in outcomes:
             raise RankError(text)
         if outcomes == {"skipped"}:
             raise Unsupported(said[0])
-        if said:
+        if "skipped" in outcomes:
             raise Mismatch(text)
 
     def close(self, exit_code: int) -> None:
