@@ -79,12 +79,27 @@ def test_a_penalty_is_refused_under_checkpointing(x):
         penalty(lambda x: checkpoint(layer, x, use_reentrant=False), x)
 
 
-def test_a_compiled_layer_refuses_it_too(x):
+@pytest.mark.parametrize(
+    "backend", ["eager", "aot_eager", pytest.param("inductor", marks=pytest.mark.long)]
+)
+def test_a_compiled_layer_refuses_it_too(backend, x):
     torch.compiler.reset()
-    layer = torch.compile(bitproof.Linear(32, 32), backend="aot_eager", fullgraph=True)
-    for differentiate in (penalty, dgrad_by_weight, hessian, jvp):
-        with pytest.raises(RuntimeError, match=r"double backward|create_graph=False"):
+    plain = bitproof.Linear(32, 32)
+    layer = torch.compile(plain, backend=backend, fullgraph=True)
+    for differentiate in SECOND_ORDER:
+        with pytest.raises(RuntimeError, match=r"cannot differentiate twice|create_graph=False"):
             differentiate(layer, x)
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_a_compiled_layer_may_keep_its_graph_and_have_its_output_changed(backend, x):
+    torch.compiler.reset()
+    plain = bitproof.Linear(32, 32)
+    grads = []
+    for layer in (plain, torch.compile(plain, backend=backend, fullgraph=True)):
+        loss = layer(x).relu_().sum()
+        grads += [torch.autograd.grad(loss, x, retain_graph=again) for again in (True, False)]
+    torch.testing.assert_close(grads[:2], grads[2:], rtol=0, atol=0)
 
 
 def _split_layers():

@@ -36,7 +36,7 @@ def failing_line(reproducer, simulated):
     try:
         with simulate.installed("h100") if simulated else nullcontext():
             exec(compile(reproducer, "reproducer", "exec"), {})
-    except (AssertionError, RuntimeError) as error:
+    except (AssertionError, AttributeError, RuntimeError) as error:
         frames = traceback.extract_tb(error.__traceback__)
         return next(frame.lineno for frame in frames if frame.filename == "reproducer")
     return None

@@ -29,7 +29,12 @@ def doctor(gpus, engine_status):
 @pytest.mark.parametrize(("gpus", "status"), [(1, "unavailable"), (8, "native")])
 def test_the_steps_name_only_what_the_machine_has(tmp_path, gpus, status):
     steps = script.plan(["--device=cuda"], tmp_path, doctor(gpus, status))
-    assert [step.name for step in steps[:3]] == ["gemms", "quick/numerics", "quick/e2e-fp8"]
+    assert [step.name for step in steps[:4]] == [
+        "gemms",
+        "audits",
+        "quick/numerics",
+        "quick/e2e-fp8",
+    ]
     assert len({step.name for step in steps}) == len(steps)
     assert any("all-gather" in step.name for step in steps) == (gpus > 1)
     named = {s.command[-1] for s in steps if "--backend" in s.command}
@@ -57,6 +62,14 @@ def test_a_wheel_does_not_replace_an_installed_package(tmp_path, monkeypatch):
     script.unpack_wheels(tmp_path, tmp_path / "site")
     assert [path.name for path in (tmp_path / "site").iterdir()] == ["not_installed"]
     subprocess.run([sys.executable, "-c", "import not_installed"], check=True)
+
+
+def test_the_sound_runs_pass_on_a_simulated_gpu_and_their_times_are_recorded(tmp_path):
+    audits = ROOT / "scripts/gpu/audits.py", tmp_path, "--device=cpu", "--simulate=h100"
+    subprocess.run([sys.executable, *audits], check=True)
+    _, *rows = (line.split("\t") for line in (tmp_path / "times.tsv").read_text().splitlines())
+    assert [row[1:3] for row in rows] == [["0", "True"]] * 6
+    assert all(float(seconds) > 0 for row in rows for seconds in row[3:])
 
 
 def test_a_missing_folder_of_wheels_is_wrong_use(tmp_path):

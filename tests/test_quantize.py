@@ -6,7 +6,7 @@ from fractions import Fraction
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
@@ -65,6 +65,7 @@ tensors = st.builds(
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @settings(max_examples=1000)
 @given(tensors, specs, st.booleans())
+@example(np.full((1, 128), 2.0**-10, np.float16), RECIPES["block"].input, False)  # s is 2^18
 def test_runtime_equals_oracle(x, spec, columnwise):
     q = bitproof.quantize(to_torch(np.asarray(x)), spec, columnwise=columnwise)
     want = oracle.quantize(np.asarray(x), spec, columnwise=columnwise)

@@ -195,5 +195,9 @@ def test_a_signed_url_is_not_stored_and_one_that_was_still_resumes(check, tmp_pa
     state = json.loads((file := tmp_path / "out/checkpoint-3" / STATE).read_text())
     state["settings"]["datasets[0].path"] = url.format("OLD")
     file.write_text(json.dumps(state))
-    code, said = check()
-    assert (code, "checkpoint-3" in said, "datasets[0].path" in said) == (0, True, False)
+    assert check() == (0, "")
+    state["settings"]["datasets[0].path"] = url.format("OLD").replace("rows", "other")
+    file.write_text(json.dumps(state))
+    said = check()[1]
+    assert "other.jsonl in out/checkpoint-3" in said
+    assert "OLD" not in said

@@ -53,5 +53,7 @@ def test_one_rank_passes_with_fsdp2s_doubled_factor_as_a_finding(tmp_path):
     run = run_suite(tmp_path, "--backend", "bitproof", "--ranks", 1, suite="all-gather")
     assert run.code == 0, run.output
     known = {name for case in run.report.cases for name in case.findings}
-    assert known == {"torch-fsdp2-divides-twice"}
+    assert known == {
+        f"torch-fsdp2-{own}" for own in ("divides-twice", "loses-a-call", "idle-group")
+    }
     assert run_suite(tmp_path, "--ranks", 1, suite="grad-norm").code == 0

@@ -70,6 +70,16 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_the_last_checkpoint(c
     assert not {"checkpoint-9", "model.safetensors"} & {file.name for file in tmp_path.iterdir()}
 
 
+def test_one_rank_saves_the_weights_that_torchao_has_wrapped(config, tmp_path):
+    flags = "--backend=torchao", "--fp8-enable-fsdp-float8-all-gather", "--num-processes=1"
+    assert len(losses(config, tmp_path, *flags)) == 3
+    saved = load_file(tmp_path / "model.safetensors")
+    original = load_file(config.parent / "model/model.safetensors")
+    assert saved.keys() == original.keys()
+    for name in (name for name in saved if name.endswith("proj.weight")):
+        assert 0 < (saved[name] - original[name]).norm() < 0.5 * original[name].norm()
+
+
 MISSPELT_BACKEND = """
 import torch
 from bitproof.backends.runtime import Runtime

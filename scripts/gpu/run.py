@@ -97,8 +97,10 @@ def plan(device, out, doctor):
     others = [name for name in trainers if name != "bitproof"]
     simulated = "--simulate" in device
     gathers = ["all-gather"] if simulated or doctor["gpus"] >= 2 else []
-    recorder = [sys.executable, "-P", Path(__file__).with_name("record.py")]
-    steps = [Step("gemms", [*recorder, out / "gemms", *device])]
+    steps = [
+        Step(name, [sys.executable, "-P", Path(__file__).with_name(script), out / name, *device])
+        for name, script in (("gemms", "record.py"), ("audits", "audits.py"))
+    ]
     steps += [check(suite) for suite in ("numerics", "e2e-fp8", *gathers, "grad-norm")]
     if others:
         steps.append(check("e2e-fp8", "--backend", ",".join(others), required=False))

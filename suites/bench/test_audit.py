@@ -1,6 +1,6 @@
-"""What an audit costs a Llama's step, and what judging costs at the shapes of a large one."""
+"""What an audit costs a Llama's step."""
 
-from collections import defaultdict
+from statistics import median
 
 import pytest
 import torch
@@ -15,15 +15,12 @@ SMALL = SMALL_SHAPES | {"hidden_size": 256, "intermediate_size": 1024, "num_hidd
 # An audit keeps samples for each layer, so depth costs it more than width does.
 SHAPES = {"small": SMALL, "ten-times": SMALL | {"num_hidden_layers": 41}, "smollm2": REAL_SHAPES}
 ROUNDS = {"small": 5, "ten-times": 3, "smollm2": 3}
-# What the audit does in each step of a round. It finds the model in the first that it judges.
-STEPS = ("not audited", "audited first", "audited", "audited", "not audited", "not audited")
+STEPS = "audited first", "audited"  # in the first, the audit finds the model
 
 
-@pytest.mark.parametrize("size", SHAPES)
-def test_audit(check, backend, size, options, tmp_path):
-    """In FP8, on 512 tokens. `bitproof` is the step with no audit, so each ratio is a cost."""
-    device = backend.device
-    torch.manual_seed(options.seed)
+def training(size, device, seed):
+    """In FP8, on 512 tokens."""
+    torch.manual_seed(seed)
     config = transformers.LlamaConfig(**SHAPES[size], tie_word_embeddings=True, use_cache=False)
     model = transformers.LlamaForCausalLM(config).to(device)
     bitproof.convert(model, "current", skip=["lm_head"])
@@ -39,17 +36,38 @@ def test_audit(check, backend, size, options, tmp_path):
         optimizer.step()
         optimizer.zero_grad()
 
-    def one_round(measure):
-        alone = [measure(step, device) for _ in range(2)]
-        with bitproof.audited(tmp_path, steps=(2, 4)):
-            watched = [measure(step, device) for _ in STEPS]
-        alone += [measure(step, device) for _ in range(2)]
-        found = defaultdict(list)
-        for name, value in [*zip(STEPS, watched, strict=True), *((OURS, v) for v in alone)]:
-            found[name].append(value)
-        return {name: sorted(values)[(len(values) - 1) // 2] for name, values in found.items()}
-
     step()
+    return model, step
+
+
+def test_unaudited_steps(check, backend, options, tmp_path):
+    """The hooks cost the same for any model, so they show most beside a small one."""
+    device = backend.device
+    _, step = training("small", device, options.seed)
+    times = {OURS: [], "before the audited step": [], "after it": []}
+    for _ in range(9):
+        alone = [seconds(step, device) for _ in range(3)]
+        with bitproof.audited(tmp_path, steps=(6, 6)):
+            watched = [seconds(step, device) for _ in range(11)]
+        alone += [seconds(step, device) for _ in range(2)]
+        for found, some in zip(times.values(), (alone, watched[:5], watched[6:]), strict=True):
+            found.append(median(some))
+    record(check, times, dict.fromkeys(times, ""))
+    (report,) = files.read(tmp_path / "audit/report.json").values()
+    check.at_most("other steps that were judged", len(set(report.survey.steps) ^ {6}), 0)
+
+
+@pytest.mark.parametrize("size", SHAPES)
+def test_audit(check, backend, size, options, tmp_path):
+    """`bitproof` is the step with no audit, so each ratio is a cost."""
+    device = backend.device
+    model, step = training(size, device, options.seed)
+
+    def one_round(measure):
+        found = {OURS: measure(step, device)}
+        with bitproof.audited(tmp_path, steps=len(STEPS)):
+            return found | {name: measure(step, device) for name in STEPS}
+
     rounds = [one_round(seconds) for _ in range(ROUNDS[size])]
     peaks = one_round(peak)
     times = {name: [found[name] for found in rounds] for name in peaks}

@@ -1,7 +1,6 @@
 """The whole checkpoint command on a static FP8 export, against a script with one forward pass."""
 
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -20,6 +19,13 @@ import sys, torch, transformers
 model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype=torch.float32)
 with torch.no_grad():
     model(torch.randint(model.config.vocab_size, (4, {LENGTH})))
+"""
+# A child's peak starts at its parent's, so a small process stands between this one and the command.
+PEAK = """
+import resource, subprocess, sys
+code = subprocess.call([sys.executable, *sys.argv[1:]])
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+sys.exit(code)
 """
 
 
@@ -51,10 +57,8 @@ def write(folder, layers):
 def cost(words):
     """Its exit code, its seconds, and the MiB of its largest process."""
     start = time.perf_counter()
-    process = subprocess.Popen([sys.executable, *words])
-    _, status, usage = os.wait4(process.pid, 0)
-    process.returncode = os.waitstatus_to_exitcode(status)
-    return process.returncode, time.perf_counter() - start, usage.ru_maxrss / 1024
+    done = subprocess.run([sys.executable, "-c", PEAK, *words], capture_output=True, text=True)
+    return done.returncode, time.perf_counter() - start, int(done.stdout.split()[-1]) / 1024
 
 
 def test_blocks(check, backend, tmp_path):

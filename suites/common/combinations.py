@@ -19,7 +19,9 @@ SETTINGS = [
         "1xN": "a mesh of one replica",
         "Nx1": "a mesh of replicas with one shard each",
         "2xN": "a mesh of two replicas",
+        "tp": "tensor parallelism",
     },
+    {"each": "an FSDP2 group for each linear layer"},
     {"keep": "reshard_after_forward=False", "pairs": "reshard_after_forward=2"},
     {"dim1": "weights sharded along dimension 1"},
     {"mixed": "param_dtype=bfloat16", "fp16": "param_dtype=float16", "bf16": "shards in bfloat16"},
@@ -51,7 +53,9 @@ _INVALID = [
     ("pairs", "dim1"),
     ("partial", "rare"),
 ]
-_NEED_A_GRID = {"2xN", "pairs"}
+# Faults of FSDP2 that would hide the rest of a row. So each gets a row of its own.
+_ALONE = [("each", "nosync", "unused"), ("each", "reent", "again")]
+_NEED_A_GRID = {"2xN", "tp", "pairs"}
 _OVERRIDES = {"pairs", "dim1", "sum16", "out32", "nocast", "ignored"}  # of `shard`
 
 
@@ -75,11 +79,11 @@ def cases(plan, backend, variants, lacking=(), takes_overrides=True, has_recipes
     absent = (set() if grid else _NEED_A_GRID) | (set() if takes_overrides else _OVERRIDES)
     known = _known(backend, variants, least)
     absent |= {row[0] for row in known if len(row) == 1}
-    apart = [*_INVALID, *lacking, *(row for row in known if len(row) == 2)]
+    apart = [*_INVALID, *_ALONE, *lacking, *(row for row in known if len(row) == 2)]
     strength = 3 if plan.options.full else 2
     if (key := f"design/{backend.name}") not in plan.memo:
         plan.memo[key] = design(variants, absent, apart, strength, plan.options.seed)
-    rows = plan.memo[key]
+    rows = [*plan.memo[key], *((next(iter(variants)), row) for row in _ALONE)]
     chosen = [(name, tuple(row), grid if _NEED_A_GRID & set(row) else least) for name, row in rows]
     chosen += _asked_for(plan, backend, variants)
     return [
@@ -113,16 +117,16 @@ def _known(backend, variants, world):
 
 
 def design(variants, absent, apart, strength, seed):
-    """Rows in which any `strength` values meet, unless two of them must stay `apart`."""
+    """Rows in which any `strength` values meet, unless some of them must stay `apart`."""
     factors = [list(variants), *(["", *(w for w in some if w not in absent)] for some in SETTINGS)]
     place = {value: at for at, values in enumerate(factors) for value in values}
     constraints = [
         {
             "operator": "or",
-            "conditions": [{"operator": "ne", "left": place[v], "value": v} for v in pair],
+            "conditions": [{"operator": "ne", "left": place[v], "value": v} for v in some],
         }
-        for pair in apart
-        if set(pair) <= place.keys() and place[pair[0]] != place[pair[1]]
+        for some in apart
+        if set(some) <= place.keys() and place[some[0]] != place[some[1]]
     ]
     rows = covertable.make(factors, strength=strength, salt=seed, constraints=constraints)
     return [(name, tuple(filter(None, words))) for name, *words in rows]

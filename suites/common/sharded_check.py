@@ -1,4 +1,4 @@
-"""Holds a sharded run to one unsharded computation, and finds the settings that make it fail."""
+"""Compares a sharded run with an unsharded one, and finds the settings that make it fail."""
 
 from collections import defaultdict
 from datetime import timedelta
@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 from clipping import check_clipped, check_norm, clipped_within, coarsest
 from combinations import MEANINGS, case_id, fatal_findings
-from sharded_run import MAX_NORM, RATE
+from sharded_run import MAX_NORM, RATE, style_of
+from split_products import Split, products
 
-from bitproof import oracle
 from bitproof.backends import Unsupported
 from bitproof.harness.ranks.meshes import hosts
 from bitproof.judge.check import Check, Mismatch, holds
@@ -23,8 +23,9 @@ from bitproof.oracle.clipping import total_norm
 
 FROM_SHARD = "The weight was cast from its float32 shard, and not from the 16-bit copy"
 OWN_COPIES = "Each layer has a copy of its own"
+FIRST_CALL = "It lacks the term of the first call of its group"
 _PATIENCE = timedelta(seconds=3)  # of a rank that has raised, for the others to do so too
-_DISPENSABLE = ("odd", "fp16", "offload", "gather")  # a backend may decline these, and run the rest
+_DISPENSABLE = ("odd", "fp16", "offload", "gather", "tp")  # a backend may decline these alone
 
 
 def judge_row(check, backend, options, variant, row, run, recipe=None):
@@ -84,57 +85,64 @@ def _compare(check, run, recipe, bits):
             raise Mismatch(f"{odd[0]} is no longer tied, or is no longer a parameter")
         run.names = {name: name for name in run.parameters}
     with np.errstate(all="ignore"):
-        wanted, terms = zip(*(_expect(run, step, recipe, bits) for step in run.steps), strict=True)
-        everyone = [None] * run.world
+        shared = _shares_amaxes(run, recipe, bits)
+        expect = partial(_expect, run, recipe=recipe, bits=bits, shared=shared)
+        wanted, terms = zip(*map(expect, run.steps), strict=True)
+        everyone = [None] * dist.get_world_size()
         dist.all_gather_object(everyone, terms, hosts())  # before any rank can find a mismatch
+        replicas = everyone[run.tp_rank :: run.tp]
         for number, step in enumerate(run.steps):
             try:
                 for at, (name, got, want) in enumerate(wanted[number]):
-                    with check.explaining(partial(_from_shard, run, step, recipe, bits, at)):
+                    with check.explaining(partial(_from_shard, run, step, expect, at)):
                         check.within(name, got, want)
-                _compare_gradients(check, run, step, [own[number] for own in everyone])
+                _compare_gradients(check, run, step, [own[number] for own in replicas])
                 _compare_update(check, step)
+                if any(mismatch.explanation == FIRST_CALL for mismatch in check.mismatches):
+                    break  # the next step gets that term, and computes with the old weights
             except Mismatch as mismatch:
                 mismatch.args = (f"step {number}: {mismatch}",)
                 raise
+    for name, first in run.names.items():
+        if name not in run.saved:
+            raise Mismatch(f"the saved state lacks {name}")
+        check.same_bits(f"{name} in the saved state", run.saved[name], run.steps[-1].after[first])
 
 
-def _from_shard(run, step, recipe, bits, at):
+def _shares_amaxes(run, recipe, bits):
+    """A split weight's parts may each have their own amax, or share one, as DTensors do."""
+    if not recipe or run.tp == 1:
+        return False
+    wanted = _expect(run, run.steps[0], recipe, bits, shared=True)[0]
+    return holds(lambda check: [check.within(*result) for result in wanted])
+
+
+def _from_shard(run, step, expect, at):
     if "gather" not in run.row or run.cast is None:
         return None
-    name, got, want = _expect(run, step, recipe, bits, np.float32)[0][at]
+    name, got, want = expect(step, weight_dtype=np.float32)[0][at]
     return FROM_SHARD if holds(lambda check: check.within(name, got, want)) else None
 
 
-def _expect(run, step, recipe, bits, weight_dtype=None):
-    """This rank's results beside what they should be, and its terms of each gradient."""
+def _expect(run, step, recipe, bits, *, shared, weight_dtype=None):
+    """This rank's results beside what they should be, and its replica's terms of each gradient."""
     wanted, terms = [], defaultdict(list)
     for calls, batch, results in zip(step.calls, step.data, step.results, strict=True):
-        for layer, (x, dy), got in zip(calls, batch, results, strict=True):
+        for at, (layer, (x, dy), got) in enumerate(zip(calls, batch, results, strict=True)):
             weight, bias = (run.names[f"{layer}.{kind}"] for kind in ("weight", "bias"))
             w = step.before[weight].astype(weight_dtype or run.dtype)
             b = step.before[bias].astype(run.dtype)
-            want = _products(x, w, dy, recipe, bits)
+            want = products(x, w, dy, recipe, bits, Split(style_of(layer), run.tp, shared))
             terms[weight].append(want["wgrad"])
             terms[bias].append(bounds.column_sum(dy).rounded(run.dtype))
-            wanted.append((f"y of {layer}", got["y"], want["y"].plus(b).rounded(run.dtype)))
-            wanted.append((f"dgrad of {layer}", got["dgrad"], want["dgrad"]))
+            if calls is step.calls[-1] and at < len(run.model.a.calls):
+                for name in (weight, bias):
+                    terms[name, FIRST_CALL].append(terms[name][-1])
+            want["y"] = want["y"].plus(b).rounded(run.dtype)
+            for name, side in (("y", "y"), ("dgrad", "x")):
+                own = (run.part(a, layer, side) for a in (want[name].value, want[name].slack))
+                wanted.append((f"{name} of {layer}", got[name], Estimate(*own)))
     return wanted, terms
-
-
-def _products(x, w, dy, recipe, bits):
-    if recipe:
-        operands = oracle.Linear(recipe).operands(x, w, dy)
-        sides = {name: [q.exact() for q in pair] for name, pair in operands.items()}
-    else:
-        x, w, dy64 = (a.astype(np.float64) for a in (x, w, dy))
-        sides = {"y": (x, w), "dgrad": (dy64, w.T), "wgrad": (dy64.T, x.T)}
-    return {
-        name: Estimate(
-            a @ b.T, bounds.summation_error(a.shape[1], bits) * (abs(a) @ abs(b).T)
-        ).rounded(dy.dtype)
-        for name, (a, b) in sides.items()
-    }
 
 
 def _compare_gradients(check, run, step, terms_by_rank):
@@ -154,23 +162,27 @@ def _compare_gradients(check, run, step, terms_by_rank):
             raise Mismatch(f"{name} has no gradient")
         users = {key.rpartition(".")[0] for key, first in run.names.items() if first == name}
         passes = sum(not users.isdisjoint(calls) for calls in step.calls)
-        within = len(terms[name]) // run.world - passes
+        within = len(terms[name]) // run.replicas - passes
         size = sum(abs(term.value) + term.slack for term in terms[name])
-        rounding = within * max(own, shared) + (passes + run.world + 1) * shared
+        rounding = within * max(own, shared) + (passes + run.replicas + 1) * shared
         slack = sum(term.slack for term in terms[name]) + rounding * size
         total = sum(term.value for term in terms[name])
-        with check.explaining(partial(_divided_twice, run, got, Estimate(total, slack))):
+        first = sum(term.value for term in terms.get((name, FIRST_CALL), ()))
+        with check.explaining(partial(_fault_of_fsdp2, run, got, Estimate(total, slack), first)):
             want = Estimate(total / run.divisor, slack / run.divisor)
             check.within(f"gradient of {name}", got, want)
 
 
-def _divided_twice(run, got, total):
-    if "factor" not in run.row or run.mesh.size(-1) > 1:
-        return None
-    divisor = run.divisor**2
-    want = Estimate(total.value / divisor, total.slack / divisor).rounded(got.dtype)
-    fits = holds(lambda check: check.within("gradient", got, want))
-    return "The divide factor is applied twice" if fits else None
+def _fault_of_fsdp2(run, got, total, first):
+    def fits(value, divisor):
+        want = Estimate(value / divisor, total.slack / divisor).rounded(got.dtype)
+        return holds(lambda check: check.within("gradient", got, want))
+
+    if "factor" in run.row and run.mesh.size(-1) == 1 and fits(total.value, run.divisor**2):
+        return "The divide factor is applied twice"
+    if {"each", "reent", "again"} <= set(run.row) and fits(total.value - first, run.divisor):
+        return FIRST_CALL
+    return None
 
 
 def _compare_update(check, step):

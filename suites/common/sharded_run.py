@@ -4,6 +4,7 @@ Every call of a layer has an input and an output gradient of its own. No layer f
 rounding that sound kernels may do differently cannot change a later code.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -11,11 +12,12 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor, Shard
 from torch.utils.checkpoint import checkpoint
 
-from bitproof.harness.ranks.meshes import hosts, line, line_for_offload, replicas
+from bitproof.harness.ranks.meshes import grid, hosts, line, line_for_offload
 from bitproof.judge.arrays import DTYPES, to_numpy, torch_dtype
 
 BATCH, STEPS, RATE, MAX_NORM = 32, 2, 4.0, 1.0
@@ -56,37 +58,54 @@ class Model(nn.Module):
 @dataclass
 class Step:
     calls: list  # the layers' names, by micro-batch
-    data: list  # this rank's x and dy, by micro-batch and call
-    results: list  # its y and dgrad, likewise
+    data: list  # this replica's x and dy, by micro-batch and call
+    results: list  # this rank's y and dgrad, likewise
     before: dict  # each whole parameter, by name
     grads: dict  # before clipping. None where there is none
     norm: float
     after: dict
 
 
+@dataclass
+class Stack:
+    """What is under test."""
+
+    shard: Callable  # as `bitproof.parallel.shard`
+    clip: Callable  # (parameters, run) -> the norm
+    split: Callable  # (layer, mesh, style, quantized_gather) -> a tensor-parallel layer
+    convert: Callable = lambda model, quantized_gather: None
+
+
+def style_of(layer):
+    return "row" if layer.startswith("b.") else "column"
+
+
 class Run:
-    """`shard` may quantize too. `clip(parameters, mesh)` gives the norm.
+    """Each shard of a weight has `rows` rows, but for the last under `odd`."""
 
-    Each shard of a weight has `rows` rows, but for the last under `odd`.
-    """
-
-    def __init__(self, row, device, seed, shard, clip, rows):
-        self.row, self.device, self.clip = row, device, clip
+    def __init__(self, row, device, seed, stack, rows):
+        self.row, self.device, self.stack = row, device, stack
         self.rng = np.random.default_rng(seed)
-        self.own_rng = np.random.default_rng([seed, 1 + dist.get_rank()])
-        self.world = dist.get_world_size()
+        self.mesh, self.tp_mesh = self._meshes()
+        # The ranks that split a layer share one batch.
+        self.tp, self.tp_rank = (1, 0) if self.tp_mesh is None else _place(self.tp_mesh)
+        self.replica, self.replicas = dist.get_rank() // self.tp, self.mesh.size()
+        self.own_rng = np.random.default_rng([seed, 1 + self.replica])
         self.cast = next((DTYPES[PARAM_DTYPES[word]] for word in row if word in PARAM_DTYPES), None)
         self.dtype = DTYPES["bf16" if "bf16" in row else "fp32"] if self.cast is None else self.cast
-        self.divisor = self.world * (1 + ("factor" in row))
+        self.divisor = self.replicas * (1 + ("factor" in row))
         self.passes = 0
-        self.mesh = self._mesh()
-        width = rows * self.mesh.size(-1)
+        width = rows * self.mesh.size(-1) * self.tp
         self.features = width, width - ("odd" in row)
         model = self.model = self._model()
         self.frozen = {name for name, p in model.named_parameters() if not p.requires_grad}
         first = {p: name for name, p in model.named_parameters()}
         self.names = {n: first[p] for n, p in model.named_parameters(remove_duplicate=False)}
-        shard(model, ["Block"], **self._options())
+        if self.tp_mesh is None:
+            stack.convert(model, "gather" in row)
+        stack.shard(
+            model, [type(model.head if "each" in row else model.a).__name__], **self._options()
+        )
         for block in (model.a, model.b) if {"ckpt", "reent"} & set(row) else ():
             block.forward = partial(checkpoint, block.forward, use_reentrant="reent" in row)
         for group in (m for m in model.modules() if isinstance(m, FSDPModule) and "factor" in row):
@@ -95,19 +114,34 @@ class Run:
         self.parameters = dict(model.named_parameters())
         optimizer = torch.optim.SGD(self.parameters.values(), RATE, foreach=False)
         self.steps = [self._step(optimizer) for _ in range(STEPS)]
+        state = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))
+        self.saved = _local({name: state[name] for name in self.names if name in state})
 
-    def _mesh(self):
-        kind = self.device.type
-        counts = {"1xN": 1, "Nx1": self.world, "2xN": 2}
+    def part(self, whole, layer, side):
+        """What this rank has of a call's "x" or "y", or of the gradient of either."""
+        by_rows = (style_of(layer) == "column") == (side == "x")
+        return np.array_split(whole, self.tp, 0 if by_rows else 1)[self.tp_rank]
+
+    def _meshes(self):
+        """That of FSDP2, and that of tensor parallelism."""
+        kind, offload = self.device.type, "offload" in self.row
+        if "tp" in self.row:
+            both = grid(kind, 2, ("dp", "tp"), offload=offload)
+            return both["dp"], both["tp"]
+        counts = {"1xN": 1, "Nx1": dist.get_world_size(), "2xN": 2}
         for count in (counts[word] for word in self.row if word in counts):
-            return replicas(kind, count, offload="offload" in self.row)
-        return line_for_offload(kind) if "offload" in self.row else line(kind)
+            return grid(kind, count, ("replica", "shard"), offload=offload), None
+        return line_for_offload(kind) if offload else line(kind), None
 
     def _model(self):
         model = Model(self.row, self.features)
         for parameter in model.parameters():
             parameter.data.copy_(torch.from_numpy(self.rng.standard_normal(parameter.shape) / 4))
         model.to(self.device, torch.bfloat16 if "bf16" in self.row else torch.float32)
+        for name, layer in list(model.named_modules()) if self.tp_mesh else ():
+            if isinstance(layer, nn.Linear):
+                split = self.stack.split(layer, self.tp_mesh, style_of(name), "gather" in self.row)
+                model.set_submodule(name, split)
         if "tied" in self.row:
             model.a.layers[0].weight = model.a.layers[1].weight
         if "frozen" in self.row:
@@ -156,9 +190,9 @@ class Run:
             model.b.calls = [0, 1, 2] if "rare" in row and self.passes % 2 else [0, 1]
             calls.append(model.calls())
             data.append(self._batch())
-            results.append(self._pass(data[-1]))
+            results.append(self._pass(calls[-1], data[-1]))
         grads = _local({name: p.grad for name, p in self.parameters.items()})
-        norm = self.clip(list(self.parameters.values()), self.mesh)
+        norm = self.stack.clip(list(self.parameters.values()), self)
         optimizer.step()
         optimizer.zero_grad()
         before, grads, after = self._whole([before, grads, _local(self.parameters)])
@@ -166,17 +200,20 @@ class Run:
 
     def _batch(self):
         def draw(width):
-            values = self.own_rng.standard_normal((BATCH, width))
-            return ((1 + dist.get_rank()) * values).astype(self.dtype)
+            values = self.own_rng.standard_normal((BATCH * self.tp, width))
+            return ((1 + self.replica) * values).astype(self.dtype)
 
         return [tuple(map(draw, self.features)) for _ in self.model.calls()]
 
-    def _pass(self, batch):
+    def _pass(self, calls, batch):
         is_cast = self.cast is not None and "nocast" not in self.row
         given = torch.float32 if is_cast else torch_dtype(self.dtype)
         xs, dys = (
-            [torch.tensor(a.astype(np.float32), device=self.device) for a in side]
-            for side in zip(*batch, strict=True)
+            [
+                torch.tensor(self.part(whole, layer, side).astype(np.float32), device=self.device)
+                for layer, whole in zip(calls, wholes, strict=True)
+            ]
+            for side, wholes in zip("xy", zip(*batch, strict=True), strict=True)
         )
         xs = [x.to(given).requires_grad_() for x in xs]
         ys = self.model(*xs)
@@ -185,17 +222,38 @@ class Run:
 
     def _whole(self, parts):
         """As this rank's replica has them. They travel on the host, apart from the run's groups."""
-        everyone = [None] * self.world
+        everyone = [None] * dist.get_world_size()
         dist.all_gather_object(everyone, parts, hosts())
-        for name, parameter in self.parameters.items():
-            if not isinstance(parameter, DTensor):
-                continue
-            ranks = dist.get_process_group_ranks(parameter.device_mesh.get_group(-1))
-            for at, own in enumerate(parts):
-                if own[name] is not None:
-                    shards = [everyone[rank][at][name] for rank in ranks]
-                    own[name] = np.concatenate(shards, parameter.placements[-1].dim)
-        return parts
+        return [
+            {
+                name: _joined([theirs[at][name] for theirs in everyone], self.parameters[name])
+                for name in own
+            }
+            for at, own in enumerate(parts)
+        ]
+
+
+def _place(mesh):
+    return mesh.size(), mesh.get_local_rank()
+
+
+def _joined(by_rank, parameter):
+    if by_rank[dist.get_rank()] is None or not isinstance(parameter, DTensor):
+        return by_rank[dist.get_rank()]
+    mesh = parameter.device_mesh
+
+    def join(ranks):
+        """FSDP2's dimension comes first in the mesh, and is split last."""
+        if not ranks.ndim:
+            return by_rank[int(ranks)]
+        at = ranks.ndim - 1
+        if parameter.placements[at].is_replicate():
+            return join(ranks[..., mesh.get_local_rank(at)])
+        return np.concatenate(
+            [join(some) for some in ranks.unbind(-1)], parameter.placements[at].dim
+        )
+
+    return join(mesh.mesh)
 
 
 def _local(tensors):

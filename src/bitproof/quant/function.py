@@ -11,7 +11,7 @@ from bitproof.quant.memory import has_memory
 from bitproof.quant.ops import flatten, gemm, quantize, unflatten
 from bitproof.quant.quantizers import amax_of
 from bitproof.quant.tensor import Quantized
-from bitproof.quant.weight import QuantizedWeight, quantize_weight
+from bitproof.quant.weight import quantize_weight
 from bitproof.recipes import Recipe, Spec, transposes
 
 States = tuple[DelayedState, ...]  # of input, weight and grad_output; empty unless delayed
@@ -47,11 +47,7 @@ class QuantizedLinear(torch.autograd.Function):
             x_col = flatten(columnwise_copy(x, recipe.input, x_scale, x_row))
         amaxes = [amax_of(x), amax_of(weight)] if states else []
         link = x.new_empty(0)
-        # torch's guard against a compiled second derivative follows the tensors that the backward
-        # graph takes. Codes lead nowhere, so dgrad names the weight as their source.
-        names_weight = torch.compiler.is_compiling() and needs_dgrad and needs_wgrad
-        source = weight if names_weight and not isinstance(weight, QuantizedWeight) else None
-        ctx.save_for_backward(link, source, *w_col, *x_col, *amaxes)
+        ctx.save_for_backward(link, *w_col, *x_col, *amaxes)
         ctx.counts = len(w_col), len(x_col)
         ctx.recipe = recipe
         ctx.states = states
@@ -62,14 +58,14 @@ class QuantizedLinear(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         recipe = ctx.recipe
         states = ctx.states
-        link, source, *saved = ctx.saved_tensors
+        link, *saved = ctx.saved_tensors
         n_w, n_x = ctx.counts
         scale = states[2].scale if states else None
         dgrad = wgrad = bgrad = dy_row = None
         if n_w:
             dy_row = quantize(dy, recipe.grad_output, scale=scale)
             w_col = unflatten(saved[:n_w], recipe.weight, dy_row.shape[1])
-            dgrad = gemm(dy_row, w_col, dtype=dy.dtype, source=source)
+            dgrad = gemm(dy_row, w_col, dtype=dy.dtype)
         if n_x:
             dy_col = columnwise_copy(dy, recipe.grad_output, scale, dy_row)
             x_col = unflatten(saved[n_w : n_w + n_x], recipe.input, dy_col.shape[1])

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from bitproof.errors import BadInput, unknown
 from bitproof.quant.delayed import DelayedState
+from bitproof.quant.derivatives import first_order_output
 from bitproof.quant.elements import check_devices, check_input
 from bitproof.quant.function import QuantizedLinear, States
 from bitproof.quant.quantizers import amax_of
@@ -77,6 +78,7 @@ class Linear(nn.Linear):
             needs_dgrad,
             needs_wgrad,
         )
+        y = first_order_output(y)
         return y if x.ndim == 2 else y.reshape(*x.shape[:-1], y.shape[1])
 
     def extra_repr(self) -> str:

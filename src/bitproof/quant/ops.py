@@ -60,13 +60,8 @@ def gemm(
     right: Quantized,
     bias: Tensor | None = None,
     dtype: torch.dtype = torch.float32,
-    *,
-    source: Tensor | None = None,
 ) -> Tensor:
-    """left @ right^T + bias as [M, N], accumulated in float32 and rounded once to `dtype`.
-
-    `source` is not read. It tells a compiler of a tensor that an operand was quantized from.
-    """
+    """left @ right^T + bias as [M, N], accumulated in float32 and rounded once to `dtype`."""
     depth = left.matrix_shape[1]
     if depth != right.matrix_shape[1]:
         raise BadInput(f"cannot multiply {left.shape} by the transpose of {right.shape}")
@@ -76,7 +71,7 @@ def gemm(
     if on_xla(left):
         return emulate(left, right, bias, dtype)
     operands = flatten(left), left.spec.key, flatten(right), right.spec.key
-    return _gemm(*operands, depth, bias, dtype, source)
+    return _gemm(*operands, depth, bias, dtype)
 
 
 def flatten(q: Quantized) -> list[Tensor]:
@@ -132,7 +127,6 @@ def _gemm(
     depth: int,
     bias: Tensor | None,
     dtype: torch.dtype,
-    source: Tensor | None = None,
 ) -> Tensor:
     a = unflatten(left, spec_from_key(left_key), depth)
     b = unflatten(right, spec_from_key(right_key), depth)
@@ -153,7 +147,6 @@ def _(
     depth: int,
     bias: Tensor | None,
     dtype: torch.dtype,
-    source: Tensor | None = None,
 ) -> Tensor:
     # One tensor on `meta` is enough to get here, and the result's memory is never written.
     check_devices(left=left[0], right=right[0], bias=bias)

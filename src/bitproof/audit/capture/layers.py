@@ -318,6 +318,7 @@ def _source(module: nn.Module, tensor: str, matrix: Matrix, lines: Tensor) -> So
     """`tensor` is x, w or dy."""
     size = None
     if (values := matrix.values).is_floating_point():
+        values = values.t() if values.stride(0) == 1 else values  # in the order of its memory
         amax = torch.stack(values.aminmax()).abs().max()
         wide = torch.promote_types(values.dtype, torch.float32)
         rms = torch.linalg.vector_norm(values, dtype=wide) / values.numel() ** 0.5

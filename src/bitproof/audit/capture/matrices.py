@@ -53,7 +53,7 @@ class Matrix:
         """These rows as floats, on the device. It only guides the sample, and decides nothing."""
         values = self.values[rows]
         if self.element in ELEMENT_FORMATS:
-            values = _table(self.element, host.lane(self.device))[values.int()].flatten(1)
+            values = _decode(values, self.element)
         values = values[:, : self.depth].float()
         if self.scale is None and self.blocks is None:
             return values
@@ -61,7 +61,7 @@ class Matrix:
         if blocks is not None:
             width, kind = self.block
             if kind != "fp32":
-                blocks = _table(kind, host.lane(self.device))[blocks.int()].flatten(1)
+                blocks = _decode(blocks, kind)
             values = values * blocks.float().repeat_interleave(width, 1)[:, : self.depth]
         return values if scale is None else values * scale.float()[:, None]
 
@@ -135,6 +135,15 @@ def with_scale(matrix: Matrix, scale: Tensor, *, blocked: bool, swizzled: bool) 
 def _factors(stored: Tensor, scale: Scale) -> Tensor:
     factors = stored.double() / scale.unit
     return factors if scale.direction == "decode" else factors.reciprocal()
+
+
+def _decode(codes: Tensor, name: str) -> Tensor:
+    table = _table(name, host.lane(codes.device))
+    if table.shape[1] > 1:
+        return table[codes.int()].flatten(1)
+    if codes.stride(1) != 1 and codes.stride(0) == 1:  # walking memory in order is much faster
+        return _decode(codes.t(), name).t()
+    return table[:, 0].index_select(0, codes.flatten().int()).view(codes.shape)
 
 
 @lru_cache(16)

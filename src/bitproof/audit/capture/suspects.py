@@ -96,8 +96,13 @@ def _chunks(matrix: Matrix) -> _Chunks:
 
 def _mixed(chunks: _Chunks, signs: Tensor) -> tuple[Tensor, Tensor]:
     """The sums of a matrix's rows under these signs, and the norm of each row."""
-    sums, norms = zip(*((c.T @ signs[rows], c.norm(dim=1)) for rows, c in chunks()), strict=True)
-    return sum(sums[1:], sums[0]), torch.cat(norms)
+    sums, norms = zip(*((signs[rows].T @ c, _norms(c)) for rows, c in chunks()), strict=True)
+    return sum(sums[1:], sums[0]).T, torch.cat(norms)
+
+
+def _norms(rows: Tensor) -> Tensor:
+    """On a CPU, `norm` is ten times slower across memory than along it."""
+    return rows.norm(dim=1) if rows.stride(1) == 1 else rows.square().sum(1).sqrt()
 
 
 def _relative(error: Tensor, size: Tensor) -> Tensor:

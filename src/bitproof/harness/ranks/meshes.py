@@ -19,11 +19,10 @@ def two_rows(device: str, outer: str, inner: str) -> DeviceMesh:
 
 
 @cache
-def replicas(device: str, count: int, *, offload: bool) -> DeviceMesh:
-    """A mesh for HSDP. With `offload`, it can also reduce CPU tensors."""
-    names = "replica", "shard"
+def grid(device: str, rows: int, names: tuple[str, str], *, offload: bool) -> DeviceMesh:
+    """A 2D mesh of all ranks. With `offload`, it can also reduce CPU tensors."""
     both = dict.fromkeys(names, "cpu:gloo,cuda:nccl") if offload and device == "cuda" else None
-    shape = count, dist.get_world_size() // count
+    shape = rows, dist.get_world_size() // rows
     return init_device_mesh(device, shape, mesh_dim_names=names, backend_override=both)  # type: ignore[arg-type]
 
 

@@ -21,7 +21,8 @@ def float_scales(amax: Value, spec: FloatScaling, max_scale: float) -> Scaled:
     amax = where(amax < spec.epsilon, spec.epsilon, amax)
     scale = (spec.format.max / amax).to(F32)
     if spec.convention == "te":
-        scale = where(amax.equals(0.0) | amax.equals(math.inf), 1.0, minimum(scale, max_scale))
+        scale = where(scale.equals(math.inf), max_scale, scale)
+        scale = where(amax.equals(0.0) | amax.equals(math.inf), 1.0, scale)
     if spec.pow2:
         bits = scale.view(I32)
         scale = where((bits & MAGNITUDE) > INFINITY, bits, bits & ~FRACTION).view(F32)
