@@ -113,8 +113,12 @@ def _shares_amaxes(run, recipe, bits):
     """A split weight's parts may each have their own amax, or share one, as DTensors do."""
     if not recipe or run.tp == 1:
         return False
-    wanted = _expect(run, run.steps[0], recipe, bits, shared=True)[0]
-    return holds(lambda check: [check.within(*result) for result in wanted])
+
+    def error(shared):
+        wanted = _expect(run, run.steps[0], recipe, bits, shared=shared)[0]
+        return sum(np.square(got.astype(np.float64) - want.value).sum() for _, got, want in wanted)
+
+    return error(True) < error(False)
 
 
 def _from_shard(run, step, expect, at):
@@ -132,13 +136,13 @@ def _expect(run, step, recipe, bits, *, shared, weight_dtype=None):
             weight, bias = (run.names[f"{layer}.{kind}"] for kind in ("weight", "bias"))
             w = step.before[weight].astype(weight_dtype or run.dtype)
             b = step.before[bias].astype(run.dtype)
-            want = products(x, w, dy, recipe, bits, Split(style_of(layer), run.tp, shared))
+            split = Split(style_of(layer), run.tp, shared, shared and "gather" in run.row)
+            want = products(x, w, b, dy, recipe, bits, split)
             terms[weight].append(want["wgrad"])
-            terms[bias].append(bounds.column_sum(dy).rounded(run.dtype))
+            terms[bias].append(want["bgrad"])
             if calls is step.calls[-1] and at < len(run.model.a.calls):
                 for name in (weight, bias):
                     terms[name, FIRST_CALL].append(terms[name][-1])
-            want["y"] = want["y"].plus(b).rounded(run.dtype)
             for name, side in (("y", "y"), ("dgrad", "x")):
                 own = (run.part(a, layer, side) for a in (want[name].value, want[name].slack))
                 wanted.append((f"{name} of {layer}", got[name], Estimate(*own)))

@@ -19,14 +19,23 @@ class Split(NamedTuple):
     style: str
     ranks: int
     shared: bool  # the ranks quantize their parts with the scales of the whole
+    casts_early: bool  # dy may be quantized before the bias gets it, as in torchao's styles
 
 
-def products(x, w, dy, recipe, bits, split):
+def products(x, w, b, dy, recipe, bits, split):
+    """Also the gradient of the bias `b`, as "bgrad"."""
     by_rank = _cut_after(x, w, dy, recipe, split) if split.shared else _cut(x, w, dy, recipe, split)
-    return {
-        name: _joined([_product(*own[name], bits, dy.dtype) for own in by_rank], axis, dy.dtype)
-        for name, axis in _AXES[split.style].items()
-    }
+    found = {}
+    for name, axis in _AXES[split.style].items():
+        parts = [_product(*own[name], bits, dy.dtype) for own in by_rank]
+        found[name] = _joined(parts, axis, b if name == "y" else 0, dy.dtype)
+    bgrad = bounds.column_sum(dy)
+    if split.casts_early:
+        decoded = _operands(x, w, dy, recipe)["dgrad"][0].astype(dy.dtype)
+        other = bounds.column_sum(decoded)
+        bgrad = Estimate(bgrad.value, other.slack + abs(other.value - bgrad.value))
+    y = found["y"].plus(b)
+    return found | {"y": y.rounded(dy.dtype), "bgrad": bgrad.rounded(dy.dtype)}
 
 
 def _operands(x, w, dy, recipe):
@@ -66,10 +75,11 @@ def _product(a, b, bits, dtype):
     return Estimate(a @ b.T, slack).rounded(dtype)
 
 
-def _joined(parts, axis, dtype):
+def _joined(parts, axis, bias, dtype):
+    """Ranks that add their parts up may each have added a share of the bias before."""
     values, slacks = [p.value for p in parts], [p.slack for p in parts]
     if axis is not None or len(parts) == 1:
         return Estimate(np.concatenate(values, axis or 0), np.concatenate(slacks, axis or 0))
-    size = sum(abs(part.value) + part.slack for part in parts)
+    size = sum(abs(part.value) + part.slack for part in parts) + np.abs(np.float64(bias))
     rounding = Estimate(size, 0 * size).rounded(dtype).slack  # of each addition, in any order
-    return Estimate(sum(values), sum(slacks) + len(parts) * rounding)
+    return Estimate(sum(values), sum(slacks) + 2 * len(parts) * rounding)
