@@ -10,19 +10,19 @@ from fnmatch import fnmatchcase
 
 from bitproof.audit.checks.rounding import is_quantized
 from bitproof.audit.coverage import coverage
+from bitproof.audit.merging import merged_cases, merged_lists, merged_tally
 from bitproof.audit.notices import INFORMATIVE, WARNINGS
 from bitproof.audit.record import PHASES, Failure, Record
 from bitproof.errors import BadInput
-from bitproof.judge.results import Case, Measure
+from bitproof.judge.results import Case
 from bitproof.printable import clean
-from bitproof.report.model import Coverage, LayerPrecision, Report, Survey
+from bitproof.report.model import Coverage, Report, Survey
 
 DEFAULT_FLOOR = 95.0
 _LINEAR_FLOOR = 50.0
 _NAMED = 3  # subjects that a warning names. The rest are counted
 _LARGE = 0.01  # of all weights. A larger one is named if it is left in high precision
 _LOST = 0.1  # the share of all updates from which their loss is a warning
-_BADNESS = {"passed": 0, "known": 1, "skipped": 2, "failed": 3, "error": 3}
 _ALLOWED = "allowed: the run means what this check takes for a fault"
 _NOTHING = (
     "nothing could be judged: no Python process under the command trained with torch. The audit "
@@ -61,7 +61,7 @@ def conclude(
     """`command_error` says how the command failed, if it did."""
     policy = policy or Policy()
     records = sorted(records, key=lambda record: record.rank or 0)
-    cases = _merge_cases(records)
+    cases = merged_cases(records)
     doubts = {name for record in records for name in record.doubts if not cases[name].failed}
     allowed = [n for n, case in cases.items() if (case.failed or n in doubts) and policy.allows(n)]
     for name in allowed:
@@ -117,28 +117,6 @@ def _too_little(survey: Survey, policy: Policy) -> str:
             f"{floor:g}% are needed. {advice}"
         )
     return ""
-
-
-def _merge_cases(records: Sequence[Record]) -> dict[str, Case]:
-    by_id: dict[str, list[Case]] = defaultdict(list)
-    for record in records:
-        for case in record.cases:
-            by_id[case.id].append(case)
-    merged = {}
-    for name, some in by_id.items():
-        worst = max(some, key=lambda case: _BADNESS[case.verdict])
-        measures = sorted((m for case in some for m in case.measures), key=Measure.nearness)
-        covers = sorted({covered for case in some for covered in case.covers})
-        update: dict[str, object] = {
-            "measures": list({measure.name: measure for measure in measures}.values()),
-            "error": measures[-1].error if measures else None,
-            "bound": measures[-1].bound if measures else None,
-            "arithmetic": worst.notes.get("arithmetic"),
-            "notes": {},
-            "covers": covers if worst.verdict in ("passed", "known") else [],
-        }
-        merged[name] = worst.model_copy(update=update)
-    return merged
 
 
 def _offer_allow(cases: dict[str, Case], doubts: set[str]) -> None:
@@ -197,7 +175,7 @@ def _group_failures(cases: dict[str, Case], records: Sequence[Record]) -> None:
 def _warnings(
     records: Sequence[Record], survey: Survey, allowed: list[str], policy: Policy
 ) -> dict[str, str]:
-    found = _merged(record.warnings for record in records)
+    found = merged_lists(record.warnings for record in records)
     if (survey.lost_updates or 0) > _LOST and not found.keys() & {"rounded-updates", "weights-cut"}:
         found["lost-updates"] = []
     if (ranks := {record.rank for record in records} - {None}) and 0 not in ranks:
@@ -211,14 +189,6 @@ def _warnings(
     }
 
 
-def _merged(found: Iterable[Mapping[str, list[str]]]) -> dict[str, list[str]]:
-    merged: dict[str, list[str]] = defaultdict(list)
-    for mapping in found:
-        for key, subjects in mapping.items():
-            merged[key] += filter(None, subjects)
-    return merged
-
-
 def _line(text: str, subjects: list[str]) -> str:
     return clean(f"{text}: {_some(subjects)}" if subjects else text)
 
@@ -230,16 +200,11 @@ def _some(subjects: Iterable[str]) -> str:
 
 
 def _survey(records: Sequence[Record], cases: Mapping[str, Case]) -> Survey:
-    tallies = [record.tally for record in records]
-    flops: Counter[str] = sum((Counter(tally.flops) for tally in tallies), Counter())
-    weights = {name: found for tally in tallies for name, found in tally.weights.items()}
+    tally = merged_tally([record.tally for record in records])
+    weights, layers = tally.weights, tally.layers
     by_precision: Counter[str] = Counter()
     for precision, size in weights.values():
         by_precision[precision] += size
-    layers: dict[str, LayerPrecision] = {}
-    for tally in tallies:
-        for name, layer in tally.layers.items():
-            layers[name] = layer.worst(layers.get(name, layer))
     quantized = {name for name in by_precision if is_quantized(name)}
     left_out = [
         name
@@ -248,20 +213,19 @@ def _survey(records: Sequence[Record], cases: Mapping[str, Case]) -> Survey:
         and precision not in quantized
         and (name.rpartition(".")[0] in layers or size > _LARGE * by_precision.total())
     ]
-    updates = sum(tally.updates for tally in tallies)
-    skipped = _merged({c.message: [c.id]} for c in cases.values() if c.verdict == "skipped")
-    changes = _merged(tally.changes for tally in tallies)
+    skipped = merged_lists({c.message: [c.id]} for c in cases.values() if c.verdict == "skipped")
+    judged = {name for name, case in cases.items() if case.ran}
     return Survey(
         steps=sorted({step for record in records for step in record.steps}),
         ranks=max((record.world for record in records), default=1),
-        flops=dict(flops.most_common()),
+        flops=dict(Counter(tally.flops).most_common()),
         weights=dict(by_precision.most_common()),
         left_out=list(map(clean, left_out)),
         layers={clean(name): layer for name, layer in layers.items()},
-        gradients={name: text for tally in tallies for name, text in tally.gradients.items()},
-        changes=[clean(f"{_some(names)}: {text}") for text, names in changes.items()],
-        lost_updates=sum(tally.lost_updates for tally in tallies) / updates if updates else None,
-        layout=list(dict.fromkeys(source for tally in tallies for source in tally.layout)),
-        coverage=coverage(records, {name for name, case in cases.items() if case.ran}),
+        gradients=tally.gradients,
+        changes=[clean(f"{_some(names)}: {text}") for text, names in tally.changes.items()],
+        lost_updates=tally.lost_updates / tally.updates if tally.updates else None,
+        layout=tally.layout,
+        coverage=coverage(tally, judged, has_first=any(not record.rank for record in records)),
         unseen=[clean(f"{_some(names)}: {reason}") for reason, names in skipped.items()],
     )

@@ -11,7 +11,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from bitproof.audit.layout import Region, Weight
+from bitproof.audit.layout import Peers, Region, Stage, Weight
 from bitproof.oracle.modes import Mode
 from bitproof.oracle.operand import BlockKind
 
@@ -66,6 +66,14 @@ class Unread(Event):
     reason: str
 
 
+@dataclass(frozen=True)
+class Hidden(Event):
+    """Something hides the backward passes of this step, so its gradients cannot be judged."""
+
+    subject: str
+    reason: str
+
+
 # Samples
 
 
@@ -83,6 +91,7 @@ class Sample:
     sketch: Array | None = None
     shard: str = ""
     whole: bool = True  # it is of a plain tensor, and not of one rank's part of a larger one
+    fraction: float = 1.0  # of the elements, that this rank holds
 
     @property
     def is_finite(self) -> bool:
@@ -176,7 +185,7 @@ class Layer:
     name: str
     weight: Weight
     stock: bool = False  # it has the forward pass of nn.Linear
-    declared: bool = False  # an adapter knows it to be linear, and gives its formats
+    declared: bool = False  # an adapter knows it to be linear
 
 
 @dataclass(frozen=True)
@@ -190,10 +199,19 @@ class Source:
 
     rows: Rows
     size: Array | None = None  # the whole tensor's amax and root mean square
-    element: str | None = None  # what an adapter says that it is rounded to
-    scale: Array | None = None  # the multiplier in force, under delayed scaling
     # If `rows` are from the forward pass: the same rows and then some more, read in backward.
     later: Rows | None = None
+
+
+@dataclass(frozen=True)
+class Cast(Event):
+    """An extension has quantized a tensor. These are the same rows of both."""
+
+    site: str
+    number: int  # within its call
+    in_backward: bool
+    source: Source
+    codes: Rows
 
 
 @dataclass(frozen=True)
@@ -204,6 +222,29 @@ class Candidate:
     right: Rows
     mode: Mode
     steady: Rows | None = None  # the rows of `right` that `LayerResult.steady` has of the weight
+
+
+@dataclass(frozen=True)
+class Summed:
+    """Marks a result that is the sum of the products of several ranks."""
+
+    peers: Peers
+    turn: int  # it tells the calls of one step apart
+    held: Array  # the sampled rows of the sum that this rank gets
+
+
+@dataclass(frozen=True)
+class Summand(Event):
+    """This rank's part of such a sum, and what it got of the whole."""
+
+    layer: str
+    role: Role
+    summed: Summed
+    part: Array
+    total: Array
+    slack: float = 0.0  # of the norm of `part`, if that was computed from the layer's inputs
+    bias: Array | None = None  # that is added to the sum
+    bias_returned: bool = False
 
 
 @dataclass(frozen=True)
@@ -225,6 +266,7 @@ class LayerResult(Event):
     nonlinear: tuple[str, ...] = ()  # autograd nodes that lead to y, and are no linear maps
     # A collective in the call moved a tensor with the size of the left side, or of the result.
     exchanged: bool = False
+    summed: Summed | None = None
 
 
 @dataclass(frozen=True)
@@ -264,7 +306,8 @@ class Extremes(Event):
 @dataclass(frozen=True)
 class PassBegan(Event):
     number: int
-    value: Array | None = None  # of the loss. None if the pass starts from other tensors
+    value: Array | None = None  # of the loss. None if there is none, or if it has been freed
+    from_loss: bool = False  # it starts from a scalar
     terms: int = 1  # how many elements the loss's own reduction adds up; 1 if it averages them
     shape: tuple[int, ...] = ()  # of what it reduces
     known: bool = True  # false if the reduction is hidden, as in compiled code
@@ -295,6 +338,8 @@ class Term(Event):
     read: Sample | None = None  # the weight, as the pass computed with it
     read_element: str = "fp32"
     is_matrix: bool = False  # a GEMM or an opaque function reads it
+    fused: bool = False  # a GEMM has put it into the gradient by itself
+    before: Sample | None = None  # what that GEMM added it to, which `values` then includes
 
 
 @dataclass(frozen=True)
@@ -311,6 +356,7 @@ class FusedTerm(Event):
 class PassEnded(Event):
     number: int
     crosses_ranks: bool = False  # activations or their gradients went to other ranks
+    stage: Stage | None = None
     regions: Mapping[str, Region] = field(default_factory=dict)  # by weight
     reduced: Mapping[str, Sample] = field(default_factory=dict)  # where the layout has a divisor
     withheld: frozenset[str] = frozenset()  # gathered weights whose shards have no gradient yet
@@ -373,12 +419,12 @@ class State:
     samples: Mapping[str, Sample]  # by torch's names, and the tensor itself as "weight"
     count: Array | None  # of steps
     exists: bool  # the optimizer keeps something for it
+    scales: Mapping[str, Array] = field(default_factory=dict)  # of samples that are stored scaled
 
 
 @dataclass(frozen=True)
 class Update:
-    name: str
-    weights: tuple[Weight, ...]  # that the stepped tensor stands for
+    weight: Weight  # the stepped tensor is this weight, or holds its master
     settings: Mapping[str, Any]  # of its group
     before: State | None  # None if it cannot be read
     after: State | None
@@ -391,7 +437,11 @@ class Update:
     group_has_state: bool = False
     on_cpu: bool = True
     extremes: Array | None = None  # of the whole tensor, after the step
-    left: tuple[Sample | None, ...] = ()  # the gradient of each of `weights` after the step
+    left: Sample | None = None  # the weight's gradient after the step
+
+    @property
+    def name(self) -> str:
+        return self.weight.name
 
 
 @dataclass(frozen=True)
@@ -402,8 +452,10 @@ class Updates(Event):
     classes: tuple[str, ...]  # its own name, and then those of its bases
     updates: tuple[Update, ...]
     base: Literal["SGD", "Adam"] | None = None  # the class of torch's that it derives from
-    stock: bool = False  # it has that class's own step
+    stock: bool = False  # it has that class's own step, or that of Transformer Engine's Adam
     hooked: bool = False
+    wraps: bool = False  # it has called the step of another optimizer
+    finding: str | None = None  # the known fault that counts a dummy step for it
     first: bool = False  # it was made under watch, and has taken no real step before
     loaded: bool = False  # the run has loaded its state since its last step
     weights_loaded: bool = False  # and likewise a model's

@@ -78,15 +78,15 @@ class Record(BaseModel):
         partial.replace(folder / f"{name}.record")
 
 
-def read_records(folder: Path) -> list[Record]:
+def read_records(folder: Path, *, running: bool = False) -> list[Record]:
     """In the order in which their processes began to train.
 
     While a process has events that its record lacks, it keeps an empty `.open` file. An error of
     the audit's own goes into an `.error` file. Neither needs space, so a process that died or could
-    not write never leaves a record that looks complete.
+    not write never leaves a record that looks complete. That is no error while it is `running`.
     """
     records = {f.stem: Record.model_validate_json(f.read_bytes()) for f in folder.glob("*.record")}
-    for file in (*folder.glob("*.error"), *folder.glob("*.open")):
+    for file in (*folder.glob("*.error"), *(() if running else folder.glob("*.open"))):
         record = records.setdefault(file.stem, Record(pid=int(file.stem.rpartition("-")[2])))
         cause = "could not write to the temporary folder"
         if file.suffix == ".open":

@@ -4,6 +4,7 @@ import argparse
 import os
 import tempfile
 from argparse import Namespace
+from functools import partial
 from pathlib import Path
 
 from bitproof.audit.conclude import DEFAULT_FLOOR, Policy
@@ -83,7 +84,8 @@ def run(args: Namespace) -> int:
             first, last = options.steps
             settings = Settings(scratch, first, last, options.every, options.stop)
             policy = Policy(options.allow, options.fail_under, options.strict)
-            command_error, signalled = command.run(words, settings)
+            update = partial(results.update, Path(scratch), policy) if options.every else None
+            command_error, signalled = command.run(words, settings, update)
         except BitproofError as error:
             results.refuse(error)
             raise

@@ -102,6 +102,12 @@ class GemmWatcher:
             phase = "plain"
         self.counts[call.state][phase] += 1
 
+    def quantized(self, call: Call[Name] | None, x: Tensor, result: Any) -> None:
+        pass
+
+    def missed(self, call: Call[Name] | None, reason: str) -> None:
+        pass
+
     def _gather(self, name: str, given: dict[str, Any]) -> Any:
         def count(result: object) -> None:
             leaves = tree_leaves((given, result))

@@ -20,12 +20,13 @@ from torch.optim.optimizer import (
 )
 
 from bitproof.audit.capture import internals, losses
+from bitproof.audit.capture.extensions import replaced
 from bitproof.audit.capture.guard import Guard
 from bitproof.audit.capture.history import History
 from bitproof.audit.capture.loads import Loads
 from bitproof.audit.capture.passes import Request
 from bitproof.audit.capture.recorder import Recorder, Sink
-from bitproof.audit.capture.stacks import accelerate
+from bitproof.audit.capture.stacks import accelerate, deepspeed, megatron
 from bitproof.audit.imports import after_import
 
 _PLANNER = "torch.distributed.checkpoint.default_planner"
@@ -48,6 +49,7 @@ class Attachment:
         internals.require("torch")
         self._watch_building()
         self._watch_training()
+        self._watch_stacks()
         self._watch_loading()
 
     def start(self) -> Recorder:
@@ -72,8 +74,7 @@ class Attachment:
         original = getattr(*places[0])
         wrapper = functools.wraps(original)(make(original))
         for owner, name in places:
-            setattr(owner, name, wrapper)
-            self._patches.callback(_restore, owner, name, wrapper, original)
+            self._patches.enter_context(replaced(owner, name, wrapper))
 
     def _around(self, places: Places, before: Before) -> None:
         self._replace(places, functools.partial(self._watched, before))
@@ -123,23 +124,28 @@ class Attachment:
     def _watch_training(self) -> None:
         guard = self._guard
 
-        def backward(roots: Any, seeds: Any, *args: Any, **kwargs: Any) -> Any:
-            request = Request(roots, seeds, args[2], kwargs["accumulate_grad"])
+        def backward(
+            tensors: Any,
+            grad_tensors: Any,
+            keep_graph: bool,
+            create_graph: bool,
+            inputs: Any = (),
+            allow_unreachable: bool = False,
+            accumulate_grad: bool = False,
+        ) -> Any:
+            keeps = keep_graph and not create_graph
+            request = Request(tensors, grad_tensors, inputs or (), accumulate_grad, keeps)
             if self.recorder is None and not request.accumulates:
                 return None
             return self.start().backward(request)
 
-        def clip(original: Any) -> Callable[..., Any]:
-            watched = self._watched(clipping, original)
+        def capturing(*args: Any, **kwargs: Any) -> None:
+            if self.recorder:
+                self.recorder.capturing()
 
-            def wrapper(parameters: Any, *args: Any, **kwargs: Any) -> Any:
-                tensors = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
-                return watched(tensors, *args, **kwargs)
-
-            return wrapper
-
-        def clipping(tensors: Any, max_norm: Any, *args: Any, **kwargs: Any) -> Any:
-            return self.recorder and self.recorder.clipping(tensors, max_norm)
+        def replaying(graph: Any) -> None:
+            if self.recorder:
+                self.recorder.replaying()
 
         def scaled(result: object, scaler: Any, *args: Any, **kwargs: Any) -> None:
             if scaler.is_enabled():
@@ -156,13 +162,44 @@ class Attachment:
 
         self._after([(Optimizer, "__init__")], made)
         self._after([(torch.amp.GradScaler, "scale")], scaled)
-        self._replace(
-            internals.BACKWARD,
-            lambda original: internals.eager(self._watched(backward, original), recursive=False),
-        )
-        self._replace(internals.CLIPPING, clip)
+        run = self._watched(backward, getattr(*internals.ENGINE).run_backward)
+        engine = internals.engine_with(internals.eager(run, recursive=False))
+        self._patches.enter_context(replaced(*internals.ENGINE, engine))
+        self._replace(internals.CLIPPING, self._clipping)
+        self._around([(torch.cuda.CUDAGraph, "capture_begin")], capturing)
+        self._around([(torch.cuda.CUDAGraph, "replay")], replaying)
         self._patches.enter_context(register_optimizer_step_pre_hook(internals.eager(before_step)))
         self._patches.enter_context(register_optimizer_step_post_hook(internals.eager(after_step)))
+
+    def _clipping(self, original: Any) -> Callable[..., Any]:
+        def clipping(tensors: Any, max_norm: Any, *args: Any, **kwargs: Any) -> Any:
+            return self.recorder and self.recorder.clipping(tensors, max_norm)
+
+        watched = self._watched(clipping, original)
+
+        def wrapper(parameters: Any, *args: Any, **kwargs: Any) -> Any:
+            tensors = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+            return watched(tensors, *args, **kwargs)
+
+        return wrapper
+
+    def _watch_stacks(self) -> None:
+        """A name that a library lacks is left alone here. Its adapter says so, if it is used."""
+
+        def step(stack: Any, owner: Any, *args: Any, **kwargs: Any) -> Any:
+            return self.start().stack_step(stack.masters(owner), deepspeed.known_finding(owner))
+
+        def watch(stack: Any) -> None:
+            module = sys.modules[stack.MODULE]
+            for name, method in stack.STEPS.items():
+                if hasattr(kind := getattr(module, name, None), method):
+                    self._around([(kind, method)], functools.partial(step, stack))
+            if stack is megatron and hasattr(module, megatron.CLIPPING):
+                self._replace([(module, megatron.CLIPPING)], self._clipping)
+
+        for stack in (megatron, deepspeed):
+            action = functools.partial(self._guard.call, watch, stack)
+            self._patches.callback(after_import(stack.MODULE, action))
 
     def _watch_loading(self) -> None:
         loads = self._loads
@@ -196,9 +233,3 @@ class Attachment:
         self._after([(Optimizer, "load_state_dict")], load_optimizer)
         for name, watch in ((_PLANNER, watch_planner), (accelerate.MODULE, watch_accelerate)):
             self._patches.callback(after_import(name, functools.partial(self._guard.call, watch)))
-
-
-def _restore(owner: Any, name: str, wrapper: object, original: object) -> None:
-    """If the run has wrapped our wrapper since, both stay."""
-    if getattr(owner, name) is wrapper:
-        setattr(owner, name, original)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from bitproof.audit.capture import graph, internals
 from bitproof.audit.capture.internals import Node
-from bitproof.audit.layout import Region
+from bitproof.audit.layout import Region, Stage
 
 _KINDS = {
     "reduce": "c10d::allreduce_ c10d::reduce_scatter_ c10d::_reduce_scatter_base_ "
@@ -24,6 +24,12 @@ _KINDS = {
     "send": "c10d::send c10d::recv_",
 }
 OPERATORS = {name: kind for kind, names in _KINDS.items() for name in names.split()}
+# By whether a pass's inputs were received, and whether its outputs were sent.
+_STAGES: dict[tuple[bool, bool], Stage] = {
+    (False, True): "first",
+    (True, True): "middle",
+    (True, False): "last",
+}
 Size = int | tuple[int, ...]
 
 
@@ -60,43 +66,52 @@ class Collectives:
         self._any |= bool(moves)
         return {move.size for move in moves}
 
-    def regions(self, roots: Iterable[Node], ends: Iterable[Tensor]) -> dict[Node, Region]:
-        """For the nodes that a collective separates from the roots. Call it after their pass.
+    def stage(self, roots: Iterable[Size], inputs: Iterable[Size]) -> Stage | None:
+        """Of a pass, from the sizes of what it starts from and of the inputs that it reaches."""
+        sends, receives = (not self._sent.isdisjoint(sizes) for sizes in (roots, inputs))
+        return _STAGES.get((receives, sends))
 
-        `ends` are the tensors that the pass starts from, and the inputs that it differentiates.
+    def regions(self, roots: Iterable[Node]) -> dict[Node, Region | None]:
+        """For the nodes that any collective separates from the roots. Call it after their pass.
+
+        A split layer begins with one collective and ends with another. So a node is outside all of
+        them if every path to it crosses an even number.
         """
         if not self._any:
             return {}
-        is_stage = any(size_of(tensor.shape) in self._sent for tensor in ends)
-        # A path's state: whether it has crossed a reduction, and an odd number of all-to-alls.
-        states: dict[Node, set[tuple[bool, bool]]] = defaultdict(set)
-        stack = [(root, (is_stage, False)) for root in roots if root is not None]
+        # A path's state: whether it has crossed an odd number of reductions, an odd number of
+        # all-to-alls, and anything at all.
+        states: dict[Node, set[tuple[bool, ...]]] = defaultdict(set)
+        stack = [(root, (False,) * 3) for root in roots if root is not None]
         while stack:
             node, state = stack.pop()
-            if state not in states[node]:
-                states[node].add(state)
-                kinds = self._crossings(node)
-                after = state[0] or bool(kinds - {"all-to-all"}), state[1] ^ ("all-to-all" in kinds)
-                stack += ((child, after) for child, _ in graph.children(node))
-        regions: dict[Node, Region] = {}
+            if state in states[node]:
+                continue
+            states[node].add(state)
+            for child, kinds in self._crossings(node):
+                odd = state[0] ^ bool(kinds - {"all-to-all"}), state[1] ^ ("all-to-all" in kinds)
+                stack.append((child, (*odd, state[2] or bool(kinds))))
+        regions: dict[Node, Region | None] = {}
         for node, found in states.items():
-            if all(odd for _, odd in found):
-                regions[node] = "experts"
-            elif any(split for split, _ in found):
-                regions[node] = "split"
+            reduced, exchanged, crossed = zip(*found, strict=True)
+            if any(crossed):
+                regions[node] = "experts" if all(exchanged) else "split" if any(reduced) else None
         return regions
 
-    def _crossings(self, node: Node) -> set[str]:
-        if graph.is_leaf(node):
-            return set()
-        moves = node.metadata.get(self, set())
+    def _crossings(self, node: Node) -> list[tuple[Node, set[str]]]:
+        """Each child, and the kinds of collective between the node's output and that child."""
+        edges = graph.children(node)
+        moves = set() if graph.is_leaf(node) else node.metadata.get(self, set())
         if graph.function_name(node):
             moves = moves | self._in_functions.get(internals.number_of(node), set())
         if not moves:
-            return set()
-        edges = [(node, 0), *(e for e in graph.children(node) if not graph.is_leaf(e[0]))]
-        sizes = {size_of(internals.input_shape(*edge)) for edge in edges}
-        return {move.kind for move in moves if move.size in sizes}
+            return [(child, set()) for child, _ in edges]
+        output = size_of(internals.input_shape(node, 0))
+        found = []
+        for edge in edges:
+            own = output if graph.is_leaf(edge[0]) else size_of(internals.input_shape(*edge))
+            found.append((edge[0], {move.kind for move in moves if move.size in (output, own)}))
+        return found
 
 
 def _tensors(value: object) -> list[Tensor]:

@@ -59,6 +59,7 @@ class Multiplication:
         left, right, added = (given.get(argument) for argument in _ARGUMENTS[name])
         self.alpha, self.beta = given.get("alpha", 1), given.get("beta", 1)
         self.added: Tensor | None = added if self.beta else None
+        self.target: Tensor | None = self.added if name.endswith("_") else given.get("out")
         self.specs: list[Spec] = []
         if name == OWN:
             self.specs = [spec_from_key(given[key]) for key in ("left_key", "right_key")]
@@ -88,6 +89,12 @@ class Multiplication:
     def depth(self) -> int:
         packed = 2 if self.elements[0] == "e2m1" else 1
         return self.given.get("depth", self.operands[0].shape[-1] * packed)
+
+    @property
+    def accumulates(self) -> bool:
+        """Whether it adds to what it overwrites."""
+        added, target = self.added, self.target
+        return added is not None and target is not None and _overlap(target, added)
 
     @property
     def flops(self) -> int:
@@ -133,11 +140,10 @@ class Multiplication:
         """Call this before the operator, and what it returns on the result. That gives products."""
         if unknown := set(self.elements) - _READABLE:
             raise Unreadable(f"it multiplies {unknown.pop()}")
-        if self.added is not None and "grouped" in self.name:
+        if self.added is not None and "grouped" in self.name and not self.is_single:
             raise Unreadable("it is grouped, and has a bias")
-        target = self.added if self.name.endswith("_") else self.given.get("out")
         earlier = None
-        if self.added is not None and target is not None and _overlap(target, self.added):
+        if self.accumulates and self.added is not None and (target := self.target) is not None:
             # A copy of all that the call overwrites could be large, so nothing guides the sample.
             shapes = (operand.shape[-2] for operand in self.operands)
             rows, columns = (suspects.blind(length, turn, self.device) for length in shapes)
@@ -241,6 +247,43 @@ class Multiplication:
             per_tensor = levels[side][1:]
             sides[side] = replace(matrix, scale=per_tensor[0].flatten()) if per_tensor else matrix
         return sides[0], sides[1]
+
+
+class ExtensionGemm(Multiplication):
+    """One product of a compiled extension: `alpha * left @ right^T + beta * out + bias`."""
+
+    def __init__(
+        self,
+        name: str,
+        left: Matrix,
+        right: Matrix,
+        out: Any,
+        *,
+        bias: Tensor | None = None,
+        beta: float = 0,
+        alpha: float = 1,
+        fast: bool = False,
+        group: int | None = None,
+    ) -> None:
+        if beta and bias is not None:
+            raise Unreadable("it has a bias, and also adds to its output")
+        self.name, self.specs, self.is_plain = name, [], True
+        self.given = {"depth": left.depth, "fast": fast}
+        self.operands, self.elements = (left.values, right.values), (left.element, right.element)
+        self.target = None if (out := sampling.plain(out)) is None else out.flatten(0, -2)
+        self.added = self.target if beta else sampling.plain(bias)
+        self.alpha, self.beta = alpha, beta or 1
+        self._piece = _Piece(left, right, group=group)
+
+    @property
+    def is_single(self) -> bool:
+        return True
+
+    def matrices(self) -> tuple[Matrix, Matrix]:
+        return self._piece.left, self._piece.right
+
+    def _pieces(self, result: Tensor, turn: int, offsets: "Offsets") -> Iterator[_Piece]:
+        yield self._piece
 
 
 class Offsets:

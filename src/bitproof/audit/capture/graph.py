@@ -57,6 +57,12 @@ def nodes_of_call(outputs: Iterable[Tensor], inputs: Iterable[Tensor], start: in
     return list(walk((tensor.grad_fn for tensor in outputs), is_inside))
 
 
+def shape_of(tensor: Tensor) -> tuple[int, ...]:
+    """As autograd knows it. A pipeline may free an output, and keep the tensor for its graph."""
+    node = tensor.grad_fn
+    return tuple(tensor.shape) if node is None else internals.input_shape(node, tensor.output_nr)
+
+
 def is_scalar(edge: Edge) -> bool:
     return math.prod(internals.input_shape(*edge)) == 1
 

@@ -28,6 +28,7 @@ NAMES: dict[str, dict[str, str]] = {
         "torch:_C": "DisableTorchFunction _DisableTorchDispatch _DisableAutocast "
         "_current_graph_task_id _current_autograd_node _is_fwd_grad_enabled _get_dispatch_mode "
         "_dispatch_keyset_full_after DispatchKey.BackendSelect _TorchDispatchModeKey.FAKE "
+        "_AutoDispatchBelowADInplaceOrView _ImperativeEngine.run_backward "
         "_autograd._get_sequence_nr _functorch.peek_interpreter_stack "
         "_functorch.is_functorch_wrapped_tensor",
         "torch:_C._functions.AccumulateGrad": "_sequence_nr _input_metadata",
@@ -35,9 +36,9 @@ NAMES: dict[str, dict[str, str]] = {
         "torch._guards": "TracingContext.try_get",
         "torch._ops:OpOverload": "_schema redispatch",
         "torch:Tensor": "_base _is_view _version",
-        "torch.autograd": "_engine_run_backward Function._backward_cls._forward_cls",
+        "torch.autograd": "Variable._execution_engine Function._backward_cls._forward_cls",
         "torch.library": "Library._destroy get_kernel",
-        "torch.nn:Module": "_parameters _modules",
+        "torch.nn:Module": "_parameters _modules _forward_hooks",
         "torch.nn.modules.module": "_global_forward_hooks_with_kwargs",
         "torch.nn.utils.clip_grad": "_clip_grads_with_norm_",
         "torch.optim:Optimizer": "_optimizer_step_pre_hooks _optimizer_step_post_hooks",
@@ -58,7 +59,8 @@ NAMES: dict[str, dict[str, str]] = {
     "torchao": {"torchao.float8.float8_training_tensor:Float8TrainingTensor": "_data _scale"},
 }
 # What is wrapped, as the owners that hold it and its name in each.
-BACKWARD = [(torch.autograd, "_engine_run_backward")]
+# Every backward pass ends up here, also one that Megatron starts by itself.
+ENGINE = torch.autograd.Variable, "_execution_engine"
 CLIPPING = [
     (nn.utils.clip_grad, "_clip_grads_with_norm_"),
     (nn.utils, "clip_grads_with_norm_"),
@@ -193,6 +195,10 @@ def children(module: nn.Module) -> dict[str, nn.Module]:
     return {name: m for name, m in vars(module).get("_modules", {}).items() if m is not None}
 
 
+def has_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks)
+
+
 def remove_forward_hook(handle: Any) -> None:
     """torch forgets one of its tables, and `torch.compile` would go on warning of global hooks."""
     handle.remove()
@@ -203,7 +209,26 @@ def has_step_hooks(optimizer: Optimizer) -> bool:
     return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
 
 
+def awaited(pending: Any) -> Tensor:
+    """The result of a functional collective.
+
+    The run's own wait still comes, and the tensor's version stays as it is. Selective activation
+    checkpointing would notice either change.
+    """
+    if not pending.completed:
+        with torch._C._AutoDispatchBelowADInplaceOrView():
+            pending.wait()
+    return pending.elem
+
+
 # Autograd
+
+
+def engine_with(run_backward: Callable[..., Any]) -> Any:
+    """An engine of autograd's that starts each pass with this function. They share all state."""
+    return type(
+        "Engine", (torch._C._ImperativeEngine,), {"run_backward": staticmethod(run_backward)}
+    )()
 
 
 def running_pass() -> int:

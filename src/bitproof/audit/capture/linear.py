@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from bitproof.audit.capture import internals
+from bitproof.audit.capture.stacks.deepspeed import shape_of
 
 NORM = ("layer_norm_weight", "layer_norm_bias")  # as Transformer Engine and bitproof name them
 
@@ -42,9 +43,10 @@ def as_linear(module: nn.Module) -> Linear | None:
         return None
     if is_stock(module) and "weight" in vars(module):  # pruning computes it in a hook
         return Linear("weight", "bias")
-    matrices = [name for name, p in own.items() if p.ndim > 1]
-    vectors = [name for name, p in own.items() if p.ndim == 1 and name not in NORM]
-    if len(matrices) != 1 or own[matrices[0]].ndim != 2 or len(vectors) > 1:
+    dimensions = {name: len(shape_of(parameter)) for name, parameter in own.items()}
+    matrices = [name for name, count in dimensions.items() if count > 1]
+    vectors = [name for name, count in dimensions.items() if count == 1 and name not in NORM]
+    if len(matrices) != 1 or dimensions[matrices[0]] != 2 or len(vectors) > 1:
         return None
     if any(True for child in internals.children(module).values() for _ in child.parameters()):
         return None

@@ -34,6 +34,7 @@ class Loads:
     def __init__(self) -> None:
         self.suspended = False  # while this is set, an optimizer's load resumes nothing
         self._saved: list[StateDict] = []
+        self._empty: tuple[int, object] | None = None  # the last state dict, if it holds no state
         self._loaded: dict[int, tuple[weakref.ref[Optimizer], StateDict]] = {}
         self._weights: dict[tuple[int, str], _Weight] = {}
         self._in_files: set[str] = set()  # names of moments that a file has
@@ -62,13 +63,16 @@ class Loads:
         self._requested |= {part for key in requested for part in key.split(".")}
 
     def optimizer_saved(self, optimizer: Optimizer, state: Mapping[str, Any]) -> None:
+        self._empty = (id(optimizer), state) if not state.get("state", True) else None
         if _is_state_dict(state) and state["state"]:
             saved = replace(_read(state, "that was saved"), weights=_weights(optimizer))
             self._saved = [s for s in self._saved if s.weights is None or s.count != saved.count]
             self._keep(saved)
 
     def optimizer_loaded(self, optimizer: Optimizer, state: Mapping[str, Any]) -> None:
-        if _is_state_dict(state) and not self.suspended:
+        # Megatron has a new optimizer load its own state dict, to apply new groups.
+        is_own = self._empty and self._empty[0] == id(optimizer) and self._empty[1] is state
+        if _is_state_dict(state) and not (self.suspended or (is_own and not self._in_files)):
             given = replace(_read(state, "that was loaded"), sizes=_sizes(optimizer))
             self._loaded[id(optimizer)] = weakref.ref(optimizer), given
 

@@ -34,13 +34,15 @@ def watch(
     hooks: ExitStack,
 ) -> PassBegan:
     """`began`, with what the graph shows of the loss. Nothing that autograd saved is read."""
-    if len(roots) == 1 and (root := getattr(roots[0], "grad_fn", None)):
+    if len(roots) == len(seeds) == 1 and (root := getattr(roots[0], "grad_fn", None)):
         seed = sampling.sample_local(seeds[0])
         earlier, root.metadata[_SEED] = root.metadata.get(_SEED), seed
         began = replace(began, seeds=(earlier.values, seed.values) if earlier and seed else None)
-    if not all(isinstance(root, Tensor) and root.numel() == 1 for root in roots):
+    if not all(isinstance(root, Tensor) and math.prod(graph.shape_of(root)) == 1 for root in roots):
         return replace(began, known=False)
-    if (value := sampling.local(roots[0])) is not None:
+    began = replace(began, from_loss=True)
+    is_freed = roots[0].shape != graph.shape_of(roots[0])
+    if not is_freed and (value := sampling.local(roots[0])) is not None:
         began = replace(began, value=host.download(value))
 
     def note(slot: int, reduces: bool, grads: tuple[Tensor | None, ...]) -> None:

@@ -11,6 +11,7 @@ import numpy as np
 from torch import Tensor
 
 from bitproof.audit.capture import host, sampling
+from bitproof.audit.capture.stacks import Span
 from bitproof.audit.capture.weights import Link, Tracked
 from bitproof.audit.events import Array, Sample, same
 
@@ -57,8 +58,10 @@ def link(masters: Sequence[Tensor], loose: Sequence[Tracked], rank: int) -> None
             offsets = [end, start - rank * size] if len(flat) <= _FLAT else []
             offsets += [-rank * size] if size <= count else []
             for offset in offsets if tracked in left else ():
-                if _lies_at(Link(master, offset), tracked, left[tracked], follows=end > 0):
-                    tracked.link = Link(master, offset)
+                at, first = max(offset, 0), max(-offset, 0)
+                place = Link(master, Span(at, first, max(min(size - at, count - first), 0)))
+                if _lies_at(place, tracked, left[tracked], follows=end > 0):
+                    tracked.link = place
                     del left[tracked]
                     end = offset + count
                     break
@@ -79,7 +82,8 @@ def _lies_at(place: Link, tracked: Tracked, own: _Looks, *, follows: bool) -> bo
 def _likeness(master: _Looks, weight: _Looks) -> float:
     """1 for equal values, plus the cosine of the gradients. 0 if neither shows a copy."""
     cosine, count = 0.0, 0
-    if master.gradient is not None and weight.gradient is not None:
+    if master.gradient is not None and np.shape(weight.gradient) == master.gradient.shape:  # type: ignore[arg-type]
+        assert weight.gradient is not None
         both = np.isfinite(master.gradient * weight.gradient)
         a, b = master.gradient[both], weight.gradient[both]
         cosine = float(np.nan_to_num(a @ b / np.linalg.norm(a) / np.linalg.norm(b)))

@@ -6,16 +6,26 @@ import weakref
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import product
 from typing import TypeVar
 
 from torch import Tensor, nn
 
 from bitproof.audit.capture import internals
-from bitproof.audit.capture.stacks import Declaration, ddp, dtensor, fsdp2
+from bitproof.audit.capture.stacks import (
+    Declaration,
+    Declarations,
+    UnrecognisedError,
+    ddp,
+    deepspeed,
+    dtensor,
+    fsdp2,
+    megatron,
+)
 
 T = TypeVar("T")
 # Where several declare the same fact about a parameter, the first counts.
-ADAPTERS = fsdp2, ddp, dtensor
+ADAPTERS = megatron, deepspeed, fsdp2, ddp, dtensor
 # What compiling, DDP, FSDP and activation checkpointing add to names.
 _WRAPPERS = re.compile(
     r"^((module|_forward_module)(\.|$))+|\b(_orig_mod|_(checkpoint|fsdp)_wrapped_module)(\.|$)"
@@ -74,6 +84,7 @@ class Models:
     """It holds modules weakly. It holds no tensor weakly, since torch cannot swap such a one."""
 
     def __init__(self) -> None:
+        self.unrecognised: dict[str, str] = {}  # the libraries in use whose adapter failed, and why
         self._places: dict[int, Place] = {}
         self._slots: dict[tuple[int, str], Slot] = {}
         self._by_tensor: dict[int, Slot] = {}
@@ -119,7 +130,8 @@ class Models:
             self.refresh()
 
     def slot_name(self, slot: Slot) -> str:
-        return self._prefixed(slot.place, slot.attribute)
+        own = self._prefixed(slot.place, slot.attribute)
+        return next((found.name for found in slot.declarations if found.name), own)
 
     def model_name(self, slot: Slot) -> str:
         return (slot.place.model.prefix or "").rstrip(".") or slot.place.model.kind
@@ -146,15 +158,21 @@ class Models:
             for attribute in internals.own_parameters(module):
                 slot = Slot(self._places[id(module)], attribute)
                 self._slots.setdefault((id(module), attribute), slot).declarations = []
-        for adapter in ADAPTERS:
-            for owner, attribute, found in (d for m in modules for d in adapter.declarations(m)):
-                if (id(owner), attribute) in self._slots:
-                    self._slots[id(owner), attribute].declarations.append(found)
+        for owner, attribute, found in self._declarations(modules):
+            if (id(owner), attribute) in self._slots:
+                self._slots[id(owner), attribute].declarations.append(found)
         self._by_tensor = {}
         for slot, tensor in self.slots():
             self._by_tensor[id(tensor)] = slot
             if (gathered := slot.gathered()) is not None:
                 self._by_tensor[id(gathered)] = slot
+
+    def _declarations(self, modules: list[nn.Module]) -> Declarations:
+        for adapter, module in product(ADAPTERS, modules):
+            try:
+                yield from list(adapter.declarations(module))
+            except UnrecognisedError as error:
+                self.unrecognised[error.package] = str(error)
 
     def _prefixed(self, place: Place, attribute: str) -> str:
         """The first model that the run uses has plain names, and later ones have a prefix."""
@@ -183,13 +201,23 @@ class Models:
         return True
 
     def _add(self, top: nn.Module) -> None:
-        named = [(unwrapped_name(path), module) for path, module in top.named_modules()]
+        named = [(unwrapped_name(path), module) for path, module in _numbered(top)]
         known = next(filter(None, (self._place(module) for _, module in named)), None)
         inner = [module for path, module in named if not path][-1]
         model = known.model if known else Model(_kind(inner))
         for path, module in named:
             if self._place(module) is None:
                 self._places[id(module)] = Place(weakref.ref(module), model, path)
+
+
+def _numbered(top: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """As `named_modules`, but a layer of a pipeline has its number in the whole model."""
+    paths = {"": ""}
+    for path, module in top.named_modules():
+        parent, _, last = path.rpartition(".")
+        number = megatron.number_of(module) if last.isdecimal() else None
+        paths[path] = f"{paths.get(parent, parent)}.{last if number is None else number}".strip(".")
+        yield paths[path], module
 
 
 def _kind(module: nn.Module) -> str:

@@ -1,17 +1,17 @@
 """Samples the gradients that reach an optimizer, and its weights and state around its step."""
 
-import inspect
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from bitproof.audit.capture import host, internals, masters, sampling
-from bitproof.audit.capture.sampling import Part
-from bitproof.audit.capture.weights import Link, Tracked, Weights
+from bitproof.audit.capture import host, internals, masters, sampling, states
+from bitproof.audit.capture.stacks import Masters, megatron
+from bitproof.audit.capture.states import gradient_of
+from bitproof.audit.capture.weights import Link, Tracked, Weights, values_of
 from bitproof.audit.events import (
     Array,
     Clipping,
@@ -19,14 +19,9 @@ from bitproof.audit.events import (
     Gradient,
     Gradients,
     Sample,
-    State,
     Update,
     Updates,
 )
-from bitproof.oracle.optimizers import WEIGHT
-
-_STOCK = {inspect.unwrap(kind.step) for kind in (torch.optim.SGD, torch.optim.Adam)}
-_MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer")
 
 
 def parameters_of(optimizer: Optimizer) -> Iterator[Tensor]:
@@ -43,7 +38,7 @@ def will_skip(optimizer: Optimizer) -> bool:
 
 
 def has_no_gradient(optimizer: Optimizer) -> bool:
-    grads = (sampling.local(parameter.grad) for parameter in parameters_of(optimizer))
+    grads = (sampling.local(gradient_of(parameter)) for parameter in parameters_of(optimizer))
     ends = [sampling.extremes(grad) for grad in grads if grad is not None]
     host.wait()
     return not any(pair.any() for pair in ends)
@@ -59,12 +54,12 @@ class Optimizers:
         self._clips.clear()
 
     def clipping(self, tensors: Sequence[Tensor], max_norm: Any) -> Callable[[Any], None]:
-        """torch's own. Its factor is measured, since the norm may need a collective."""
-        before = [sampling.sample_local(tensor.grad) for tensor in tensors]
+        """torch's own, or Megatron's. Its factor is measured: the norm may need a collective."""
+        before = [sampling.sample_local(gradient_of(tensor)) for tensor in tensors]
 
         def clipped(_: object) -> None:
             for tensor, old in zip(tensors, before, strict=True):
-                if old and (new := sampling.sample_local(tensor.grad)):
+                if old and (new := sampling.sample_local(gradient_of(tensor))):
                     clip = Clipping(old, new, host.number(max_norm))
                     self._clips.setdefault(id(tensor), []).append(clip)
 
@@ -81,6 +76,15 @@ class Optimizers:
             for tensor in parameters_of(optimizer)
         }
 
+    def declare_masters(self, declared: Masters) -> None:
+        for weight, master, span in declared:
+            if not self._weights.knows(weight):
+                self._weights.models.search()
+            self._weights.track(weight).link = Link(master, span, "declared")
+        for tracked in self._weights:
+            if tracked.is_pending and not tracked.link:
+                tracked.value = self._value(tracked)
+
     def link_masters(self, optimizer: Optimizer, optimized: set[int], rank: int) -> None:
         loose = {
             id(tracked.tensor): tracked
@@ -91,18 +95,24 @@ class Optimizers:
             return
         reached = {id(t.link.master if t.link else t.tensor) for t in self._weights if t.turn}
         spare = [t for t in parameters_of(optimizer) if t.grad is not None and id(t) not in reached]
+        declared = {
+            id(t.link.master) for t in self._weights if t.link and t.link.source == "declared"
+        }
+        spare = [tensor for tensor in spare if id(tensor) not in declared]
         if spare:
             slots = self._weights.models.slots()
             ordered = [loose.pop(id(tensor)) for _, tensor in slots if id(tensor) in loose]
             masters.link(spare, [*ordered, *loose.values()], rank)
 
-    def take_gradients(self, optimizer: Optimizer, label: str, *, whole: bool) -> None:
+    def take_gradients(
+        self, optimizer: Optimizer, label: str, scale: Array | None, *, whole: bool
+    ) -> None:
         weights = [tracked for some in self.behind(optimizer).values() for tracked in some]
         trained = [t for t in weights if t.is_pending or t.tensor.requires_grad]
-        gradients = tuple(map(self._gradient, trained))
+        gradients = tuple(self._gradient(optimizer, tracked) for tracked in trained)
         for tensor in (*parameters_of(optimizer), *(tracked.tensor for tracked in weights)):
             self._clips.pop(id(tensor), None)
-        self._emit(Gradients(label, gradients, whole, _loss_scale(optimizer)))
+        self._emit(Gradients(label, gradients, whole, scale))
 
     def take_unoptimized(self, optimized: set[int]) -> None:
         """The weights that got gradients, and belong to no optimizer."""
@@ -110,64 +120,64 @@ class Optimizers:
         for tracked in self._weights:
             stepped = tracked.link.master if tracked.link else tracked.tensor
             if tracked.is_pending and id(stepped) not in optimized:
-                turn = self._weights.turn(tracked)
-                value = sampling.sample(tracked.tensor, turn)
+                turn, value = self._weights.turn(tracked), tracked.value or self._value(tracked)
                 found.append(Gradient(self._weights.layout(tracked), value, turn))
                 tracked.taken()
         self._emit(Gradients(None, tuple(found)))
 
     def begin_update(
         self, optimizer: Optimizer, facts: Updates, *, own: bool
-    ) -> Callable[[], None]:
-        """Returns what to do after the step. `own` is false if a wrapping optimizer called it."""
+    ) -> Callable[[bool], None]:
+        """Returns what to do after the step, given whether it has stepped another optimizer.
+
+        `own` is false if a wrapping optimizer called this one.
+        """
         behind = self.behind(optimizer)
         endings = [
-            self._begin(optimizer, group, settings, tensor, behind[id(tensor)], own=own)
+            self._begin(optimizer, group, settings, tracked, own=own)
             for group in optimizer.param_groups
-            for settings in [_settings(group)]
+            for settings in [states.settings_of(optimizer, group)]
             for tensor in group["params"]
+            for tracked in behind[id(tensor)]
         ]
-        kind = type(optimizer)
-        base: Literal["SGD", "Adam"] | None = None
-        if isinstance(optimizer, torch.optim.SGD | torch.optim.Adam):
-            base = "SGD" if isinstance(optimizer, torch.optim.SGD) else "Adam"
         facts = replace(
             facts,
-            classes=tuple(own.__name__ for own in kind.__mro__[:-2]),
-            base=base,
-            stock=inspect.unwrap(kind.step) in _STOCK,
+            classes=tuple(own.__name__ for own in type(optimizer).__mro__[:-2]),
+            base=states.base_of(optimizer),
+            stock=states.is_stock(optimizer),
             hooked=internals.has_step_hooks(optimizer),
-            loss_scale=_loss_scale(optimizer),
         )
-        return lambda: self._emit(replace(facts, updates=tuple(end() for end in endings)))
+
+        def end(wraps: bool) -> None:
+            self._emit(replace(facts, updates=tuple(own() for own in endings), wraps=wraps))
+
+        return end
 
     def _begin(
         self,
         optimizer: Optimizer,
         group: dict[str, Any],
         settings: dict[str, Any],
-        tensor: Tensor,
-        weights: list[Tracked],
+        tracked: Tracked,
         *,
         own: bool,
     ) -> Callable[[], Update]:
-        turn = self._weights.step
-        part, grad = sampling.part_of(tensor), sampling.part_of(tensor.grad)
-        alike = part and grad and part.own().shape == grad.own().shape and not grad.partial
-        row = grad.own().busiest_row() if grad and alike else None
-        name = self._weights.name(weights[0] if len(weights) == 1 else self._weights.track(tensor))
+        turn, link = self._weights.step, tracked.link or Link(tracked.tensor)
+        tensor, gradient = link.master, gradient_of(link.master)
+        part, grad = states.own_part(tensor, link), states.own_part(gradient, link)
+        alike = part and grad and part.shape == grad.shape and not grad.partial
+        row = grad.busiest_row() if grad and alike else None
         update = Update(
-            name,
-            tuple(map(self._weights.layout, weights)),
+            self._weights.layout(tracked),
             settings,
-            _state(optimizer, group, tensor, turn, row),
+            states.state_of(optimizer, group, link, turn, row),
             None,
-            grad.own().sample(turn, row=row) if grad and alike else None,
-            size=tensor.numel(),
-            present=tensor.grad is not None,
+            grad.sample(turn, row=row) if grad and alike else None,
+            size=link.span.size if link.span else tensor.numel(),
+            present=gradient is not None,
             partial=bool(grad and grad.partial),
-            reached=any(t.is_pending for t in weights) if own else tensor.grad is not None,
-            trainable=tensor.requires_grad,
+            reached=tracked.is_pending if own else gradient is not None,
+            trainable=tracked.tensor.requires_grad,
             on_cpu=tensor.is_cpu,
         )
 
@@ -175,70 +185,45 @@ class Optimizers:
             values = sampling.local(tensor)
             return replace(
                 update,
-                after=_state(optimizer, group, tensor, turn, row),
+                after=states.state_of(optimizer, group, link, turn, row),
                 group_has_state=any(optimizer.state.get(other) for other in group["params"]),
-                extremes=None if values is None else sampling.extremes(values),
-                left=tuple(sampling.sample_local(tracked.tensor.grad) for tracked in weights),
+                extremes=None if values is None else sampling.extremes(link.cut(values)),
+                left=sampling.sample_local(megatron.accumulator(tracked.tensor)),
             )
 
         return end
 
-    def _gradient(self, tracked: Tracked) -> Gradient:
+    def _value(self, tracked: Tracked) -> Sample | None:
+        part = values_of(tracked.tensor)[0]
+        return part.sample(self._weights.turn(tracked)) if part and not part.partial else None
+
+    def _gradient(self, optimizer: Optimizer, tracked: Tracked) -> Gradient:
         weight, turn = self._weights.layout(tracked), self._weights.turn(tracked)
         link = tracked.link or Link(tracked.tensor)
-        part = link.part(link.master.grad, weight.shape)
-        own, master = sampling.part_of(tracked.tensor), link.part(link.master, weight.shape)
+        gradient, kept = gradient_of(link.master), states.master_of(optimizer, link.master)
+        part, own = link.part(gradient, weight.shape), values_of(tracked.tensor)[0]
+        master = link.part(link.master if kept is None and tracked.link else kept, weight.shape)
         clipped = next((t for t in (link.master, tracked.tensor) if id(t) in self._clips), None)
         tracked.taken()
         return Gradient(
             weight,
             own.sample(turn, sketch=True) if own else None,
             turn,
-            master.sample(turn) if master and tracked.link else None,
-            present=link.master.grad is not None,
+            master.sample(turn) if master else None,
+            present=gradient is not None,
             gradient=part.sample(turn, sketch=True) if part else None,
             partial=bool(part and part.partial),
-            totals=part.totals() if part and link.offset is None else None,
+            totals=part.totals() if part and link.span is None else None,
             smallest=max(_smallest(tensor) for tensor in (tracked.tensor, link.master)),
             clips=() if clipped is None else tuple(self._clips[id(clipped)]),
-            after_clips=None if clipped is None else sampling.sample_local(clipped.grad),
+            after_clips=None if clipped is None else sampling.sample_local(gradient_of(clipped)),
         )
 
 
-def _loss_scale(optimizer: Optimizer) -> Array | None:
-    """Under GradScaler, a fused kernel takes the loss scale out by itself."""
-    scale = getattr(optimizer, "grad_scale", None)
-    return None if scale is None else host.number(scale)
-
-
-def _settings(group: dict[str, Any]) -> dict[str, Any]:
-    def plain(value: Any) -> Any:
-        if isinstance(value, tuple | list):
-            return tuple(map(plain, value[:2]))
-        if isinstance(value, Tensor):
-            return host.number(value) if sampling.has_memory(value) and value.numel() == 1 else None
-        return value if isinstance(value, int | float) or hasattr(value, "__float__") else None
-
-    return {name: plain(value) for name, value in group.items() if name != "params"}
-
-
-def _state(
-    optimizer: Optimizer, group: dict[str, Any], tensor: Tensor, turn: int, row: Tensor | None
-) -> State | None:
-    if (weight := sampling.part_of(tensor)) is None:
-        return None
-    state = optimizer.state.get(tensor)
-    state = state if isinstance(state, dict) else {}
-    parts: dict[str, Part | None] = {name: sampling.part_of(state.get(name)) for name in _MOMENTS}
-    samples: dict[str, Sample] = {
-        name: part.own().sample(turn, row=row)
-        for name, part in (parts | {WEIGHT: weight}).items()
-        if part and part.own().shape == weight.own().shape and not part.partial
-    }
-    count = state.get("step", group.get("step"))
-    is_tensor = isinstance(count, Tensor) and sampling.has_memory(count) and count.numel() == 1
-    known = is_tensor or isinstance(count, int | float)
-    return State(samples, host.number(count) if known else None, bool(state))
+def loss_scale(optimizer: Optimizer, keywords: dict[str, Any]) -> Array | None:
+    """A fused kernel may take it out by itself: under GradScaler, or in DeepSpeed's CPU Adam."""
+    scale = keywords.get("grad_scale", getattr(optimizer, "grad_scale", None))
+    return host.number(scale) if isinstance(scale, Tensor | float) else None
 
 
 def _smallest(tensor: Tensor) -> float:

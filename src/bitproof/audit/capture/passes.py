@@ -2,23 +2,26 @@
 
 from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
 from bitproof.audit.capture import graph, internals, linear, losses, sampling
-from bitproof.audit.capture.collectives import Collectives
+from bitproof.audit.capture.collectives import Collectives, size_of
+from bitproof.audit.capture.gemms import Multiplication
 from bitproof.audit.capture.guard import Guard
 from bitproof.audit.capture.internals import Node
-from bitproof.audit.capture.weights import Tracked, Weights
+from bitproof.audit.capture.stacks import deepspeed, megatron
+from bitproof.audit.capture.weights import Tracked, Weights, values_of
 from bitproof.audit.events import (
     Array,
     Event,
     FusedTerm,
     PassBegan,
     PassEnded,
+    Sample,
     Source,
     Term,
     Unread,
@@ -32,21 +35,40 @@ _KEPT = 64  # terms of one weight, by which its master is found
 class Request:
     """The arguments of one run of autograd's engine."""
 
-    roots: Sequence[Any]
+    roots: Sequence[Any]  # tensors, or edges of the graph
     seeds: Sequence[Tensor | None]
-    inputs: Sequence[Any]  # empty for all leaves
+    inputs: Sequence[Any]  # likewise. Empty for all leaves
     accumulates: bool  # otherwise it returns the gradients
+    keeps_graph: bool = False  # for another pass, and not for a second derivative
+
+    @property
+    def starts_inside(self) -> bool:
+        return not any(isinstance(root, Tensor) for root in self.roots)
+
+
+@dataclass
+class _Begun:
+    """A pass that has only made the gradients of its inputs, as under a zero-bubble schedule.
+
+    Later runs of the engine start from its nodes, and make those of the weights. They count as
+    this pass. The nodes keep it, so it must keep none of them.
+    """
+
+    events: list[Event]  # its `PassBegan`, and what followed
+    ended: PassEnded
 
 
 @dataclass(eq=False)
 class _Pass:
     number: int
     hooks: ExitStack = field(default_factory=ExitStack)
-    hooked: set[Tracked] = field(default_factory=set)
-    fused: set[Tracked] = field(default_factory=set)  # autograd gets only a dummy for these
+    hooked: dict[Tracked, Tensor] = field(default_factory=dict)  # with the leaf of each
+    buffers: dict[int, Tracked] = field(default_factory=dict)  # by the address of `main_grad`
+    fused: set[Tracked] = field(default_factory=set)  # a kernel has added to their `main_grad`
     # The roots and the weights' nodes, of the pass itself and of each pass that ran inside it.
     graphs: list[tuple[Node | None, list[Node], dict[Node, Tracked]]] = field(default_factory=list)
-    ends: list[Tensor] = field(default_factory=list)
+    others: list[Tensor] = field(default_factory=list)  # the leaves that are no weights
+    continues: _Begun | None = None
 
 
 class Passes:
@@ -67,6 +89,10 @@ class Passes:
         self._running: list[_Pass] = []  # more than one if threads train at once
         self._listed: set[str] = set()
 
+    @property
+    def is_continuing(self) -> bool:
+        return bool(self._running and self._running[-1].continues)
+
     def begin(
         self, request: Request, optimized: Collection[int], *, trial: bool
     ) -> Callable[[Any], None] | None:
@@ -81,27 +107,59 @@ class Passes:
         nested = internals.in_backward()
         if nested and not (request.accumulates and self._running):
             return None
-        if not (request.accumulates or any(map(is_weight, request.inputs))):
+        inputs = list(map(_tensor_of, request.inputs))
+        defers = not (request.accumulates or any(map(is_weight, inputs)))
+        if defers and not request.keeps_graph:
             return None
         roots = [getattr(root, "grad_fn", getattr(root, "node", None)) for root in request.roots]
-        nodes = list(graph.walk(roots))
-        wanted = {id(tensor) for tensor in request.inputs}
+        wanted = set() if defers else set(map(id, inputs))
+        begun = next((r.metadata.get(self) for r in roots if r and request.starts_inside), None)
+        # Such a run has few nodes above its weights, and the whole stage below them.
+        nodes = [edge.node for edge in request.inputs if begun and hasattr(edge, "node")]
+        nodes = nodes or list(graph.walk(roots))
         leaves = [n for n in filter(graph.is_leaf, nodes) if not wanted or id(n.variable) in wanted]
         others = [node.variable for node in leaves if not is_weight(node.variable)]
         leaves = [node for node in leaves if is_weight(node.variable)]
         if not all(self._weights.knows(node.variable) for node in leaves):
             self._weights.models.search()
-        own = self._running[-1] if nested else self._open(request, others, trial=trial)
         found = {node: self._weights.track(node.variable) for node in leaves}
+        if defers:
+            return self._defer(request, nodes, _Pass(0, graphs=[(None, roots, found)]), others)
+        own = self._running[-1] if nested else self._open(request, others, begun, trial=trial)
         own.graphs.append((internals.running_node(), roots, found))
         self._list_kernels(nodes)
         matrices = graph.multiplied(nodes)
-        for node, tracked in found.items() if request.accumulates else ():
-            if tracked not in own.hooked:
-                own.hooked.add(tracked)
+        for node, tracked in found.items():
+            if tracked in own.hooked:
+                continue
+            own.hooked[tracked] = node.variable
+            if (buffer := sampling.plain(getattr(node.variable, "main_grad", None))) is not None:
+                own.buffers[buffer.data_ptr()] = tracked
+            if request.accumulates:
                 reached = partial(self._reached, own, node.variable, node in matrices)
                 own.hooks.callback(node.register_prehook(self._guard.hook(reached)).remove)
         return None if nested else partial(self._end, own, request)
+
+    def accumulating(self, gemm: Multiplication) -> Callable[[], Term] | None:
+        """For a GEMM that writes into a weight's `main_grad`: what to do once it has."""
+        own, target = self._running[-1] if self._running else None, gemm.target
+        if not own or target is None or not (tracked := own.buffers.get(target.data_ptr())):
+            return None
+        if target.shape != tracked.tensor.shape or not (part := sampling.part_of(target)):
+            return None
+        turn = self._weights.turn(tracked)
+        before = part.sample(turn, sketch=True) if gemm.accumulates else None
+        found = part.sample() if gemm.accumulates else None
+
+        def added() -> Term:
+            own.fused.add(tracked)
+            term = self._term(own, tracked, part.sample(turn, sketch=True))
+            self._emit(
+                term := replace(term, found=found, is_matrix=True, fused=True, before=before)
+            )
+            return term
+
+        return added
 
     def add_fused(
         self, leaf: Tensor, sides: tuple[tuple[Source, Source], ...] | None, held: Array
@@ -117,11 +175,16 @@ class Passes:
         term = FusedTerm(own.number, weight, sides, held) if sides else None
         self._emit(term or Term(own.number, weight, None))
 
-    def _open(self, request: Request, others: list[Tensor], *, trial: bool) -> _Pass:
-        self._count += 1
-        own = _Pass(self._count)
-        own.ends = [t for t in (*request.roots, *others) if isinstance(t, Tensor)]
+    def _open(
+        self, request: Request, others: list[Tensor], begun: _Begun | None, *, trial: bool
+    ) -> _Pass:
+        self._count += not begun
+        own = _Pass(begun.ended.number if begun else self._count, others=others, continues=begun)
         self._running.append(own)
+        if begun:
+            for event in begun.events:
+                self._emit(event)
+            return own
         began = PassBegan(
             own.number, other_leaves=bool(others), returns=not request.accumulates, trial=trial
         )
@@ -129,57 +192,87 @@ class Passes:
         self._emit(losses.watch(began, request.roots, request.seeds, self._emit, hook, own.hooks))
         return own
 
+    def _defer(
+        self, request: Request, nodes: list[Node], own: _Pass, others: list[Tensor]
+    ) -> Callable[[Any], None]:
+        self._count += 1
+        own.number, own.others = self._count, others
+        later: list[Event] = []
+        began = PassBegan(own.number, other_leaves=True)
+        began = losses.watch(began, request.roots, (), later.append, self._guard.hook, own.hooks)
+
+        def ended(_: Any) -> None:
+            own.hooks.close()
+            begun = _Begun([began, *later], self._ending(own, request))
+            for node in nodes:
+                node.metadata[self] = begun
+
+        return ended
+
     def _end(self, own: _Pass, request: Request, result: Any) -> None:
         self._running.remove(own)
         own.hooks.close()
         if not request.accumulates and result:
-            weights = {id(node.variable) for node in own.graphs[0][2]}
-            for tensor, gradient in zip(request.inputs, result, strict=False):
+            weights = set(map(id, own.hooked.values()))
+            for tensor, gradient in zip(map(_tensor_of, request.inputs), result, strict=False):
                 if id(tensor) in weights:
                     self._reached(own, tensor, False, (gradient,))
-        behind: dict[Node, Region] = {}
+        self._emit(own.continues.ended if own.continues else self._ending(own, request))
+
+    def _ending(self, own: _Pass, request: Request) -> PassEnded:
+        behind: dict[Node, Region | None] = {}
         regions, reduced, withheld = {}, {}, set()
         for outer, roots, found in own.graphs:
-            behind |= self.collectives.regions(roots, [] if outer else own.ends)
+            behind |= self.collectives.regions(roots)
             for node, tracked in found.items():
                 name = self._weights.name(tracked)
                 if region := behind.get(node) or behind.get(outer):
                     regions[name] = region
-                declarations = tracked.slot.declarations if tracked.slot else []
+                declarations = tracked.slot.declarations if tracked.slot and own.hooked else []
                 if tracked.tensor.grad is None and any(d.gathered for d in declarations):
                     withheld.add(name)
                 if any(d.divisor for d in declarations):
                     reduced[name] = sampling.sample(
                         tracked.tensor.grad, self._weights.turn(tracked)
                     )
+        ends = [root for root in request.roots if isinstance(root, Tensor)], own.others
+        stage = self.collectives.stage(*([size_of(graph.shape_of(t)) for t in ts] for ts in ends))
         present = {name: sample for name, sample in reduced.items() if sample}
-        self._emit(PassEnded(own.number, bool(behind), regions, present, frozenset(withheld)))
+        crosses = bool(behind or stage)
+        return PassEnded(own.number, crosses, stage, regions, present, frozenset(withheld))
 
     def _reached(
         self, own: _Pass, leaf: Tensor, multiplied: bool, grads: tuple[Tensor | None, ...]
     ) -> None:
         tracked = self._weights.track(leaf)
-        if grads[0] is None or tracked in own.fused:
+        is_dummy = megatron.gets_dummy(leaf)
+        if grads[0] is None or (is_dummy and tracked in own.fused):
             return
-        first = not tracked.is_pending
-        tracked.turn = turn = self._weights.turn(tracked)
-        weight = self._weights.layout(tracked)
-        part = sampling.part_of(grads[0])
-        fits = part is not None and part.shape == weight.shape
+        part = None if is_dummy else sampling.part_of(grads[0])
+        fits = part is not None and part.shape == deepspeed.shape_of(tracked.tensor)
+        turn = self._weights.turn(tracked)
         values = part.sample(turn, summand=True, sketch=True) if part and fits else None
         if values and len(tracked.terms) < _KEPT:
             tracked.terms.append(values)
         module = tracked.slot.place.module() if tracked.slot else None
-        term = Term(
-            own.number,
-            weight,
-            values,
-            found=sampling.sample_local(tracked.tensor.grad),
-            read=sampling.sample(leaf, turn) if first and fits else None,
-            read_element=sampling.element_of(leaf.dtype),
-            is_matrix=multiplied and leaf.ndim in (2, 3) and not linear.has_no_gemm(module),
+        term = self._term(own, tracked, values)
+        is_matrix = multiplied and len(term.weight.shape) in (2, 3)
+        found = sampling.sample_local(megatron.accumulator(tracked.tensor))
+        self._emit(
+            replace(term, found=found, is_matrix=is_matrix and not linear.has_no_gemm(module))
         )
-        self._emit(term)
+
+    def _term(self, own: _Pass, tracked: Tracked, values: Sample | None) -> Term:
+        """The first one of a step also has the values that the passes compute with."""
+        first, leaf = not tracked.is_pending, own.hooked[tracked]
+        tracked.turn = self._weights.turn(tracked)
+        term = Term(own.number, self._weights.layout(tracked), values)
+        if not (first and values):
+            return term
+        part, element = values_of(leaf)
+        fits = part is not None and part.shape == term.weight.shape and not part.partial
+        read = tracked.read or (part.sample(tracked.turn) if part and fits else None)
+        return replace(term, read=read, read_element=element)
 
     def _list_kernels(self, nodes: list[Node]) -> None:
         for node in nodes:
@@ -194,3 +287,8 @@ class Passes:
         if kernel not in self._listed:
             self._listed.add(kernel)
             self._emit(Unread("kernel", kernel, reason))
+
+
+def _tensor_of(given: Any) -> Any:
+    """The leaf that an edge of the graph leads to."""
+    return given if isinstance(given, Tensor) else getattr(given.node, "variable", None)

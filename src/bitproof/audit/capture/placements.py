@@ -24,8 +24,8 @@ def is_dtensor(tensor: object) -> bool:
     return module is not None and isinstance(tensor, module.DTensor)
 
 
-def ranks_of(tensor: Any) -> tuple[int, ...]:
-    return tuple(sorted(tensor.device_mesh.mesh.flatten().tolist()))
+def leader_of(tensor: Any) -> int:
+    return int(tensor.device_mesh.mesh.min())
 
 
 def placement_of(tensor: Any) -> Placement | None:

@@ -1,9 +1,10 @@
 """Counts the steps of one process that trains, and turns the chosen ones into events.
 
-A step ends once every optimizer in use has stepped. Backward passes before the first optimizer
-step all belong to step 1.
+A step ends once every optimizer in use has stepped, and a stack's own step has returned. Backward
+passes before the first optimizer step all belong to step 1.
 """
 
+import math
 import threading
 import weakref
 from collections import Counter
@@ -23,10 +24,15 @@ from bitproof.audit.capture.loads import Loads
 from bitproof.audit.capture.models import Models
 from bitproof.audit.capture.optimizers import Optimizers, parameters_of
 from bitproof.audit.capture.passes import Request
+from bitproof.audit.capture.stacks import Masters, UnrecognisedError
+from bitproof.audit.capture.stacks.deepspeed import shape_of
+from bitproof.audit.capture.states import gradient_of
 from bitproof.audit.capture.watcher import Watcher
 from bitproof.audit.capture.weights import Tracked, Weights
 from bitproof.audit.events import (
+    Array,
     Event,
+    Hidden,
     Idle,
     Joined,
     Noticed,
@@ -41,6 +47,12 @@ _OVERTIME = 10  # steps for which the audit waits for an optimizer that has not 
 # Passes after which it stops watching until a step comes, with no optimizer and with one.
 _PATIENCE = {False: 16, True: 2048}
 
+_REPLAYED = (
+    "a step replays a CUDA graph, and nothing inside that can be seen. Turn graphs off for the "
+    "audit: --training.disable_cuda_graphs in torchtitan, --cuda-graph-impl none in Megatron, or "
+    "a mode of torch.compile other than reduce-overhead and max-autotune"
+)
+
 
 class Sink(Protocol):
     """Where a recorder's events go, and what decides which steps it watches."""
@@ -54,6 +66,9 @@ class Sink(Protocol):
     def paused(self, step: int) -> None:
         """No more events come for now. `step` is the last one that has ended."""
 
+    def drain(self) -> None:
+        """Return once all events so far have been read."""
+
 
 @dataclass(eq=False)
 class _Known:
@@ -66,7 +81,10 @@ class _Known:
     depth: int = 0  # a subclass's step may call that of its base
     counts: bool = True  # its current step is a real one
     begun: bool = False
-    end: Callable[[], None] | None = None  # samples its current step
+    end: Callable[[bool], None] | None = None  # samples its current step
+    wraps: bool = False  # its current step has called that of another optimizer
+    scale: Array | None = None  # the loss scale that its current step takes out
+    stack_step: object = None  # the step of a stack in which it last stepped
     # Of its last step that was watched: the backward passes so far, and its weights.
     passes: int = 0
     stepped: set[Tracked] = field(default_factory=set)
@@ -100,6 +118,8 @@ class Recorder:
         self._passes_at_step = 0  # when the last step ended
         self._watched_from = 1  # the first step all of whose passes were watched, in a row
         self._overtime = 0
+        self._stack_step: object = None  # that is running. It may call an optimizer several times
+        self._finding: str | None = None  # that this stack is known to have
 
     def begin(self) -> None:
         self._emit(StepBegan(self.step, follows=False, watched=self._sink.judges(self.step)))
@@ -136,7 +156,7 @@ class Recorder:
     def backward(self, request: Request) -> Callable[[Any], None] | None:
         """Returns what to do once the pass has ended."""
         outermost = not internals.in_backward()
-        self._passes += outermost
+        self._passes += outermost and not request.starts_inside
         if outermost and not self._thread.in_closure:
             self._thread.stepping.clear()  # a step that raised never ended
             self._watcher.stepping = False
@@ -165,12 +185,38 @@ class Recorder:
     def clipping(self, tensors: Sequence[Tensor], max_norm: Any) -> Callable[[Any], None] | None:
         if not self.active:
             return None
-        if all(tensor.grad is None for tensor in tensors):
+        if all(gradient_of(tensor) is None for tensor in tensors):
             self._emit(Noticed("clipping-nothing"))
         elif self._stepped(self.step - 1) and self._passes == self._passes_at_step:
             self._emit(Noticed("clipping-late"))
             return None
         return self._optimizers.clipping(tensors, max_norm)
+
+    def replaying(self) -> None:
+        if self.active:
+            self._emit(Hidden("CUDA graph", _REPLAYED))
+
+    def capturing(self) -> None:
+        """While a CUDA graph is captured, no thread may wait for the device."""
+        self._sink.drain()
+
+    def stack_step(self, masters: Masters, finding: str | None) -> Callable[[Any], None] | None:
+        """A training stack begins its own step. Returns what to do once that has ended."""
+        if self._stack_step:
+            return None
+        self._stack_step, self._finding = object(), finding
+        try:
+            if self.active:
+                self._optimizers.declare_masters(masters)
+        except UnrecognisedError as error:
+            self._weights.models.unrecognised[error.package] = str(error)
+
+        def ended(_: Any) -> None:
+            self._stack_step = self._finding = None
+            if self._stepped(self.step) and not any(map(self._is_expected, self._known)):
+                self._end_step()
+
+        return ended
 
     def before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         """Returns other arguments for the step, if it has a closure that must be watched."""
@@ -182,13 +228,19 @@ class Recorder:
         if known in stepping:
             known.depth += 1
             return None
-        if not stepping:
+        goes_on = self._stack_step and known.stack_step is self._stack_step
+        known.stack_step = self._stack_step
+        for outer in stepping:
+            outer.wraps = True
+        if not (stepping or goes_on):
             if known.last_step == self.step:
                 self._end_step()  # some optimizer that was expected has not stepped
             elif self.active:
                 self._check_overlap(optimizer, known)
         stepping.append(known)
         known.begun, known.counts, known.depth, known.end = False, True, 0, None
+        known.wraps = False
+        known.scale = optimizers.loss_scale(optimizer, kwargs) if self.active else None
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
         if not callable(closure):
             self._begin_update(optimizer, known)
@@ -209,13 +261,13 @@ class Recorder:
         if not known.counts:
             return
         if self.active and known.end:
-            known.end()
+            known.end(known.wraps)
             known.stepped = {
                 t for some in self._optimizers.behind(optimizer).values() for t in some
             }
             known.passes, known.has_state = self._passes, bool(optimizer.state)
         known.end, known.fresh, known.last_step = None, False, self.step
-        if not stepping and not any(map(self._is_expected, self._known)):
+        if not (stepping or self._stack_step) and not any(map(self._is_expected, self._known)):
             self._end_step()
 
     def _is_expected(self, known: _Known) -> bool:
@@ -279,14 +331,18 @@ class Recorder:
             history, self._history = self._history, None
             for event in history.events(self._weights) if history and self.step == 1 else ():
                 self._emit(event)
-        facts = Updates(known.label, (), (), first=known.fresh)
+        for package, reason in self._weights.models.unrecognised.items():
+            self._emit(Hidden(package, reason))
+        facts = Updates(
+            known.label, (), (), first=known.fresh, finding=self._finding, loss_scale=known.scale
+        )
         if loaded:
             has_state = any(own.given for own in loaded.optimizers)
             facts = replace(facts, loaded=has_state, weights_loaded=bool(loaded.weights))
         known.end = self._optimizers.begin_update(optimizer, facts, own=outermost)
         if outermost:
             whole = known.last_step + 1 >= self._watched_from
-            self._optimizers.take_gradients(optimizer, known.label, whole=whole)
+            self._optimizers.take_gradients(optimizer, known.label, known.scale, whole=whole)
 
     def _stepped(self, step: int) -> list[_Known]:
         return [known for known in self._known if known.last_step == step > 0]
@@ -334,7 +390,8 @@ class Recorder:
             if slot.place.model.prefix is not None and not torch.nn.parameter.is_lazy(tensor):
                 gathered = slot.gathered()
                 dtype = tensor.dtype if gathered is None else gathered.dtype
-                precisions[models.slot_name(slot)] = sampling.element_of(dtype), tensor.numel()
+                size = math.prod(shape_of(tensor))
+                precisions[models.slot_name(slot)] = sampling.element_of(dtype), size
                 self._watcher.devices.add(tensor.device)
         devices = sorted(str(d) for d in self._watcher.devices if d.type != "meta")
         used = [name for name in devices if name != "cpu"] or devices or [""]

@@ -58,7 +58,7 @@ def plain(tensor: object) -> Tensor | None:
     if type(tensor) in (Tensor, nn.Parameter):
         return None
     if hasattr(tensor, "trigger_wait"):  # the result of a collective
-        return plain(tensor.trigger_wait())
+        return plain(internals.awaited(tensor))
     names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else []
     inner = [getattr(tensor, name) for name in dict.fromkeys([*names, *vars(tensor)])]
     like = tensor.shape, tensor.dtype
@@ -191,7 +191,9 @@ class Part:
             values = np.zeros(held.shape, host.numpy_dtype(self.values.dtype))
         share = self.share if summand or self.partial else 1.0
         whole = not self.shard and self.share == 1 and not self.partial
-        return Sample(values, held, share, self._sketch() if sketch else None, self.shard, whole)
+        fraction = self.values.numel() / max(math.prod(self.shape), 1) if self.shard else 1.0
+        sums = self._sketch() if sketch else None
+        return Sample(values, held, share, sums, self.shard, whole, fraction)
 
     def busiest_row(self) -> Tensor | None:
         """A row that is not zero, if any is. Most rows of an embedding's gradient are zero."""
@@ -223,11 +225,11 @@ class Part:
         found = torch.take(self.values, at * width + positions % width)
         return found.where(self.occupied[at] == positions // width, 0)
 
-    def _sketch(self) -> Array | None:
-        if self.start is not None:
-            return None
+    def _sketch(self) -> Array:
         if not self.values.numel():
             return np.zeros((SIDE, SIDE), np.float32)
+        if self.start is not None:
+            return self._in_rows(self.start)._sketch()
         split = 1 if len(self.shape) > 1 else 0
         wide = torch.promote_types(self.values.dtype, torch.float32)
         sides = []
@@ -237,6 +239,17 @@ class Part:
             sides.append(_signs(length, seed, held, host.lane(self.values.device)).to(wide))
         left = sides[0] if self.occupied is None else sides[0][self.occupied]
         return host.download(left.T @ torch.cat([rows @ sides[1] for rows in self._widened()]))
+
+    def _in_rows(self, start: int) -> "Part":
+        """A flat slice as a shard of whole rows, with zeros where it has no element."""
+        if len(self.shape) < 2:
+            return Part(self.values, self.shape, (range(start, start + self.values.numel()),))
+        length, width = as_matrix(self.shape)
+        padded = nn.functional.pad(
+            self.values, (start % width, -(start + len(self.values)) % width)
+        )
+        rows = range(start // width, start // width + len(padded) // width)
+        return Part(padded.view(-1, width), (length, width), (rows, None))
 
     def _matrix(self) -> Tensor:
         return self.values.reshape(as_matrix(tuple(self.values.shape)))

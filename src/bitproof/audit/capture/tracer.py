@@ -16,10 +16,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as modules
 
-from bitproof.audit.capture import dispatch, gemms, graph, internals
+from bitproof.audit.capture import dispatch, extensions, gemms, graph, internals, sampling
 from bitproof.audit.capture.gemms import Multiplication
 from bitproof.audit.capture.guard import Guard
 from bitproof.audit.capture.internals import Node
+from bitproof.audit.capture.matrices import Unreadable
+from bitproof.audit.capture.stacks import UnrecognisedError, recognised, transformer_engine
 from bitproof.audit.imports import after_import
 
 S = TypeVar("S")
@@ -55,6 +57,12 @@ class Observer(Protocol[S]):
     ) -> Callable[[Tensor], None] | None:
         """A GEMM is about to run. Returns what to do with its result."""
 
+    def quantized(self, call: Call[S] | None, x: Tensor, result: Any) -> None:
+        """An extension has quantized x."""
+
+    def missed(self, call: Call[S] | None, reason: str) -> None:
+        """An extension runs a GEMM that cannot be read."""
+
 
 class Tracer(Generic[S]):
     def __init__(self, observer: Observer[S], guard: Guard) -> None:
@@ -69,6 +77,7 @@ class Tracer(Generic[S]):
         self.active = True
         self._listen(gemms.TORCHS)
         self._operators.callback(after_import(gemms.OWN_MODULE, partial(self._listen, [gemms.OWN])))
+        self._operators.enter_context(extensions.listening(self._before_extension))
         if not self._module_hooks:
             self._hook_modules()
 
@@ -139,11 +148,38 @@ class Tracer(Generic[S]):
 
     def _multiplying(self, name: str, given: dict[str, Any]) -> Callable[[Tensor], None] | None:
         gemm = Multiplication(name, given)
-        if not gemm.is_plain:
-            return None
+        return self._announce(gemm) if gemm.is_plain else None
+
+    def _announce(self, gemm: Multiplication) -> Callable[[Tensor], None] | None:
         if call := self.current():
             call.claims = True
         return self._observer.multiplying(gemm, call)
+
+    def _before_extension(self, listed: Callable[[], Any]) -> Callable[[Any], object] | None:
+        then = self._guard.call(self._extension, listed) if self.active else None
+        return (lambda returned: self._guard.call(then, returned)) if then else None
+
+    def _extension(self, listed: Callable[[], transformer_engine.Work]) -> Any:
+        try:
+            with recognised(transformer_engine.PACKAGE):
+                found = list(listed())
+        except (Unreadable, UnrecognisedError) as reason:
+            return self._observer.missed(self.current(), str(reason))
+        endings = [(self._begin(work), result_of) for work, result_of in found]
+        return lambda returned: [end(result_of(returned)) for end, result_of in endings]
+
+    def _begin(self, work: Multiplication | Tensor) -> Callable[[Any], object]:
+        if not isinstance(work, Multiplication):
+            return partial(self._observer.quantized, self.current(), work)
+        then = self._announce(work)
+
+        def end(result: Any) -> None:
+            if then and (values := sampling.plain(result)) is not None:
+                then(values.flatten(0, -2))
+            elif then:
+                self._observer.missed(self.current(), "its result is FP8")
+
+        return end
 
 
 def _tensors(value: object, depth: int = 0) -> Iterator[Tensor]:

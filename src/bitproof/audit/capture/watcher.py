@@ -9,19 +9,37 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bitproof.audit.capture import collectives, dispatch, internals, linear, sampling
+from bitproof.audit.capture import (
+    collectives,
+    dispatch,
+    internals,
+    linear,
+    matrices,
+    sampling,
+    suspects,
+)
 from bitproof.audit.capture.finite import Finite
 from bitproof.audit.capture.gemms import Multiplication, Offsets
 from bitproof.audit.capture.guard import Guard
 from bitproof.audit.capture.internals import Node
-from bitproof.audit.capture.layers import LayerCall, Layers
+from bitproof.audit.capture.layers import LayerCall, Layers, source_of
 from bitproof.audit.capture.matrices import Unreadable
 from bitproof.audit.capture.passes import Passes
 from bitproof.audit.capture.sampling import Part
-from bitproof.audit.capture.stacks import transformer_engine
+from bitproof.audit.capture.stacks import deepspeed, transformer_engine
 from bitproof.audit.capture.tracer import Call, Tracer
-from bitproof.audit.capture.weights import Weights
-from bitproof.audit.events import Event, Flops, Gemm, Layer, LayerCalled, Matrices, Phase, Unread
+from bitproof.audit.capture.weights import Weights, values_of
+from bitproof.audit.events import (
+    Cast,
+    Event,
+    Flops,
+    Gemm,
+    Layer,
+    LayerCalled,
+    Matrices,
+    Phase,
+    Unread,
+)
 from bitproof.audit.layout import Weight
 from bitproof.devices import simulated_gpu
 
@@ -58,6 +76,7 @@ class _State:
     layer: LayerCall | None = None
     looks: bool = False  # for values that are not finite
     sampled: int = 0  # GEMMs
+    casts: int = 0
 
 
 class Watcher:
@@ -124,6 +143,7 @@ class Watcher:
         if found := linear.as_linear(module):
             state.label = self._models.name(module)
             state.layer = LayerCall(self._layer(module, found), found, turn)
+            self._layers.entered(state.layer, module, inputs)
         if state.looks:
             self.finite.look(inputs, outside, state.label)
         return state
@@ -137,6 +157,8 @@ class Watcher:
         state = call.state
         if state.looks:
             self.finite.look(outputs, state.label, state.outside)
+        if state.turn is not None:
+            self._read_gathered(call.module)
         own = state.layer
         if not own or not (inputs and outputs and inputs[0].is_floating_point()):
             return
@@ -145,14 +167,41 @@ class Watcher:
             return
         if own.turn is not None and x.shape[-1] in own.layer.weight.shape:
             self._emit(LayerCalled(own.layer))
-        if own.layer.declared:  # torch sees none of its GEMMs
-            flops = 2 * x.numel() * y.shape[-1]
-            element = sampling.element_of(x.dtype)
-            self._flops[state.label, "forward", element, element] += flops
-            self._flops[state.label, "backward", element, element] += 2 * flops * bool(nodes)
         self._layers.forward(own, call.module, x, outputs, nodes)
 
     def multiplying(
+        self, gemm: Multiplication, call: Call[_State] | None
+    ) -> Callable[[Tensor], None] | None:
+        accumulated, sampled = self.passes.accumulating(gemm), self._sample(gemm, call)
+        if not accumulated:
+            return sampled
+
+        def both(result: Tensor) -> None:
+            term = accumulated()
+            if call and call.state.layer:
+                call.state.layer.term = term
+            return sampled(result) if sampled else None
+
+        return both
+
+    def quantized(self, call: Call[_State] | None, x: Tensor, result: Any) -> None:
+        state, values = call.state if call else self._outside_modules(), sampling.plain(x)
+        state.casts += 1
+        if state.turn is None or values is None or values.ndim < 2 or not values.numel():
+            return
+        for columnwise, codes in transformer_engine.copies_of(result):
+            source = values.flatten(0, -2)
+            source = source.t() if columnwise else source
+            if source.shape == (len(codes), codes.depth):
+                lines = suspects.blind(len(codes), state.turn, codes.device)
+                rows = source_of(matrices.of_tensor(source), lines)
+                place = state.label, state.casts, internals.in_backward()
+                self._emit(Cast(*place, rows, codes.read(lines)))
+
+    def missed(self, call: Call[_State] | None, reason: str) -> None:
+        self._emit(Unread("gemm", (call.state if call else self._outside_modules()).label, reason))
+
+    def _sample(
         self, gemm: Multiplication, call: Call[_State] | None
     ) -> Callable[[Tensor], None] | None:
         self.devices.add(gemm.device)
@@ -209,6 +258,13 @@ class Watcher:
             self._loose[self.stepping] = _State(label, "", self._budget.turn(label))
         return self._loose[self.stepping]
 
+    def _read_gathered(self, module: nn.Module) -> None:
+        """ZeRO-3 may have freed a weight again by the time that its gradient comes."""
+        for weight in filter(deepspeed.is_partitioned, internals.own_parameters(module).values()):
+            tracked = self._weights.track(weight)
+            if tracked.read is None and weight.shape == deepspeed.shape_of(weight):
+                tracked.read = sampling.sample(weight, self._weights.turn(tracked))
+
     def _layer(self, module: nn.Module, found: linear.Linear) -> Layer:
         """Under pruning, the weight is no parameter of its own."""
         name = self._models.name(module)
@@ -227,11 +283,16 @@ class Watcher:
         if call.state.layer:
             return (call.state.layer.layer.weight,)
         shapes = [sorted((operand.shape[-2], gemm.depth)) for operand in gemm.operands]
-        slots = (
-            self._models.slot(call.module, attribute)
+        own = {
+            attribute: getattr(sampling.local(tensor), "shape", tensor.shape)[-2:]
             for attribute, tensor in internals.own_parameters(call.module).items()
-            if sorted(getattr(sampling.local(tensor), "shape", tensor.shape)[-2:]) in shapes
-        )
+            if tensor.ndim > 1
+        }
+        found = [attribute for attribute, shape in own.items() if sorted(shape) in shapes]
+        widths = {width for _, width in own.values()}
+        if sorted((sum(length for length, _ in own.values()), *widths)) in shapes:
+            found = list(own)  # they are stacked into one matrix, as q, k and v may be
+        slots = (self._models.slot(call.module, attribute) for attribute in found)
         held = (tensor for slot in slots if slot and (tensor := slot.tensor()) is not None)
         return tuple(self._weights.layout(self._weights.track(tensor)) for tensor in held)
 
@@ -240,8 +301,11 @@ class Watcher:
         self._models.scan_once()
         samples = []
         for slot, tensor in self._models.slots():
-            part = sampling.part_of(tensor)
-            if part and len(part.shape) in (2, 3) and self._models.is_in_use(slot):
+            is_lazy = nn.parameter.is_lazy(tensor)
+            is_matrix = (
+                not is_lazy and tensor.ndim in (2, 3) and not deepspeed.is_partitioned(tensor)
+            )
+            if is_matrix and self._models.is_in_use(slot) and (part := values_of(tensor)[0]):
                 weight = self._weights.layout(self._weights.track(tensor))
                 samples += [(weight, i, matrix.sample()) for i, matrix in _experts(part)]
         self._emit(Matrices(tuple(samples)))

@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import count
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from bitproof.audit.capture import sampling
 from bitproof.audit.capture.models import Models, Slot
 from bitproof.audit.capture.sampling import Part
+from bitproof.audit.capture.stacks import Span, deepspeed, transformer_engine
 from bitproof.audit.events import Sample
 from bitproof.audit.layout import Master, Weight
 
@@ -18,14 +19,29 @@ class Link:
     """Ties a weight to the tensor that an optimizer steps for it."""
 
     master: Tensor
-    offset: int | None = None  # of the weight's first element in a flat master. None: same shape
+    span: Span | None = None  # None if the master has the weight's own shape
+    source: Master = "inferred"
+
+    def cut(self, values: Tensor) -> Tensor:
+        """The weight's elements in the master, or in a tensor like it."""
+        return values if self.span is None else values.flatten()[self.span.at :][: self.span.size]
 
     def part(self, tensor: Tensor | None, shape: tuple[int, ...]) -> Part | None:
-        """The weight's elements in the master, or in a tensor like it."""
-        if self.offset is None:
-            return sampling.part_of(tensor)
+        """The same, as a part of the whole weight."""
+        if self.span is None:
+            return values_of(tensor)[0]
         values = sampling.plain(tensor)
-        return None if values is None else Part(values, shape, start=-self.offset)
+        return None if values is None else Part(self.cut(values), shape, start=self.span.start)
+
+
+def values_of(weight: Tensor | None) -> tuple[Part | None, str]:
+    """What this rank keeps of a parameter, and the format of that."""
+    if weight is None:
+        return None, ""
+    if transformer_engine.is_quantized(weight) and (found := transformer_engine.decoded(weight)):
+        return sampling.part_of(found[0]), found[1]
+    read = deepspeed.partition if deepspeed.is_partitioned(weight) else sampling.part_of
+    return read(weight), sampling.element_of(weight.dtype)
 
 
 @dataclass(eq=False)
@@ -37,13 +53,15 @@ class Tracked:
     # These two are set from its first gradient until an optimizer takes that.
     turn: int | None = None
     terms: list[Sample] = field(default_factory=list)  # the first few, to find its master by
+    read: Sample | None = None  # in a forward pass, if it is gathered only while its module runs
+    value: Sample | None = None  # before a step that changes it through the masters of other ranks
 
     @property
     def is_pending(self) -> bool:
         return self.turn is not None
 
     def taken(self) -> None:
-        self.turn, self.terms = None, []
+        self.turn, self.terms, self.read, self.value = None, [], None, None
 
 
 class Weights:
@@ -60,7 +78,9 @@ class Weights:
         return iter(list(self._tracked.values()))
 
     def knows(self, tensor: Tensor) -> bool:
-        return id(tensor) in self._tracked or self.models.slot_of(tensor) is not None
+        """A parameter in no known module may be one that FSDP2 has only just gathered."""
+        is_bare = id(tensor) in self._tracked and not isinstance(tensor, nn.Parameter)
+        return is_bare or self.models.slot_of(tensor) is not None
 
     def track(self, tensor: Tensor) -> Tracked:
         """`tensor` is a parameter, its gathered copy, or a tensor of an optimizer."""
@@ -86,16 +106,17 @@ class Weights:
     def layout(self, tracked: Tracked) -> Weight:
         slot, link = tracked.slot, tracked.link
         declarations = slot.declarations if slot else []
-        name = self.name(tracked)
+        is_gathered = any(own.gathered for own in declarations)
         return Weight(
-            name,
-            tuple(tracked.tensor.shape),
+            self.name(tracked),
+            deepspeed.shape_of(tracked.tensor),
             self.models.model_name(slot) if slot else "",
             stacks=tuple(own.stack for own in declarations[:1]),
-            ranks=tuple(sorted({rank for own in declarations for rank in own.ranks})),
-            gathered=any(own.gathered for own in declarations),
+            leader=min((own.leader for own in declarations), default=None),
+            exclusive=any(own.exclusive for own in declarations),
+            gathered=is_gathered or deepspeed.is_partitioned(tracked.tensor),
             divisor=next((own.divisor for own in declarations if own.divisor), None),
-            master=Master(self.name(self.track(link.master)), link.offset) if link else None,
+            master=link.source if link else None,
         )
 
     def release_dead(self) -> None:

@@ -1,4 +1,4 @@
-"""What one rank saw of each weight in one step. Ranks send this to the first of them."""
+"""What one rank saw of each weight in one step. Ranks send this towards the first of them."""
 
 import math
 from collections.abc import Iterable
@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from bitproof.audit.events import Sample
-from bitproof.audit.layout import Region, Weight
+from bitproof.audit.events import Sample, Summand
+from bitproof.audit.layout import Region, Stage, Weight
 from bitproof.oracle import Array
 
 
@@ -17,6 +17,7 @@ class Values:
 
     grid: Array  # NaN where the rank holds no element. The second half moves from step to step
     sketch: Array | None = None
+    fraction: float = 1.0  # of the tensor that the sketch is over. Above 1 if it has replicas
 
     @classmethod
     def of(cls, sample: Sample, factor: float = 1.0) -> "Values":
@@ -24,6 +25,7 @@ class Values:
         return cls(
             (sample.dense() * factor).astype(np.float32),
             None if sketch is None else (sketch.ravel() * sample.share * factor).astype(np.float32),
+            sample.fraction,
         )
 
     def __add__(self, other: "Values") -> "Values":
@@ -34,9 +36,13 @@ class Values:
             return Values(grid)
         return Values(grid, self.sketch + other.sketch)
 
+    def __sub__(self, other: "Values") -> "Values":
+        assert self.sketch is not None
+        return Values(self.grid - other.grid, self.sketch - other.sketch)
+
     def steady(self) -> "Values":
         """Without the elements that another step does not sample."""
-        return Values(steady(self.grid), self.sketch)
+        return Values(steady(self.grid), self.sketch, self.fraction)
 
     def any(self) -> bool:
         return bool(
@@ -49,6 +55,7 @@ class Loss:
     """What the top of the graph shows about one backward pass."""
 
     value: float = 0.0  # 0 if the pass starts from other tensors
+    exists: bool = True  # false for such a pass, as in an earlier stage of a pipeline
     factor: float = 0.0  # the gradient that reached the loss's own reduction
     scale: float = 1.0  # the largest gradient on the way there
     terms: int = 1  # how many elements that reduction adds up; 1 if it averages them
@@ -76,6 +83,12 @@ class Term:
     call: int | None = None  # set if a layer's call added it by itself, and not through autograd
     whole: bool = True  # it is a plain tensor, and not one rank's part of a larger one
     restarts: bool = False  # it found the gradient empty
+    power: tuple[float, ...] | None = None  # if it is a sum over ranks: see `powers`
+
+    def powers(self) -> tuple[float, ...]:
+        """The squared norms of the grid and of the sketch, added up over the ranks in it."""
+        parts = self.values.grid, self.values.sketch
+        return self.power or tuple(0.0 if part is None else norm(part) ** 2 for part in parts)
 
 
 @dataclass
@@ -111,6 +124,8 @@ class Copy:
     losses: list[Loss] = field(default_factory=list)  # by `Term.backward`
     returned: bool = False  # its terms are results of `autograd.grad`
     region: Region | None = None
+    stage: Stage | None = None
+    multiplied: bool = False  # a GEMM reads it
     optimizer: str | None = None  # None if none of this rank's holds it
     gradient: Values | None = None  # what reached the optimizer
     unseen: str | None = None  # why that cannot be compared with the terms
@@ -121,11 +136,17 @@ class Copy:
     previous: Values | None = None  # the gradient of the step before
     carried: bool = False  # the first pass added to that gradient
     clip: Clip | None = None
+    count: int = 1  # of the ranks that are merged into it. `rank` is the lowest
+
+    @property
+    def has_loss(self) -> bool:
+        return any(loss.exists for loss in self.losses)
 
 
 @dataclass
 class RankStep:
     weights: dict[str, Copy] = field(default_factory=dict)
+    summands: list[Summand] = field(default_factory=list)
     crosses_ranks: bool = False  # its passes exchanged activations, so ranks may share one loss
     has_untraced_gradients: bool = False  # an optimizer had some that no backward pass gave it
     idle: bool = False  # an optimizer had no gradient at all
@@ -153,8 +174,14 @@ def joined(shards: Iterable[tuple[str, Values | None]]) -> Values | None:
     if (grid := merged(values.grid for values in parts.values())) is None:
         return None
     sketches = [values.sketch for values in parts.values() if values.sketch is not None]
+    times = sum(values.fraction for values in parts.values())
     is_whole = len(sketches) == len(parts) and ("" not in parts or len(parts) == 1)
-    return Values(grid, np.sum(sketches, axis=0) if is_whole else None)
+    is_whole &= math.isclose(times, max(round(times), 1))
+    return Values(grid, np.sum(sketches, axis=0) / round(times) if is_whole else None)
+
+
+def ranks_in(copies: Iterable[Copy]) -> int:
+    return sum(copy.count for copy in copies)
 
 
 def distance(a: Array, b: Array) -> float:

@@ -103,7 +103,7 @@ def _power(number: float, base: int) -> float | None:
 def suspect_outlier(ratio: float, losses: Sequence[Loss], ranks: int, *, alike: bool) -> Suspicion:
     """For a parameter whose factor is `ratio` times that of most others.
 
-    Unless it is `alike` in how ranks hold it, the script may have to scale it differently.
+    Unless it is `alike` in what its terms count, the script may have to scale it differently.
     """
     if ratio < 0:
         return Suspicion("beside the other parameters', its gradient has the wrong sign", sure=True)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from bitproof.audit.checks import changes, factors
-from bitproof.audit.checks.copies import Copy, Loss, Totals, Values, joined
+from bitproof.audit.checks.copies import Copy, Loss, Totals, Values, joined, ranks_in
 from bitproof.audit.checks.factors import Suspicion, near
 from bitproof.audit.checks.ledger import Fault, Ledger
 from bitproof.audit.checks.sums import UNIT, Reading, Sum
@@ -35,7 +35,7 @@ class Gradient:
 
     @property
     def first(self) -> Copy:
-        return max(self.copies, key=lambda copy: (copy.clip is not None, len(copy.losses)))
+        return max(self.copies, key=lambda c: (c.has_loss, c.clip is not None, len(c.losses)))
 
     @property
     def unclipped(self) -> float:
@@ -44,7 +44,7 @@ class Gradient:
 
     @property
     def usual_factors(self) -> list[float]:
-        return factors.usual_factors(self.first.losses, len(self.copies), self.first.clip)
+        return factors.usual_factors(self.first.losses, ranks_in(self.copies), self.first.clip)
 
     @property
     def tolerance(self) -> float:
@@ -62,9 +62,11 @@ class GradientJudge:
         self._before: dict[tuple[str, str], int] = {}
         self._now: dict[tuple[str, str], int] = {}
         self._norms: dict[str, list[float]] = {}  # that each optimizer's last step showed
+        self._shares_losses = False
 
-    def judge(self, weights: Sequence[tuple[str, list[Copy]]], replicas: int) -> None:
-        """`replicas` is the number of ranks that have a loss of their own."""
+    def judge(self, weights: Sequence[tuple[str, list[Copy]]], replicas: int, world: int) -> None:
+        """`replicas` is how many of the `world` ranks have a loss of their own."""
+        self._shares_losses = replicas < world
         by_optimizer = defaultdict(list)
         for name, copies in weights:
             if found := self._gather(name, copies):
@@ -228,10 +230,12 @@ class GradientJudge:
     def _judge_factors(self, optimizer: str, some: list[Gradient], replicas: int) -> set[str]:
         """Returns the weights whose factors are suspect."""
         groups = self._unnormalized(optimizer, some)
-        typical = _median(groups[0] if groups else some)
+        usual = groups[0] if groups else some
+        # In a pipeline, only the last stage shows how the loss was scaled.
+        typical = _median([found for found in usual if found.first.has_loss] or usual)
         first, reading = typical.first, typical.reading
         losses = first.losses[reading.discarded :]
-        ranks = len(typical.copies)
+        ranks = ranks_in(typical.copies)
         described = _describe(reading.factor, ranks, losses, first)
         self.ledger.tally.gradients.setdefault(optimizer, described)
         if suspicion := factors.suspect(reading.factor, losses, replicas, first.clip):
@@ -240,7 +244,9 @@ class GradientJudge:
         suspects = set()
         for found in (found for group in groups[1:] for found in group):
             if found.reading.discarded == reading.discarded:
-                ratio, alike = found.unclipped / typical.unclipped, len(found.copies) == ranks
+                ratio = found.unclipped / typical.unclipped
+                # If each rank has a loss of its own, every term counts once wherever it is made.
+                alike = ranks_in(found.copies) == ranks or not self._shares_losses
                 outlier = factors.suspect_outlier(ratio, losses, max(ranks, replicas), alike=alike)
                 self._suspect(found.name, [found], outlier)
                 suspects.add(found.name)

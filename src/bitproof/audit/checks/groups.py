@@ -1,7 +1,7 @@
 """Finds the ranks that hold a weight as one: as shards of it, or as its replicas.
 
 An adapter may have declared them. Beyond that, ranks are replicas if they get equal gradients, or
-if they start with equal values and no collective separates the weight from the loss.
+if they start with equal values and lie outside any split layer, in the same stage of a pipeline.
 """
 
 from collections import defaultdict
@@ -57,18 +57,27 @@ class Replicas:
     def _join(self, name: str, copies: Sequence[Copy], *, constants: bool) -> None:
         leaders = self._leaders[name]
         for copy in copies:
-            leaders.setdefault(copy.rank, min(copy.layout.ranks, default=copy.rank))
+            leaders.setdefault(
+                copy.rank, copy.rank if copy.layout.leader is None else copy.layout.leader
+            )
+        if all(copy.layout.exclusive for copy in copies):
+            return
         known: dict[bytes, int] = {}
         for group in self._groups(name, copies):
             values = _values(group)
-            gradient = merged(copy.gradient.grid for copy in group if copy.gradient)
+            gradient = _gradient(group)
             keys = [b"g" + gradient.tobytes()] if _is_telling(gradient) else []  # type: ignore[union-attr]
-            if (constants or _is_telling(values)) and not any(copy.region for copy in group):
-                keys.append(b"w" + values.tobytes())
+            if (constants or _is_telling(values)) and not any(map(_may_be_a_part, group)):
+                keys.append(f"w{group[0].stage}".encode() + values.tobytes())
             own = leaders[group[0].rank]
             leader = next((known[key] for key in keys if key in known), own)
             leaders.update({rank: leader for rank, old in leaders.items() if old == own})
             known |= dict.fromkeys(keys, leader)
+
+
+def _may_be_a_part(copy: Copy) -> bool:
+    """Of a split layer, or of one of several stages that look alike."""
+    return bool(copy.region) or copy.stage == "middle"
 
 
 def _values(copies: Sequence[Copy]) -> Array:
@@ -86,11 +95,14 @@ def _doubt(groups: list[list[Copy]], *, in_split_module: bool) -> str | None:
     learning = [group for group in groups if any(c.gradient and c.gradient.any() for c in group)]
     if len(learning) < 2 or len({copy.layout.shape for copy in copies}) == len(groups):
         return None
-    regions = {copy.region for copy in copies if copy.terms}
+    stages = [group[0].stage for group in learning]
+    if all(copy.layout.exclusive for copy in copies) or len(set(stages)) == len(stages):
+        return None
+    regions = {c.region or ("split" if c.stage == "middle" else None) for c in copies if c.terms}
     if None in regions:
         return (
-            "it differs between ranks, its gradient is not reduced over them, and no collective "
-            "lies between it and the loss. Are the ranks replicas that were seeded differently?"
+            "it differs between ranks, its gradient is not reduced over them, and it is in no "
+            "split layer. Are the ranks replicas that were seeded differently?"
         )
     values = [_values(group) for group in groups]
     equal = all(np.array_equal(values[0], other, equal_nan=True) for other in values)
@@ -100,3 +112,33 @@ def _doubt(groups: list[list[Copy]], *, in_split_module: bool) -> str | None:
             "gradient is not reduced, or its ranks hold parts of a split layer that start alike"
         )
     return None
+
+
+class Ties:
+    """Finds weights that two stages of a pipeline hold under different names, as one weight."""
+
+    def __init__(self) -> None:
+        self.loose: set[str] = set()  # they start equal, and get different gradients
+        self._names: dict[str, str] = {}
+
+    def joined(self, weights: Mapping[str, Sequence[Copy]]) -> dict[str, list[Copy]]:
+        seen: dict[bytes, tuple[str, Sequence[Copy]]] = {}
+        for name, copies in weights.items():
+            if not (copies[0].stage and _is_telling(values := _values(copies))):
+                continue
+            other, theirs = seen.setdefault(values.tobytes(), (name, copies))
+            if theirs[0].stage == copies[0].stage:
+                continue
+            ours, others = (_gradient(own) for own in (copies, theirs))
+            if ours is not None and others is not None and np.array_equal(ours, others, True):
+                self._names[name] = other
+            elif copies[0].multiplied != theirs[0].multiplied and name not in self._names:
+                self.loose.add(name)  # an embedding, and an output layer
+        found: dict[str, list[Copy]] = defaultdict(list)
+        for name, copies in weights.items():
+            found[self._names.get(name, name)] += copies
+        return found
+
+
+def _gradient(copies: Sequence[Copy]) -> Array | None:
+    return merged(copy.gradient.grid for copy in copies if copy.gradient)

@@ -25,10 +25,13 @@ from bitproof.audit.events import (
     Array,
     BiasGradient,
     Candidate,
+    Cast,
     LayerCalled,
     LayerResult,
     Rows,
     Source,
+    Summand,
+    Summed,
 )
 from bitproof.formats import ELEMENT_FORMATS
 from bitproof.judge.check import Check, Mismatch
@@ -61,14 +64,19 @@ class _Known:
     # For y and dgrad, by step: the weight's rows, and the operands that may have been made of
     # them. Only the first step and the last two are kept.
     weights: dict[str, dict[int, tuple[Array, list[Array]]]] = field(default_factory=dict)
-    # For each side of each result, the steps in which all of its calls lost most of it.
-    losses: dict[tuple[str, str], dict[int, bool]] = field(default_factory=dict)
+    # For each side of each result, and for the last two steps: the most that a call lost of it.
+    losses: dict[tuple[str, str], dict[int, float]] = field(default_factory=dict)
     blind: dict[str, str | None] = field(default_factory=dict)  # why a result was never judged
+
+    def note_linear(self, call: int) -> None:
+        self.linear = dict(list(self.linear.items())[-7:]) | {call: True}
 
 
 class LayerChecks:
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: Ledger, add_up: Callable[[Summand], None]) -> None:
+        """`add_up` takes this rank's part of a result that several ranks make together."""
         self.ledger = ledger
+        self._add_up = add_up
         self._known: dict[str, _Known] = defaultdict(_Known)
 
     def called(self, event: LayerCalled) -> None:
@@ -93,12 +101,38 @@ class LayerChecks:
         with self.ledger.case("layer", name) as check:
             self._check_fresh(known, event, right.element)
             want = products.expected_product(left, right, gemms)
+            if event.summed:
+                self._take_part(event, event.summed, want)
+                return
             overflowed = event.result.dtype == np.float16 and not np.isfinite(event.result).all()
             if overflowed or not math.isfinite(left.amax + right.amax):
                 return  # under a loss scale, that is how fp16 finds its range
             if self._compare(check, event, want, gemms, (left, right)):
                 self._note_precision(event, want)
                 self._conclude(check, event, want)
+
+    def _take_part(self, event: LayerResult, summed: Summed, want: Expected) -> None:
+        name, role = event.layer.name, event.role
+        if role == "y":
+            self._known[name].note_linear(event.call)
+        self._note_precision(event, want)
+        _check_own_scales(role, want)
+        for tensor, rounding in zip(_SIDES[role], want.roundings or (), strict=False):
+            self._check_range(name, role, tensor, rounding)
+        values = want.value, event.result, want.norm_slack, event.bias, event.bias_returned
+        self.ledger.hand_over("layer", name)
+        self._add_up(Summand(name, role, summed, *values))
+
+    def cast(self, event: Cast) -> None:
+        """This judges the operands of a module that is no single linear layer, such as an MLP."""
+        side, codes = side_of(event.source), decoded(event.codes)
+        if not (np.isfinite(side.rows).all() and math.isfinite(side.amax) and side.rows.any()):
+            return
+        tensor = "gradient" if event.in_backward else "input"
+        with self.ledger.case("layer", event.site, "casts") as check:
+            rounding = products.check_cast(check, side, codes, event.codes.element)
+            if not self._check_range(event.site, f"cast {event.number}", tensor, rounding):
+                check.covers.add("values")
 
     def bias_gradient(self, event: BiasGradient) -> None:
         known = self._known[event.layer.name]
@@ -165,7 +199,7 @@ class LayerChecks:
         for i, (tensor, source) in enumerate(
             zip(_SIDES[event.role], (event.left, event.right), strict=True)
         ):
-            shown = [source.element, sides[i].element, *(gemm.elements[i][0] for gemm in gemms)]
+            shown: list[str | None] = [sides[i].element, *(gemm.elements[i][0] for gemm in gemms)]
             if not gemms:  # a padded or rotated operand still has a format
                 shown += [
                     own if is_quantized(own := rows.element) else format_of(decoded(rows))
@@ -199,13 +233,13 @@ class LayerChecks:
         holds = next((pair for pair in tried if _holds(event, *pair, excused)), None)
         if not holds and (wider := products.on_tensor_cores(want, event.result.dtype)):
             holds = next(((wider, b) for _, b in tried if _holds(event, wider, b, excused)), None)
-        is_hidden = not (gemms or event.other_operands or event.layer.stock or event.layer.declared)
+        is_hidden = not (gemms or event.other_operands or event.layer.stock)
         if not holds and is_hidden:
             left, right = map(_as_fp8, sides, _SIDES[role])
             coarse = products.expected_product(left, right)
             holds = next(((coarse, b) for _, b in tried if _holds(event, coarse, b, None)), None)
         if role == "y":
-            known.linear = dict(list(known.linear.items())[-7:]) | {event.call: True}
+            known.note_linear(event.call)
         if holds:
             check_product(check, role, event.result, *holds, excused)
             return True
@@ -254,7 +288,7 @@ class LayerChecks:
         name, role = event.layer.name, event.role
         known = self._known[name]
         lost = [
-            self._check_range(event, tensor, rounding)
+            self._check_range(name, role, tensor, rounding)
             for tensor, rounding in zip(_SIDES[role], want.roundings or (), strict=False)
         ]
         if any(lost):
@@ -290,16 +324,17 @@ class LayerChecks:
                     problem = f"is computed with the weight of step {at}: a copy was not refreshed"
                     raise Mismatch(f"{role} {problem}")
 
-    def _check_range(self, event: LayerResult, tensor: str, rounding: Rounding) -> bool:
-        """Whether most of it is lost. Delayed scaling starts so, so only a lasting loss fails."""
-        name, step = event.layer.name, self.ledger.step
-        steps = self._known[name].losses.setdefault((event.role, tensor), {})
-        heavy = rounding.out_of_range > _HEAVY_LOSS
-        steps[step] = heavy or steps.get(step, False)
-        if rounding.out_of_range > _NOTABLE_LOSS:
+    def _check_range(self, name: str, role: str, tensor: str, rounding: Rounding) -> bool:
+        """Whether most of it is lost. Delayed scaling starts so, so only a lasting loss counts."""
+        step = self.ledger.step
+        steps = self._known[name].losses.setdefault((role, tensor), {})
+        lost, before = rounding.out_of_range, steps.get(step - 1, 0)
+        steps[step], heavy = max(lost, steps.get(step, 0)), lost > _HEAVY_LOSS
+        for old in [at for at in steps if at < step - 1]:
+            del steps[old]
+        if min(lost, before) > _NOTABLE_LOSS:
             self.ledger.warn("range-loss", name)
-        steps.pop(step - 2, None)
-        if heavy and steps.get(step - 1):
+        if min(lost, before) > _HEAVY_LOSS:
             how = "saturation" if rounding.saturation > rounding.underflow else "underflow"
             problem = f"{how} takes most of its {tensor}, step after step: its scale is wrong"
             raise Fault(problem, rank=self.ledger.rank, step=step - 1)
@@ -332,9 +367,8 @@ def note_rounding(ledger: Ledger, name: str, tensor: str, element: str, found: R
 def side_of(source: Source, rows: Rows | None = None) -> Side:
     return Side(
         decoded(rows or source.rows),
-        source.element or source.rows.element,
+        source.rows.element,
         0.0 if source.size is None else float(source.size[0]),
-        None if source.scale is None else float(source.scale),
     )
 
 

@@ -45,6 +45,7 @@ class Ledger:
         self.findings = {finding.id: finding for finding in findings}
         self._checks: dict[str, Check] = defaultdict(Check)
         self._reasons: dict[str, str] = {}
+        self._handed_over: set[str] = set()
 
     @contextmanager
     def case(self, kind: Kind, subject: str, variant: str = "") -> Iterator[Check]:
@@ -72,6 +73,10 @@ class Ledger:
         """This call or step cannot be judged. The case is right if another one is."""
         self._checks[case := case_id(kind, subject, variant)]
         self._reasons[case] = reason
+
+    def hand_over(self, kind: Kind, subject: str) -> None:
+        """Another rank judges this. Here it is a case only if something else is compared."""
+        self._handed_over.add(case_id(kind, subject))
 
     def drop(self, kind: Kind, subject: str, variant: str) -> None:
         """For a skipped part of a case, now that the case itself has covered that part."""
@@ -105,7 +110,7 @@ class Ledger:
                 case = conclude(Case(id=name), check, error, list(self.findings.values()))
                 # Few runs repeat bit for bit, and a map of a sample shows nothing.
                 cases.append(case.model_copy(update={"digest": None, "map": None}))
-            else:
+            elif name not in self._handed_over:
                 reason = self.doubts.get(name) or self._reasons.get(name, _SHOWS_NOTHING)
                 cases.append(Case(id=name, verdict="skipped", message=clean(reason)))
         return cases

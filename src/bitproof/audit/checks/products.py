@@ -33,7 +33,6 @@ class Side:
     rows: Array
     element: str = "bf16"  # what the layer rounds it to, as far as that is known
     amax: float = 0.0  # of the whole tensor, or 0 if that is not known
-    scale: float | None = None  # the multiplier in force, under delayed scaling
 
 
 @dataclass(frozen=True)
@@ -55,6 +54,8 @@ class Expected:
     roundings: tuple[Rounding, Rounding] | None = None
     gain_limit: float = np.inf
     ran: Ran | None = None
+    # If the GEMM's operands need no further scale: their product, and how far its gain may be off.
+    own: tuple[Array, float] | None = None
 
     @property
     def norm_slack(self) -> float:
@@ -97,7 +98,10 @@ def _from_gemm(left: Side, right: Side, gemm: Ran) -> Expected | None:
         _pooled(rounding, side.rows, power.sum(axis=axis))
         for rounding, side, axis in ((a, left, 1), (b, right, 0))
     )
-    return Expected(value, slack, (left_element, right_element), (a, b), gain_limit, gemm)
+    is_decoded = all((np.abs(r.scale - 1) <= r.scatter + r.bias).all() for r in (a, b))
+    noise = np.linalg.norm(summing * spread) / (np.linalg.norm(value) or 1) / np.sqrt(value.size)
+    own = (x @ y.T, float(noise)) if is_decoded else None
+    return Expected(value, slack, (left_element, right_element), (a, b), gain_limit, gemm, own)
 
 
 def on_tensor_cores(want: Expected, dtype: np.dtype) -> Expected | None:
@@ -108,7 +112,9 @@ def on_tensor_cores(want: Expected, dtype: np.dtype) -> Expected | None:
     limits = limits_of(operand_of(gemm.left), operand_of(gemm.right), gemm.mode, dtype)
     scales = np.outer(want.roundings[0].scale, want.roundings[1].scale)
     slack = want.slack + limits.slack[:, : want.value.shape[1]] * scales
-    return replace(want, slack=slack, gain_limit=want.gain_limit + max(map(abs, limits.gain)))
+    gain = max(map(abs, limits.gain))
+    own = want.own and (want.own[0], want.own[1] + gain)
+    return replace(want, slack=slack, gain_limit=want.gain_limit + gain, own=own)
 
 
 def _pooled(rounding: Rounding, rows: Array, power: Array) -> float:
@@ -145,7 +151,7 @@ def _rounded(side: Side, dither: float) -> Array:
         step = 2 * max(ROUNDOFF[side.element], ROUNDOFF["bf16"])
         mantissa, exponent = np.frexp(rows * dither)
         return np.ldexp(np.round(2 * mantissa / step) * step / 2, exponent) / dither
-    scale = side.scale or dither * fmt.max / (side.amax or np.abs(rows).max() or 1)
+    scale = dither * fmt.max / (side.amax or np.abs(rows).max() or 1)
     return decode(cast(rows * scale, fmt), fmt) / scale
 
 
@@ -175,6 +181,11 @@ def check_product(
         # With few outputs, the errors of the sums do not average out.
         limit += np.min(np.asarray(want.slack)) / (size or 1)
         measures = {"largest error, as a share of its limit": (worst, 1.0), "gain": (drift, limit)}
+        if want.own:
+            value = want.own[0][kept]
+            drift = abs((product[kept] - value) @ value) / (value @ value or 1)
+            limit = want.own[1] + _OUTPUT + np.linalg.norm(rounding) / (size or 1)
+            measures["gain over its GEMM"] = drift, limit
     else:
         limit = want.norm_slack + _OUTPUT * size + np.linalg.norm(rounding)
         measures = {"norm of the error": (float(np.linalg.norm(error)), limit)}
@@ -182,6 +193,20 @@ def check_product(
         check.measure(f"{name}, {what}", *pair)
     if not all(found <= bound for found, bound in measures.values()):
         raise Mismatch(_describe(name, product, want))
+
+
+def check_cast(check: Check, side: Side, decoded: Array, element: str) -> Rounding:
+    """`decoded` are codes under their own scales. They must be a rounding of `side` as they are."""
+    if (rounding := as_rounding(side.rows, decoded, element, side.amax)) is None:
+        raise Mismatch(f"a cast to {element} does not give a rounding of its input")
+    power = np.square(decoded.astype(np.float64)).sum(axis=1)
+    gain = float(power @ (1 / rounding.scale) / power.sum()) if power.any() else 1.0
+    limit = _pooled(rounding, side.rows, power) + ROUNDOFF["bf16"]
+    check.measure("gain of a cast", abs(gain - 1), limit)
+    if abs(gain - 1) > limit:
+        cause = "a scale that decodes is not the one that encoded"
+        raise Mismatch(f"a cast to {element} is {times(gain)}: {cause}")
+    return rounding
 
 
 def _describe(name: str, product: Array, want: Expected) -> str:

@@ -1,14 +1,14 @@
 """Hands each event to the checks that read it, and makes a record of what they found."""
 
 import os
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
 from bitproof.audit import events
 from bitproof.audit.checks import parameters, resume
-from bitproof.audit.checks.copies import RankStep
+from bitproof.audit.checks.blocks import Block
 from bitproof.audit.checks.finite import FiniteChecks
 from bitproof.audit.checks.gemms import GemmChecks
 from bitproof.audit.checks.layers import LayerChecks
@@ -17,23 +17,26 @@ from bitproof.audit.checks.operands import Operands, check_gathered
 from bitproof.audit.checks.replicas import StepJudge
 from bitproof.audit.checks.rounding import is_quantized, precision_name
 from bitproof.audit.checks.shares import Shares
+from bitproof.audit.checks.splits import check_sums
 from bitproof.audit.checks.updates import UpdateChecks
 from bitproof.audit.record import Record
 from bitproof.judge.findings import Finding
 
+_LISTED = 1000  # of the latest steps that were judged
+
 
 class Reader:
     def __init__(
-        self, findings: Sequence[Finding] = (), send: Callable[[int, RankStep], None] | None = None
+        self, findings: Sequence[Finding] = (), send: Callable[[int, Block], None] | None = None
     ) -> None:
-        """`send` takes this rank's share of a step, if there are other ranks. See `judge_step`."""
+        """`send` takes this rank's share of a step, if there are other ranks. See `gather`."""
         self.ledger = ledger = Ledger(findings)
         self.world = 1
         self.device = ""
         self._send = send
-        self._steps: list[int] = []
+        self._steps: deque[int] = deque(maxlen=_LISTED)
         self._flops: Counter[tuple[str, events.Phase, str, str]] = Counter()
-        self._layers = layers = LayerChecks(ledger)
+        self._layers = layers = LayerChecks(ledger, lambda part: shares.summand(part))
         self._operands = operands = Operands(ledger)
         self._updates = updates = UpdateChecks(ledger)
         finite = FiniteChecks(ledger)
@@ -45,11 +48,14 @@ class Reader:
             events.StepEnded: [self._step_ended],
             events.Noticed: [lambda event: ledger.warn(event.warning, event.subject)],
             events.Unread: [self._unread],
+            events.Hidden: [shares.hidden],
+            events.Summand: [shares.summand],
             events.Flops: [lambda event: self._flops.update(event.counts)],
             events.Matrices: [operands.matrices],
             events.Gemm: [GemmChecks(ledger, operands).gemm],
             events.LayerCalled: [layers.called],
             events.LayerResult: [layers.result],
+            events.Cast: [layers.cast],
             events.BiasGradient: [layers.bias_gradient],
             events.Gathered: [partial(check_gathered, ledger), shares.gathered],
             events.Extremes: [finite.extremes],
@@ -71,15 +77,23 @@ class Reader:
         for reader in self._readers[type(event)]:
             reader(event)
 
-    def judge_step(self, step: int, shares: Sequence[RankStep]) -> None:
-        """The first rank calls this once all ranks' shares of a step have come."""
-        now, self.ledger.step = self.ledger.step, step
-        self._judge.judge(shares)
-        self.ledger.step = now
+    def gather(self, step: int, own: Block, levels: Iterable[list[Block]]) -> Block | None:
+        """Add the blocks of a rank's children to its own, and judge all that is then complete.
 
-    def miss_step(self, own: RankStep, reason: str) -> None:
-        """It calls this if they never come."""
-        for name, copy in own.weights.items():
+        Returns what to send on. The first rank has all of the step, and returns None.
+        """
+        now, self.ledger.step = self.ledger.step, step
+        for blocks in levels:
+            own = Block.joining([own.compressed() if own.ranks > 1 else own, *blocks])
+            own.summands = check_sums(self.ledger, own.summands)
+        if not self.ledger.rank:
+            self._judge.judge(own)
+        self.ledger.step = now
+        return (own.compressed() if own.ranks > 1 else own) if self.ledger.rank else None
+
+    def miss_step(self, own: Block, reason: str) -> None:
+        """The first rank calls this if some of those blocks never come."""
+        for name, (copy,) in own.weights.items():
             if copy.terms and name not in self.ledger.tally.cases_of["gradient"]:
                 self.ledger.concerns("gradient", [copy.layout], case_id("gradient", name))
                 self.ledger.skip("gradient", name, reason)
@@ -96,7 +110,7 @@ class Reader:
             pid=os.getpid(),
             rank=ledger.rank,
             world=self.world,
-            steps=self._steps,
+            steps=list(self._steps),
             cases=ledger.cases(),
             failures=list(ledger.failures.values()),
             doubts=list(ledger.doubts),
@@ -118,7 +132,7 @@ class Reader:
         self._operands.end_step()
         for name, precision in event.precisions.items():
             self.ledger.tally.weights.setdefault(name, precision)
-        share = self._shares.end_step()
+        share = Block.of(self._shares.end_step())
         if not event.complete:
             self._shares.forget()
             return
@@ -126,7 +140,7 @@ class Reader:
         if self._send and self.world > 1:
             self._send(self.ledger.step, share)
         else:
-            self.judge_step(self.ledger.step, [share])
+            self.gather(self.ledger.step, share, ())
 
     def _unread(self, event: events.Unread) -> None:
         variant = {"gemm": "other", "update": "closure"}.get(event.kind, "")

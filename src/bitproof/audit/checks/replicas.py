@@ -1,15 +1,14 @@
 """Judges one step of all ranks together: gradients, replicas, and the weights that were read."""
 
-from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from bitproof.audit import layout
-from bitproof.audit.checks.copies import Copy, RankStep, distance, merged, norm, steady
+from bitproof.audit.checks.blocks import AGREEMENT, Block, counted_once
+from bitproof.audit.checks.copies import Copy, distance, merged, norm, ranks_in, steady
 from bitproof.audit.checks.gradients import GradientJudge, whole_gradient
-from bitproof.audit.checks.groups import Replicas
+from bitproof.audit.checks.groups import Replicas, Ties
 from bitproof.audit.checks.ledger import Fault, Ledger, case_id
 from bitproof.audit.checks.rounding import ROUNDOFF, is_quantized
 from bitproof.audit.checks.sums import Sum
@@ -25,6 +24,7 @@ class StepJudge:
         self.ledger = ledger
         self._gradients = GradientJudge(ledger)
         self._replicas = Replicas()
+        self._ties = Ties()
         self._step = 0  # the last that was judged
         self._earlier: dict[str, list[Array]] = {}  # the first and the last weight that was seen
         self._updated: dict[str, list[Array | None]] = {}  # on each rank, after its last step
@@ -32,14 +32,14 @@ class StepJudge:
         # Faults of replicas that train apart. They stand unless the ranks turn out to average.
         self._unless_averaged: dict[tuple[Kind, str], Fault] = {}
 
-    def judge(self, steps: Sequence[RankStep]) -> None:
-        """`steps` has one entry for each rank."""
+    def judge(self, block: Block) -> None:
+        """`block` is of all ranks."""
         follows, self._step = self.ledger.step == self._step + 1, self.ledger.step
         if not follows:
             self._earlier.clear()
             self._updated.clear()
-        crossing = any(step.crosses_ranks for step in steps)
-        weights = self._weights(steps)
+        crossing = block.crosses_ranks
+        weights = self._weights(block)
         trained = {copy.layout.model for _, copies in weights for copy in copies if copy.optimizer}
         compared = []
         for name, copies in weights:
@@ -52,14 +52,13 @@ class StepJudge:
             self._notice_averaging(name, copies)
             # After a gap in the watched steps, no last update says how far replicas may differ.
             has_limit = self._step == 1 or bool(earlier) or follows
-            if len(copies) > 1 and name not in self._averaged and has_limit:
+            if ranks_in(copies) > 1 and name not in self._averaged and has_limit:
                 self._check_replicas(name, copies, weight, earlier)
-            self._check_trained(name, copies, earlier[-1:], trained, steps)
+            self._check_trained(name, copies, earlier[-1:], trained, block)
             self._earlier[name] = [*earlier[:1], steady(stepped)]
-            compared += self._to_compare(name, _counted_once(copies) if crossing else copies)
-        losses = (next((c.losses for c in step.weights.values() if c.losses), []) for step in steps)
-        distinct = {tuple(loss.value for loss in own) for own in losses}
-        self._gradients.judge(compared, len(distinct) if crossing else len(steps))
+            compared += self._to_compare(name, counted_once(copies) if crossing else copies)
+        replicas = max(len(block.losses), 1) if crossing else block.ranks
+        self._gradients.judge(compared, replicas, block.ranks)
 
     def conclude(self) -> None:
         """No more steps follow for now."""
@@ -68,11 +67,11 @@ class StepJudge:
                 self.ledger.fail(kind, name, fault)
         self._unless_averaged.clear()
 
-    def _weights(self, steps: Sequence[RankStep]) -> list[tuple[str, list[Copy]]]:
-        by_name = defaultdict(list)
-        for step in steps:
-            for name, copy in step.weights.items():
-                by_name[name].append(copy)
+    def _weights(self, block: Block) -> list[tuple[str, list[Copy]]]:
+        by_name = self._ties.joined(block.weights)
+        for name in self._ties.loose:
+            self.ledger.warn("untied", name)
+        inferred = []
         weights = []
         for name, found in self._replicas.of(by_name).items():
             is_split = len(found.groups) > 1
@@ -83,13 +82,15 @@ class StepJudge:
                     c.optimizer and (c.terms or c.unseen or (c.gradient and c.gradient.any()))
                     for c in copies
                 ):
-                    self.ledger.concerns("gradient", [copies[0].layout], case_id("gradient", own))
+                    layouts = (copy.layout for copy in copies)
+                    self.ledger.concerns("gradient", layouts, case_id("gradient", own))
                 if found.doubt:
                     self.ledger.doubt("gradient", own, found.doubt)
-                elif is_split and any(copy.region for copy in copies):
-                    self.ledger.warn("split-weights", name)
+                elif is_split and not copies[0].layout.exclusive:
+                    inferred = ["parts of split layers inferred from what ranks exchange"]
         sources = layout.describe(copy.layout for copies in by_name.values() for copy in copies)
-        self.ledger.tally.layout = list(dict.fromkeys([*self.ledger.tally.layout, *sources]))
+        tally = self.ledger.tally
+        tally.layout = list(dict.fromkeys([*tally.layout, *sources, *inferred]))
         return weights
 
     def _to_compare(self, name: str, copies: list[Copy]) -> list[tuple[str, list[Copy]]]:
@@ -105,7 +106,7 @@ class StepJudge:
             pairs = [(own.grid, gradient.grid)]
             if own.sketch is not None and theirs.sketch is not None:
                 pairs.append((own.sketch, theirs.sketch))
-            if all(distance(a, b) <= norm(b) * 2.0**-7 for a, b in pairs):
+            if all(distance(a, b) <= norm(b) * AGREEMENT for a, b in pairs):
                 continue
             problem = f"its gradient differs from that of its replica on rank {first.rank}"
             if all(Sum(g, [c]).error_of_total <= 1 for c, g in holders):
@@ -181,7 +182,7 @@ class StepJudge:
         copies: list[Copy],
         last: list[Array],
         trained: set[str],
-        steps: Sequence[RankStep],
+        block: Block,
     ) -> None:
         """A weight that gets gradients, and is in no optimizer, is updated in some other way."""
         weight = copies[0].layout
@@ -189,8 +190,8 @@ class StepJudge:
         if not learns or any(copy.optimizer for copy in copies):
             return
         moves = bool(last) and distance(copies[0].weight.grid, last[0]) > 0
-        is_apart = not (weight.model in trained or any(step.idle for step in steps))
-        if moves or any(step.has_untraced_gradients for step in steps) or not (last or is_apart):
+        is_apart = not (weight.model in trained or block.idle)
+        if moves or block.has_untraced_gradients or not (last or is_apart):
             self.ledger.tally.trained[weight.name] = weight.size
             self.ledger.concerns("gradient", [weight], case_id("gradient", name))
             self.ledger.skip("gradient", name, "no optimizer of torch's is seen to update it")
@@ -213,18 +214,6 @@ def _in_one_turn(copies: list[Copy]) -> list[Copy]:
         replace(c, weight=c.weight.steady(), gradient=c.gradient and c.gradient.steady(), read=None)
         for c in copies
     ]
-
-
-def _counted_once(copies: list[Copy]) -> list[Copy]:
-    """Ranks that split a layer share one loss, and each computes all of a replica's gradient."""
-    seen: set[tuple[int, bytes]] = set()
-    found = []
-    for copy in copies:
-        keys = [(term.backward, term.values.grid.tobytes()) for term in copy.terms]
-        terms = zip(copy.terms, keys, strict=True)
-        found.append(replace(copy, terms=[t for t, key in terms if not (t.whole and key in seen)]))
-        seen.update(keys)
-    return found
 
 
 def _rounds(read: Array, weight: Array, element: str) -> bool:

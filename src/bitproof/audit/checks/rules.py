@@ -1,7 +1,7 @@
 """Compares one step on one tensor with the rule of its optimizer, on a sample of the elements."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import ml_dtypes
@@ -22,6 +22,7 @@ class Step:
     after: State
     gradient: Array
     dtypes: dict[str, np.dtype]  # of each entry of `after`
+    scales: Mapping[str, float] = field(default_factory=dict)  # by which some were stored smaller
 
     @property
     def change(self) -> Array:
@@ -49,7 +50,7 @@ def rule_of(
         lr,
         (float(betas[0]), float(betas[1])),
         float(eps),
-        count + 1,
+        count + 1 if group.get("bias_correction", True) else np.inf,
         weight_decay=decay,
         decoupled=bool(group.get("decoupled_weight_decay", "AdamW" in names)),
         amsgrad=bool(group.get("amsgrad")),
@@ -63,12 +64,14 @@ def check_rule(check: Check, step: Step, rule: SGD | Adam) -> Array:
     unit = max(float(coarsest.eps) / 2, 2.0**-24)
     stepped = rule.step(step.before[WEIGHT], step.gradient, step.before, step.after, unit)
     # A fused kernel goes on with the float32 value of a moment that underflows when it is stored.
-    normal = float(coarsest.smallest_normal)
+    least = float(coarsest.smallest_normal)
     underflowed = np.zeros(step.gradient.shape, bool)
     for name, want in stepped.results.items():
         if name not in step.after:
             raise Mismatch(f"the optimizer keeps no {name}")
-        dtype = step.dtypes[name]
+        dtype, scale = step.dtypes[name], step.scales.get(name) or 1
+        # Where moments are scaled into their range, each result has a smallest value of its own.
+        normal = scale * float(ml_dtypes.finfo(dtype).smallest_normal) if step.scales else least
         slack = want.slack + normal
         if name == WEIGHT:  # the decay and the update are each rounded
             slack = np.where(underflowed, np.inf, slack + 2.0**-23 * np.abs(want.value))
@@ -77,10 +80,10 @@ def check_rule(check: Check, step: Step, rule: SGD | Adam) -> Array:
             slack = Estimate(larger, slack).rounded(dtype).slack
         elif isinstance(rule, Adam):
             underflowed |= (want.value != 0) & (np.abs(want.value) < normal)
-        in_range = np.abs(want.value) < float(ml_dtypes.finfo(dtype).max) * (1 - 2.0**-6)
+        in_range = np.abs(want.value) < scale * float(ml_dtypes.finfo(dtype).max) * (1 - 2.0**-6)
         kept = in_range & np.isfinite(slack)
-        estimate = Estimate(want.value[kept], slack[kept]).rounded(dtype)
-        check.within(name, step.after[name][kept], estimate)
+        estimate = Estimate(want.value[kept] / scale, slack[kept] / scale).rounded(dtype)
+        check.within(name, step.after[name][kept] / scale, estimate)
     return stepped.update
 
 

@@ -14,7 +14,7 @@ from bitproof.audit.checks.ledger import Ledger
 from bitproof.audit.checks.products import expected_product
 from bitproof.audit.checks.rows import decoded
 from bitproof.audit.events import Array, Gradient, Sample, same
-from bitproof.audit.layout import Region, Weight
+from bitproof.audit.layout import Region, Stage, Weight
 from bitproof.oracle.optimizers import WEIGHT
 
 _TERMS = 8  # for one weight. Beyond these, passes are merged
@@ -33,6 +33,8 @@ class _Trace:
     carried: bool = False  # the first pass found the gradient of the step before
     unseen: str | None = None
     region: Region | None = None
+    stage: Stage | None = None
+    multiplied: bool = False
     reduced: Values | None = None
     withheld: bool = False  # the last pass left the shard with no gradient
 
@@ -53,6 +55,7 @@ class Shares:
         self._finite = finite
         self._formats = formats
         self._step = RankStep()
+        self._hidden: str | None = None  # why no gradient of this step can be judged
         self._passes: dict[int, _Pass] = {}
         self._traces: dict[str, _Trace] = {}
         self._left: dict[str, Array | None] = {}  # each weight's gradient after its last step
@@ -69,12 +72,21 @@ class Shares:
     def end_step(self) -> RankStep:
         step, self._step = self._step, RankStep()
         self._gathered.clear()
+        self._hidden = None
         return step
+
+    def hidden(self, event: events.Hidden) -> None:
+        self._hidden = event.reason
+        self.ledger.doubt("kernel", event.subject, event.reason)
+
+    def summand(self, event: events.Summand) -> None:
+        self._step.summands.append(event)
 
     def pass_began(self, event: events.PassBegan) -> None:
         loss = Loss(
             value=0.0 if event.value is None else float(event.value.astype(np.float64).item()),
-            factor=float(event.value is None),
+            exists=event.from_loss,
+            factor=float(not event.from_loss),
             terms=event.terms,
             shape=event.shape,
             known=event.known,
@@ -100,6 +112,7 @@ class Shares:
         for name in own.reached.keys() & self._traces.keys():
             trace = self._traces[name]
             trace.withheld = name in event.withheld
+            trace.stage = event.stage or trace.stage
             trace.region = event.regions.get(name, trace.region)
             trace.reduced = Values.of(event.reduced[name]) if name in event.reduced else None
 
@@ -113,6 +126,7 @@ class Shares:
         trace = self._trace(event.weight, event.number)
         if event.is_matrix:
             self.ledger.tally.linear[name] = event.weight.size
+            trace.multiplied = True
         if event.read and trace.read is None:
             trace.read, trace.read_element = event.read.dense(), event.read_element
         if event.values is None:
@@ -120,6 +134,10 @@ class Shares:
             return
         own.reached[name] = own.reached.get(name, True) and event.values.is_finite
         term = Term(event.number, Values.of(event.values), whole=event.values.whole)
+        if event.fused:
+            term.call = _next_call(trace, event.number)
+        if event.before:
+            term.values -= Values.of(event.before)
         if own.returns:
             self._add(trace, trace.returned, term)
             return
@@ -139,14 +157,12 @@ class Shares:
         coarsest = "e2m1" if "e2m1" in formats else "e5m2" if formats else None
         grids = []
         for pair in event.sides:
-            sources = (replace(source, element=source.element or coarsest) for source in pair)
-            left, right = map(side_of, sources)
+            left, right = (replace(s, element=coarsest or s.element) for s in map(side_of, pair))
             grids.append(expected_product(left, right))
         values = np.stack([grid.value for grid in grids])
         reached = self._passes[event.number].reached
         reached[name] = reached.get(name, True) and bool(np.isfinite(values).all())
-        last = trace.terms[-1] if trace.terms else None
-        call = 1 + (last.call or 0) if last and last.backward == event.number else 0
+        call = _next_call(trace, event.number)
         slack = math.hypot(*(grid.norm_slack for grid in grids))
         term = Term(event.number, Values.of(Sample(values, event.held)), slack, call)
         self._add(trace, trace.terms, term)
@@ -159,7 +175,6 @@ class Shares:
                 used = {term.backward for term in trace.returned}
                 trace.losses = {n: loss for n, loss in trace.losses.items() if n not in used}
         losses = dict(sorted(item for trace in traces for item in trace.losses.items()))
-        order = {number: i for i, number in enumerate(losses)}
         clips = [_clip(found, scale) for found in event.gradients]
         common = next(filter(None, clips), None)
         for found, trace, clip in zip(event.gradients, traces, clips, strict=True):
@@ -173,7 +188,10 @@ class Shares:
                 self.ledger.skip("gradient", name, "its weight cannot be read")
                 continue
             copy = self._step.weights[name] = self._copy(found, found.value, trace)
-            copy.optimizer, copy.losses = event.optimizer, list(losses.values())
+            # A rank may run several stages of a pipeline, each with passes of its own.
+            own = trace.losses if trace.stage else losses
+            order = {number: i for i, number in enumerate(own)}
+            copy.optimizer, copy.losses = event.optimizer, list(own.values())
             terms = trace.terms or trace.returned
             copy.terms = [replace(term, backward=order[term.backward]) for term in terms]
             copy.clip = clip or (common if found.clips or not found.value.held.any() else None)
@@ -181,13 +199,13 @@ class Shares:
                 self._add_gradient(copy, found, trace, scale, whole=event.whole)
             else:
                 self._left.setdefault(name, None)
+                copy.terms = [] if self._hidden else copy.terms
         if event.optimizer:
             self._step.idle |= not any(found.present for found in event.gradients)
 
     def updates(self, event: events.Updates) -> None:
         for update in event.updates:
-            for weight, left in zip(update.weights, update.left, strict=True):
-                self._left[weight.name] = left.dense() if left else None
+            self._left[update.name] = update.left.dense() if update.left else None
             copy = self._step.weights.get(update.name)
             if copy and update.after and not (copy.shard or copy.layout.master):
                 updated = update.after.samples[WEIGHT].steady()
@@ -230,8 +248,10 @@ class Shares:
         copy.side, copy.region, copy.carried = value.values.shape[2], trace.region, trace.carried
         copy.master = found.master.dense() if found.master else None
         copy.returned, copy.reduced = not trace.terms, trace.reduced
+        copy.stage, copy.multiplied = trace.stage, trace.multiplied
         read, element = self._gathered.get(layout.name, (trace.read, trace.read_element))
-        if (layout.master or layout.gathered) and np.shape(read) == copy.weight.grid.shape:  # type: ignore[arg-type]
+        is_copy = found.master or layout.master or layout.gathered
+        if is_copy and read is not None and read.shape == copy.weight.grid.shape:
             copy.read, copy.read_element = read, element
         return copy
 
@@ -241,14 +261,15 @@ class Shares:
         name = found.weight.name
         like = found.master or found.value
         assert like
-        if trace.withheld and trace.terms and not found.present:
+        if trace.withheld and trace.terms and not (found.present or self._hidden):
             problem = "the last backward pass did not reduce its gradient, so the step has none"
             self.ledger.fail("gradient", name, f"{problem}. Is gradient sync still turned off?")
         if found.gradient:
             copy.gradient, copy.shard = Values.of(found.gradient, 1 / scale), found.gradient.shard
         elif not found.present:
             sketch = None if like.sketch is None else np.zeros(like.sketch.size, np.float32)
-            copy.gradient, copy.shard = Values(0 * Values.of(like).grid, sketch), like.shard
+            zeros = Values(0 * Values.of(like).grid, sketch, like.fraction)
+            copy.gradient, copy.shard = zeros, like.shard
         if copy.gradient is None:
             copy.unseen = "its gradient cannot be read"
         elif not found.is_finite:
@@ -257,7 +278,7 @@ class Shares:
             copy.unseen = "its gradient began before the watched steps"
         elif trace.shape != found.weight.shape:
             copy.unseen = "its shape changes within a step"
-        copy.unseen = copy.unseen or trace.unseen
+        copy.unseen = self._hidden or copy.unseen or trace.unseen
         if copy.gradient is None or copy.unseen:
             copy.terms, copy.gradient = [], None
             return
@@ -271,6 +292,11 @@ class Shares:
             previous if previous and previous.grid.shape == copy.weight.grid.shape else None
         )
         self._previous[name] = copy.gradient.steady()
+
+
+def _next_call(trace: _Trace, backward: int) -> int:
+    last = trace.terms[-1] if trace.terms else None
+    return 1 + (last.call or 0) if last and last.backward == backward else 0
 
 
 def _clip(found: Gradient, scale: float) -> Clip | None:

@@ -8,11 +8,12 @@ from typing import Literal
 
 import numpy as np
 
-from bitproof.audit.checks.copies import Copy, Values
+from bitproof.audit.checks.copies import Copy, Values, ranks_in
 from bitproof.audit.checks.rounding import ROUNDOFF
 from bitproof.oracle import Array
 
 UNIT = ROUNDOFF["bf16"]  # a collective may reduce in bf16, whatever dtype the gradient has
+_REPEATED = 256  # additions
 FEW = 3  # with fewer nonzero elements, too many sums fit by chance
 
 
@@ -59,15 +60,19 @@ class Sum:
                 values = self.of(term.values)
                 by_term[term.backward, -1 if term.call is None else term.call] += values
                 self.by_rank[copy.rank] += values
-                power += values @ values
+                power += term.power[sketch] if term.power else values @ values
                 slack += term.slack
-                count += 1
+                count += copy.count
         self.keys = sorted(by_term)
         self.terms = [by_term[key] for key in self.keys]
         self.passes = max(len(copy.losses) for copy in copies)
         self.total = sum(self.terms, zeros)
         self.size = float(np.linalg.norm(self.total))
-        additions = len(self.by_rank) * max(self.passes, len(self.terms))
+        self._counts = {copy.rank: copy.count for copy in copies}
+        ranks = ranks_in(copy for copy in copies if copy.terms)
+        passes = max(self.passes, len(self.terms))
+        # On many ranks, nobody reduces the running sum again after each pass.
+        additions = min(ranks * passes, _REPEATED + ranks + passes)
         # Each addition rounds the running sum, and those errors add up like a random walk.
         self.limit = slack + UNIT * ((2 + math.sqrt(additions)) * self.size + 2 * math.sqrt(power))
         summed = copies[0].layout.size if sketch else 1
@@ -169,9 +174,10 @@ class Sum:
             running = sum(((len(terms) - i) * term for i, term in enumerate(terms)), np.zeros(()))
             yield running, Reading("wrong", text="each pass adds all the earlier ones again")
         for rank, term in self.by_rank.items() if len(self.by_rank) > 1 else ():
-            yield term, Reading("wrong", text=f"it is that of rank {rank} alone")
-            yield self.total - term, Reading("wrong", text=f"rank {rank} is missing from it")
-            yield self.total + term, Reading("wrong", text=f"rank {rank} is counted twice")
+            who = f"rank {rank}" if self._counts[rank] == 1 else f"the block of ranks from {rank}"
+            yield term, Reading("wrong", text=f"it is that of {who} alone")
+            yield self.total - term, Reading("wrong", text=f"{who} is missing from it")
+            yield self.total + term, Reading("wrong", text=f"{who} is counted twice")
 
     def _name(self, key: tuple[int, int]) -> str:
         backward = f"backward pass {key[0] + 1} of {self.passes}"

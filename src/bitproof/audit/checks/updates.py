@@ -65,7 +65,7 @@ class UpdateChecks:
             self._note_gradient(update)
             before, after = update.before, update.after
             if update.present or update.reached:
-                self.ledger.concerns("update", update.weights, case_id("update", update.name))
+                self.ledger.concerns("update", [update.weight], case_id("update", update.name))
             if before is None or after is None:
                 if update.present:
                     self.ledger.skip("update", update.name, "its weight cannot be read")
@@ -73,8 +73,8 @@ class UpdateChecks:
                 step = _step(event, update, before, after)
                 self._check(event, update, step, own.last.get(update.name))
                 own.last[update.name] = _Last(
-                    before.samples[WEIGHT].steady(),
-                    {name: sample.steady() for name, sample in after.samples.items()},
+                    _steady(before)[WEIGHT],
+                    _steady(after),
                     update.gradient.steady() if update.gradient else None,
                     _count(after),
                 )
@@ -107,7 +107,10 @@ class UpdateChecks:
             "so its bias correction is wrong. Was a dummy step counted, or only the count loaded?"
         )
         with self.ledger.case("update", event.classes[0]) as check:
-            require(check, "the first step counts as the first", not (empty and count), problem)
+            if empty and count == 1 and event.finding:
+                check.findings.add(event.finding)
+            else:
+                require(check, "the first step counts as the first", not (empty and count), problem)
 
     def _check(self, event: Updates, update: Update, step: Step, last: _Last | None) -> None:
         assert update.before
@@ -145,7 +148,7 @@ class UpdateChecks:
                 self._count_lost(update, step, step.gradient if exact is None else exact)
 
     def _check_since_last_step(self, event: Updates, name: str, state: State, last: _Last) -> None:
-        before = {key: sample.steady() for key, sample in state.samples.items()}
+        before = _steady(state)
         now, left = before[WEIGHT], last.after[WEIGHT]
         if now.shape == left.shape and np.isfinite(left).any() and not same(now, left):
             if any(same(now, left.astype(dtype).astype(float)) for dtype in (BF16, np.float16)):
@@ -174,7 +177,8 @@ class UpdateChecks:
             steps = new - old if old is not None and new is not None else 1
             require(check, "the step counts once", steps <= 1, f"it counts {steps:g} steps for one")
             reason = "its steps are not replayed, and are only checked for what holds for any rule"
-            self.ledger.skip("update", event.classes[0], reason, "rule")
+            if not event.wraps:
+                self.ledger.skip("update", event.classes[0], reason, "rule")
             return None
         stock = event.stock and not event.hooked
         if isinstance(rule, Adam) and not event.base:  # its name need not say how it decays
@@ -196,8 +200,8 @@ class UpdateChecks:
         if not stock:
             rules.check_rule(check, step, rule)
         check.covers.add("values")
-        if isinstance(rule, Adam) and new is not None and new != rule.count:
-            raise Mismatch(f"its step count went from {rule.count - 1:g} to {new:g}")
+        if isinstance(rule, Adam) and new is not None and new != (old or 0) + 1:
+            raise Mismatch(f"its step count went from {old or 0:g} to {new:g}")
         return exact
 
     def _count_lost(self, update: Update, step: Step, intended: Array) -> None:
@@ -215,13 +219,23 @@ def _count(state: State) -> float | None:
     return None if state.count is None else float(state.count.item())
 
 
+def _scale(state: State, name: str) -> float:
+    return float(state.scales[name].item()) if name in state.scales else 1.0
+
+
+def _steady(state: State) -> dict[str, Array]:
+    return {name: sample.steady() * _scale(state, name) for name, sample in state.samples.items()}
+
+
 def _step(event: Updates, update: Update, before: State, after: State) -> Step:
     def values(state: State) -> dict[str, Array]:
-        return {name: s.values[s.held].astype(np.float64) for name, s in state.samples.items()}
+        stored = {name: s.values[s.held].astype(np.float64) for name, s in state.samples.items()}
+        return {name: own * _scale(state, name) for name, own in stored.items()}
 
     old, new = values(before), values(after)
     gradient = np.zeros_like(new[WEIGHT])
     if update.gradient:
         scale = 1.0 if event.loss_scale is None else event.loss_scale.item()
         gradient = update.gradient.values[update.gradient.held].astype(np.float64) / scale
-    return Step(old, new, gradient, {name: s.values.dtype for name, s in after.samples.items()})
+    dtypes = {name: sample.values.dtype for name, sample in after.samples.items()}
+    return Step(old, new, gradient, dtypes, {name: _scale(after, name) for name in after.scales})

@@ -6,7 +6,7 @@ import shlex
 import signal
 import subprocess
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
@@ -14,7 +14,7 @@ from pathlib import Path
 from bitproof.audit.launch.settings import Settings
 from bitproof.audit.launch.signals import ENDING, Relay
 from bitproof.audit.launch.startup import VARIABLE
-from bitproof.errors import BadInput
+from bitproof.errors import BadInput, BitproofError
 
 _POLL = 0.05  # seconds
 _STRAGGLERS = 120.0  # seconds that --stop waits for the other processes, once one has its verdict
@@ -43,7 +43,9 @@ def public_words(command: Sequence[str]) -> list[str]:
     return [program]
 
 
-def run(command: Sequence[str], settings: Settings) -> tuple[str, bool]:
+def run(
+    command: Sequence[str], settings: Settings, meanwhile: Callable[[], None] | None = None
+) -> tuple[str, bool]:
     """Returns how the command failed, or "", and whether a signal told this process to end."""
     with Relay(command, settings.folder) as relay:
         process = _start(command, settings)
@@ -52,6 +54,9 @@ def run(command: Sequence[str], settings: Settings) -> tuple[str, bool]:
         while (code := process.poll()) is None:
             relay.pass_on()
             stopped = stopped or (settings.stop and stopper.stop_at_verdict(process.pid))
+            if meanwhile:
+                with suppress(OSError, BitproofError):  # such as a full disk. The run goes on
+                    meanwhile()
             time.sleep(_POLL)
     if ending := [number for number in relay.received if number in ENDING]:
         return f"the run was stopped by {signal.Signals(ending[0]).name}", True

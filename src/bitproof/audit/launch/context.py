@@ -5,6 +5,7 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import chain
 from pathlib import Path
 
 from torch.optim import Optimizer
@@ -16,8 +17,9 @@ from bitproof.audit.launch import judging, startup
 from bitproof.audit.launch.results import Results
 from bitproof.audit.launch.session import Session
 from bitproof.audit.launch.settings import DEFAULT_STEPS, Settings
+from bitproof.audit.merging import as_one
 from bitproof.audit.record import Record, read_records
-from bitproof.errors import BadInput, CannotRun, Failed
+from bitproof.errors import BadInput, BitproofError, CannotRun, Failed
 from bitproof.files import expand_user
 
 _open = False
@@ -51,7 +53,13 @@ def audited(
     policy = Policy([allow] if isinstance(allow, str) else allow, fail_under, strict)
     folder = expand_user(os.fspath(results or os.environ.get("BITPROOF_RESULTS") or "results"))
     with tempfile.TemporaryDirectory(prefix="bitproof-", ignore_cleanup_errors=True) as scratch:
-        session = Session(Settings(scratch, first, last, every))
+
+        def update() -> None:
+            if every and session.judging and not session.judging.exchange.rank:
+                with suppress(OSError, BitproofError):
+                    reports.update(Path(scratch), policy)
+
+        session = Session(Settings(scratch, first, last, every), saved=update)
         reports = Results(folder, [])
         session.attach()
         session.guard.call(_start, session)
@@ -88,12 +96,11 @@ def _start(session: Session) -> None:
 
 
 def _gather(exchange: Exchange, own: list[Record]) -> list[Record]:
-    """On the first rank, the records of all."""
-    exchange.send("records", own)
+    """On the first rank, the records of all. Any other sends on those below it, as one."""
     deadline = time.monotonic() + judging.PATIENCE
-    with suppress(RuntimeError):  # the store's host has ended
-        while not exchange.rank and exchange.is_usable and time.monotonic() < deadline:
-            if exchange.has("records"):
-                return [*own, *(record for some in exchange.receive("records") for record in some)]
-            time.sleep(0.005)
-    return [*own, Record(pid=os.getpid(), rank=0, error="the other ranks sent no record")]
+    while not (complete := exchange.has("records")) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    missing = Record(pid=os.getpid(), rank=exchange.rank, error="some ranks sent no record")
+    found = [*own, *(chain.from_iterable(exchange.receive("records")) if complete else [missing])]
+    exchange.send("records", as_one(found) if exchange.rank else None)
+    return found

@@ -1,5 +1,6 @@
 """Writes an audit's reports. The nodes of a run may share one results folder."""
 
+import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -7,7 +8,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from bitproof.audit.conclude import Policy, conclude
-from bitproof.audit.record import Record
+from bitproof.audit.record import Record, read_records
 from bitproof.errors import BadInput, BitproofError
 from bitproof.printable import clean
 from bitproof.report import files, folder, terminal
@@ -16,6 +17,7 @@ from bitproof.report.page import html
 from bitproof.report.stack import describe_stack
 
 SESSION = "audit"
+_SPARING = 20  # interim reports take one part in so many of the time, at most
 _TRIES = 50  # to lock a folder that other ranks lock for a moment too
 
 
@@ -31,19 +33,48 @@ class Results:
             cause="the run did not finish",
         )
         self._began = time.monotonic()
+        self._due = 0.0  # the time from which an interim report may be written
+        self._stamps: list[int] = []  # of the records in the last one
+        self._announced: set[str] = set()
         with _claimed(self.folder):
             files.write(self.report, self.folder)
 
+    def update(self, scratch: Path, policy: Policy) -> None:
+        """While the run goes on: print new failures, and write reports that are not yet green."""
+        began = time.monotonic()
+        stamps = [file.stat().st_mtime_ns for file in sorted(scratch.glob("*.record"))]
+        has_all = all(file.with_suffix(".record").exists() for file in scratch.glob("*.open"))
+        if began < self._due or stamps == self._stamps or not has_all:
+            return
+        self._stamps = stamps
+        records = read_records(scratch, running=True)
+        report = conclude(self.report, records, "", policy)
+        for case in report.cases:
+            if case.failed and not (case.follows or case.id in self._announced):
+                self._announced.add(case.id)
+                print(f"bitproof: FAILED {case.id}: {case.message}", file=sys.stderr, flush=True)
+        if report.exit_code != 1:
+            running = "the run has not finished. So far, nothing is wrong"
+            report = report.model_copy(
+                update={"status": self.report.status, "exit_code": self.report.exit_code}
+                | {"cause": running}
+            )
+        self._publish(report, records)
+        self._due = began + _SPARING * (time.monotonic() - began)
+
     def finish(self, records: Sequence[Record], command_error: str, policy: Policy) -> Report:
         report = conclude(self.report, records, command_error, policy)
+        terminal.summarize(report, self._publish(report, records))
+        return report
+
+    def _publish(self, report: Report, records: Sequence[Record]) -> Path:
         report.seconds = round(time.monotonic() - self._began, 2)
         target = self.folder
         if first := min((record.rank or 0 for record in records), default=0):
             target = self.folder.with_name(f"{SESSION}-rank{first}")
             self._withdraw()
         self._write(report, target)
-        terminal.summarize(report, target)
-        return report
+        return target
 
     def refuse(self, error: BitproofError) -> None:
         update = {"status": "bad_input", "exit_code": error.exit_code, "cause": clean(str(error))}

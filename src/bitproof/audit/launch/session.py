@@ -3,6 +3,7 @@
 import os
 import sys
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.util import Finalize
 from typing import TYPE_CHECKING
@@ -19,7 +20,15 @@ _sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
 
 
 class Session:
-    def __init__(self, settings: Settings, *, until_exit: bool = False) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        *,
+        until_exit: bool = False,
+        saved: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`saved` is called on the judging thread, after this process has written its record."""
+        self._saved = saved
         self.guard = Guard(self._failed)
         self.attachment = Attachment(self.guard, self._start_judging)
         self.judging: Judging | None = None
@@ -56,7 +65,7 @@ class Session:
         from bitproof.audit.launch.judging import Judging
 
         self._name = process_name()
-        self.judging = Judging(self._settings, self._name, self.guard.fail)
+        self.judging = Judging(self._settings, self._name, self.guard.fail, self._saved)
         if self._until_exit:
             Finalize(None, self.finish, exitpriority=0)  # unlike atexit, this runs in a fork too
         return self.judging

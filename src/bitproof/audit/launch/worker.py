@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 _BACKLOG = 512  # tasks. Beyond these the training thread waits, which bounds the memory
-_POLL = 0.05  # seconds
+_POLL = 0.1  # seconds
 # A fork in the middle of a task could leave a lock of BLAS taken for good in the child.
 _working = threading.RLock()
 os.register_at_fork(

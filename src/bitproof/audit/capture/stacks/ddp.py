@@ -5,17 +5,17 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from bitproof.audit.capture import internals
-from bitproof.audit.capture.stacks import Declaration, Declarations
+from bitproof.audit.capture.stacks import Declaration, Declarations, leader_of
 
 
 def declarations(module: nn.Module) -> Declarations:
     if not (isinstance(module, DistributedDataParallel) and dist.is_initialized()):
         return
     try:
-        ranks = tuple(dist.get_process_group_ranks(module.process_group))
+        leader = leader_of(module.process_group)
     except (AttributeError, KeyError):  # it was never finished, or its group was destroyed
         return
     for path, owner in module.module.named_modules():
         for name in internals.own_parameters(owner):
             if f"{path}.{name}".lstrip(".") not in module.parameters_to_ignore:
-                yield owner, name, Declaration("DDP", ranks)
+                yield owner, name, Declaration("DDP", leader)

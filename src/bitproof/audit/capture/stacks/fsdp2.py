@@ -19,8 +19,8 @@ def declarations(module: nn.Module) -> Declarations:
         for parameter in group.fsdp_params:
             declaration = Declaration(
                 "FSDP2",
-                placements.ranks_of(parameter.sharded_param),
-                group.gradient_divide_factor,
+                placements.leader_of(parameter.sharded_param),
+                divisor=group.gradient_divide_factor,
                 held=_weakly(parameter, lambda own: own.sharded_param),
                 gathered=_weakly(parameter, internals.fsdp_gathered),
             )
