@@ -193,7 +193,7 @@ def copies_of(tensor: Any) -> Iterator[tuple[bool, Matrix]]:
 
 
 # By module, and by the name of the function. Callers look each up anew at every call.
-KERNELS: dict[str, dict[str, Callable[..., Work]]] = {
+KERNELS: dict[str, dict[str, Any]] = {
     "transformer_engine_torch": {
         "generic_gemm": _single,
         "te_general_grouped_gemm": _grouped,
