@@ -94,9 +94,8 @@ if IN_CHECKOUT:
     @nox.session
     def slow(session: nox.Session) -> None:
         """The tests that CI has no time for. Needs an engine, docker-registry and the image."""
-        session.run(
-            "pytest", "-m", "slow and not xla", "--ignore=tests/hunt", "--ignore=tests/exporters"
-        )
+        others = (f"--ignore=tests/{name}" for name in ("hunt", "exporters", "stacks"))
+        session.run("pytest", "-m", "slow and not xla", *others)
         files = "tests/test_faults.py", "tests/test_train.py"
         session.run("images/tpu/local", "pytest", "-m", "slow and xla", *files)
 
@@ -104,6 +103,11 @@ if IN_CHECKOUT:
     def exports(session: nox.Session) -> None:
         """Judge what llm-compressor, ModelOpt and AutoRound make of trained models."""
         session.run("pytest", "-m", "slow", "tests/exporters", *session.posargs)
+
+    @nox.session
+    def stacks(session: nox.Session) -> None:
+        """Audits torchtitan, Transformer Engine, Megatron, DeepSpeed, TRL and Lightning."""
+        session.run("pytest", "-m", "long or slow", "tests/stacks", *session.posargs)
 
     @nox.session
     def guest(session: nox.Session) -> None:

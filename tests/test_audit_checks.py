@@ -9,7 +9,7 @@ from bitproof.audit.layout import Weight
 from bitproof.oracle.modes import EMULATED
 
 RANDOM = np.random.default_rng(0)
-WEIGHT = Weight("w", (8, 8), ranks=(0, 1))
+WEIGHT = Weight("w", (8, 8), leader=0)
 VALUES, FIRST, SECOND = RANDOM.standard_normal((3, 2, 8, 8), np.float32)
 
 
@@ -84,7 +84,7 @@ def test_a_gradient_of_two_ranks(gradients, says):
     readers = [Reader(send=lambda _, share: shares.append(share)) for _ in range(2)]
     for rank, (term, gradient) in enumerate(zip((FIRST, SECOND), gradients, strict=True)):
         read(events.Joined(rank, 2), *step([term], gradient), reader=readers[rank])
-    readers[0].judge_step(1, shares)
+    readers[0].gather(1, shares[0], [shares[1:]])
     assert says in verdicts(readers[0])["gradient/w"]
 
 
@@ -94,6 +94,6 @@ def test_an_update(rate, says):
         events.State({"weight": sample(values)}, None, exists=False)
         for values in (VALUES, VALUES - rate * FIRST)
     )
-    update = events.Update("w", (WEIGHT,), {"lr": 0.1}, before, after, sample(FIRST), left=(None,))
+    update = events.Update(WEIGHT, {"lr": 0.1}, before, after, sample(FIRST))
     found = verdicts(read(events.Updates("SGD", ("SGD",), (update,), "SGD", stock=True)))
     assert says in found["update/w"]

@@ -76,12 +76,12 @@ ON_RANKS = {
     "router_beside_experts_is_not_reduced": "step 1, rank 1, router.weight: .* not reduced",
     "wrong_scale_in_a_layer_that_shares_its_amax": "step 1, rank 0, 0: y is .* times too large",
     "replica_beside_split_layers_drifts": r"step 2, rank 1, 0.weight: its replicas have drifted",
+    "norm_between_split_layers_is_not_reduced": r"step 1, rank 1, 1.weight: .* was not reduced",
     "all_reduce_stays_off": "step 1, rank 0, 0.weight: the last backward pass did not reduce",
     "optimizer_is_built_before_sharding": r"step 1, \S+: it gets gradients, but belongs to no",
 }
 SOUND_WARNINGS = {
     "broadcast_in_place_of_an_average": {"local-sgd", "weights-changed"},
-    "router_beside_experts_is_not_reduced": {"split-weights"},
 }
 ODD = [f for f in vars(odd).values() if getattr(f, "__module__", None) == "odd"]
 

@@ -1,7 +1,8 @@
 """An audit reads each of torch's GEMM operators, and each recipe, also on simulated GPUs."""
 
+import re
 from contextlib import nullcontext
-from types import SimpleNamespace
+from functools import partial
 
 import pytest
 import torch
@@ -136,26 +137,36 @@ class HiddenMatmul(torch.autograd.Function):
         return hidden_gemm(dy, weight, E5M2), gain * hidden_gemm(dy.t(), x, E5M2), None
 
 
-class EngineLinear(nn.Linear):
-    """A stand-in for Transformer Engine's layer: it has its attributes, and torch sees no GEMM."""
+class HiddenLinear(nn.Linear):
+    """torch sees none of its GEMMs, and no adapter knows its kernel."""
 
-    fp8, gain = True, 1
-
-    def __init__(self, *sizes):
-        super().__init__(*sizes)
-        recipe = SimpleNamespace(fp8_format=SimpleNamespace(name="HYBRID"), delayed=lambda: False)
-        self.fp8_meta = {"recipe": recipe}
+    gain = 1
 
     def forward(self, x):
         return HiddenMatmul.apply(x, self.weight, self.gain) + self.bias
 
 
 def test_a_layer_whose_gemms_bypass_torch_is_judged_as_a_whole(tmp_path):
-    model = mlp(EngineLinear)
+    model = mlp(HiddenLinear)
     optimizer = torch.optim.AdamW(model.parameters())
     report = report_of(tmp_path, train_plainly, model, optimizer)
     assert_passed(report)
-    assert set(report.survey.flops) == {"e4m3", "e4m3 x e5m2"}
     model[2].gain = 0.5
     failure = first_failure(report_of(tmp_path, train_plainly, model, optimizer))
     assert failure.startswith("step 1, 2: wgrad is")
+
+
+@pytest.mark.parametrize("size", [1.0, 1e-3])
+def test_a_layer_that_is_2_percent_above_its_own_gemm_fails(tmp_path, size):
+    """At a small size, tanh gives its input back, and must not pass for the cause."""
+
+    class TooLarge(bitproof.Linear):
+        def forward(self, x):
+            return 1.02 * super().forward(x)
+
+    model = mlp(partial(TooLarge, bias=False))
+    model[0].weight.data *= size
+    failure = first_failure(
+        report_of(tmp_path, train_plainly, model, torch.optim.SGD(model.parameters()))
+    )
+    assert re.match(r"step 1, 0: y is 1.02\d* times too large", failure)

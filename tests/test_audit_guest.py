@@ -122,7 +122,7 @@ def test_the_pinned_stack_has_every_private_name(part):
     assert internals.missing(part) == []
 
 
-def test_only_one_module_has_private_names_of_other_libraries():
+def test_private_names_are_in_one_module_for_torch_and_in_the_adapter_of_a_stack():
     found = set()
     for file in (ROOT / "src/bitproof/audit").rglob("*.py"):
         for node in ast.walk(ast.parse(file.read_text())):
@@ -138,7 +138,7 @@ def test_only_one_module_has_private_names_of_other_libraries():
                 names = [ast.unparse(name).strip("'") for name in node.args[1:2]]
             if any(name.startswith("_") and not name.endswith("__") for name in names):
                 found.add(file.name)
-    assert found == {"internals.py"}
+    assert found == {"internals.py", "megatron.py", "deepspeed.py", "transformer_engine.py"}
 
 
 def test_what_it_wraps_still_pickles_and_is_put_back(tmp_path):

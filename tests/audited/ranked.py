@@ -176,6 +176,45 @@ def router_beside_experts_is_not_reduced(fault):
     train(model, SGD(model.parameters(), 0.1), seed=dist.get_rank(), before_step=reduce)
 
 
+class _Collective(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, there, back):
+        ctx.back = back
+        return there(x)
+
+    @staticmethod
+    def backward(ctx, dy):
+        return ctx.back(dy), None, None
+
+
+def _gather(x):
+    dist.all_gather_single(whole := x.new_empty(2 * len(x), x.shape[1]), x.contiguous())
+    return whole
+
+
+def _scatter(x):
+    dist.all_reduce(x := x.clone())
+    return x.chunk(2)[dist.get_rank()].clone()
+
+
+def norm_between_split_layers_is_not_reduced(fault):
+    """Sequence parallelism by hand. The norm starts as ones, as a part of a split layer might."""
+
+    class Split(nn.Sequential):
+        def forward(self, x):
+            y = super().forward(_Collective.apply(x, _gather, _scatter))
+            return _Collective.apply(y, _scatter, _gather)
+
+    torch.manual_seed(dist.get_rank())
+    first, last = (Split(nn.Linear(32, 16), nn.Linear(16, 32, bias=False)) for _ in range(2))
+    model = nn.Sequential(first, nn.RMSNorm(32), last, nn.Linear(32, 32))
+    for shared in model[3].parameters():
+        dist.broadcast(shared.data, 0)
+    reduced = [*model[3].parameters(), *([] if fault else model[1].parameters())]
+    optimizer = SGD(model.parameters(), 0.1)
+    train(model, optimizer, seed=dist.get_rank(), before_step=lambda: _reduce(reduced))
+
+
 def wrong_scale_in_a_layer_that_shares_its_amax(fault):
     class Shared(Fp8Linear):
         def weight_codes(self):

@@ -157,7 +157,7 @@ def split_quantize(x, sizes, quantizers, *args, **kwargs):
 
 @kernel
 def generic_gemm(a, turn_a, b, turn_b, out, quantizer, dtype, bias, _, gelu, gelu_in, grad,
-                 workspace, size, accumulate, split, *, alpha=1.0, beta=None, **overlap):  # fmt: skip
+                 workspace, size, accumulate, split, *, alpha=1.0, **rest):  # fmt: skip
     assert not gelu
     fallback = a._dtype if hasattr(a, "_scale_inv") else a.dtype
     a, b = _floats(a).flatten(0, -2), _floats(b)

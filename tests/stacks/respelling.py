@@ -21,7 +21,7 @@ class _Stream:
 
     def __init__(self, *args, **kwargs): ...
     def __getattr__(self, name):
-        return lambda *args, **kwargs: None
+        return lambda *args, **kwargs: self
 
 
 class _Cuda:

@@ -167,6 +167,7 @@ RUNS = {
     "sequence": partial(train, tp=2, sequence_parallel=True),
     "pipeline": partial(fp8, pp=2),
     "experts": partial(train, ep=2, experts=4),
+    "split-experts": partial(train, tp=2, sequence_parallel=True, experts=4),
     "recomputed": partial(
         fp8, recompute_granularity="full", recompute_method="uniform", recompute_num_layers=1
     ),

@@ -91,7 +91,7 @@ def train(model="llama3", variant="", *, spoil=nothing, fault=nullcontext, **deg
         write_data(Path(home))
         words = f"""train --module {model} --config {model}_debugmodel{variant} --debug.seed 0
             --hf_assets_path {home} --dump_folder {home}/out --dataloader.dataset_path {home}/data
-            --training.steps 3 --training.seq_len 32 --training.local_batch_size 2
+            --training.steps 3 --training.seq_len 32 --training.local_batch_size 4
             --training.disable_cuda_graphs --parallelism.spmd_backend partial_dtensor""".split()
         words += [f"--parallelism.{name}_degree={count}" for name, count in degrees.items()]
         with (

@@ -82,7 +82,10 @@ def conclude(
         code, cause = 3, f"the audit stopped on an error of its own, and the run went on:\n{error}"
     else:
         cause = _too_little(survey, policy) if any(r.stack for r in records) else _NOTHING
-        if not cause and (open_doubts := sorted(doubts - set(allowed))) and policy.has_usual_floor:
+        open_doubts = sorted(doubts - set(allowed))
+        hiding = [name for name in open_doubts if cases[name].check == "kernel"]
+        open_doubts = hiding or open_doubts  # those explain a low coverage too
+        if open_doubts and (hiding if cause else policy.has_usual_floor):
             cause = f"{_some(open_doubts)}: {cases[open_doubts[0]].message}"
         code = 3 if cause else 0
     stack = next((record.stack for record in records if "device" in record.stack), {})

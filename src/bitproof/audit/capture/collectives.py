@@ -24,6 +24,7 @@ _KINDS = {
     "send": "c10d::send c10d::recv_",
 }
 OPERATORS = {name: kind for kind, names in _KINDS.items() for name in names.split()}
+_IN_PLACE = "c10d::allreduce_", "_c10d_functional::all_reduce_"
 # By whether a pass's inputs were received, and whether its outputs were sent.
 _STAGES: dict[tuple[bool, bool], Stage] = {
     (False, True): "first",
@@ -55,11 +56,14 @@ class Collectives:
         moves = {Move(OPERATORS[name], size_of(tensor.shape)) for tensor in tensors}
         if OPERATORS[name] == "send":
             self._sent |= {move.size for move in moves}
+        # Each collective must count for one node alone. One that is recomputed has counted before.
+        nodes: list[Node] = []
         if internals.in_function():
             self._in_functions[internals.next_node() - 1] |= moves
-        nodes: list[Node] = [internals.running_node()]
-        if OPERATORS[name] != "all-to-all":  # it may act in place, and so have no node of its own
-            nodes += [tensor.grad_fn for tensor in tensors]
+        elif internals.in_backward() and not internals.run_records_graph():
+            nodes = [internals.running_node()]
+        elif name in _IN_PLACE:  # it has no node of its own
+            nodes = [tensor.grad_fn for tensor in tensors]
         for node in nodes:
             if node is not None and not graph.is_leaf(node):
                 node.metadata.setdefault(self, set()).update(moves)

@@ -1,6 +1,7 @@
 """Every private name of torch and torchao that the audit uses, and a probe for each.
 
-A test keeps such names out of all other modules of the audit. `require` is called for a part before
+A test keeps such names out of all other modules of the audit. Those of another stack are in its
+adapter. `require` is called for a part before
 anything of that part is patched or read, and `bitproof doctor` shows `missing` for all parts.
 """
 

@@ -18,7 +18,6 @@ from bitproof.audit.events import (
     Event,
     Gradient,
     Gradients,
-    Sample,
     Update,
     Updates,
 )
@@ -49,6 +48,7 @@ class Optimizers:
         self._emit = emit
         self._weights = weights
         self._clips: dict[int, list[Clipping]] = {}  # by the id of the clipped tensor
+        self._declared: dict[Tracked, None] = {}  # by the stack whose step is running
 
     def forget(self) -> None:
         self._clips.clear()
@@ -80,24 +80,28 @@ class Optimizers:
         for weight, master, span in declared:
             if not self._weights.knows(weight):
                 self._weights.models.search()
-            self._weights.track(weight).link = Link(master, span, "declared")
-        for tracked in self._weights:
-            if tracked.is_pending and not tracked.link:
-                tracked.value = self._value(tracked)
+            tracked = self._weights.track(weight)
+            tracked.link = None if master is None else Link(master, span, "declared")
+            tracked.elsewhere = master is None
+            self._declared[tracked] = None
+
+    def take_elsewhere(self) -> None:
+        """The weights of a stack's step that only other ranks step, before they send new values."""
+        declared, self._declared = self._declared, {}
+        self._take([t for t in declared if t.elsewhere and t.is_pending])
 
     def link_masters(self, optimizer: Optimizer, optimized: set[int], rank: int) -> None:
         loose = {
             id(tracked.tensor): tracked
             for tracked in self._weights
-            if tracked.is_pending and not (tracked.link or id(tracked.tensor) in optimized)
+            if tracked.is_pending
+            and not (tracked.link or tracked.elsewhere or id(tracked.tensor) in optimized)
         }
         if not loose:
             return
         reached = {id(t.link.master if t.link else t.tensor) for t in self._weights if t.turn}
         spare = [t for t in parameters_of(optimizer) if t.grad is not None and id(t) not in reached]
-        declared = {
-            id(t.link.master) for t in self._weights if t.link and t.link.source == "declared"
-        }
+        declared = {id(t.link.master) for t in self._weights if t.link and t.is_declared}
         spare = [tensor for tensor in spare if id(tensor) not in declared]
         if spare:
             slots = self._weights.models.slots()
@@ -116,13 +120,17 @@ class Optimizers:
 
     def take_unoptimized(self, optimized: set[int]) -> None:
         """The weights that got gradients, and belong to no optimizer."""
+        stepped = ((t, t.link.master if t.link else t.tensor) for t in self._weights)
+        loose = (t for t, tensor in stepped if id(tensor) not in optimized)
+        self._take([t for t in loose if t.is_pending and not t.is_declared])
+
+    def _take(self, weights: list[Tracked]) -> None:
         found = []
-        for tracked in self._weights:
-            stepped = tracked.link.master if tracked.link else tracked.tensor
-            if tracked.is_pending and id(stepped) not in optimized:
-                turn, value = self._weights.turn(tracked), tracked.value or self._value(tracked)
-                found.append(Gradient(self._weights.layout(tracked), value, turn))
-                tracked.taken()
+        for tracked in weights:
+            turn, part = self._weights.turn(tracked), values_of(tracked.tensor)[0]
+            value = part.sample(turn) if part and not part.partial else None
+            found.append(Gradient(self._weights.layout(tracked), value, turn))
+            tracked.taken()
         self._emit(Gradients(None, tuple(found)))
 
     def begin_update(
@@ -192,10 +200,6 @@ class Optimizers:
             )
 
         return end
-
-    def _value(self, tracked: Tracked) -> Sample | None:
-        part = values_of(tracked.tensor)[0]
-        return part.sample(self._weights.turn(tracked)) if part and not part.partial else None
 
     def _gradient(self, optimizer: Optimizer, tracked: Tracked) -> Gradient:
         weight, turn = self._weights.layout(tracked), self._weights.turn(tracked)

@@ -84,12 +84,20 @@ class _Known:
     end: Callable[[bool], None] | None = None  # samples its current step
     wraps: bool = False  # its current step has called that of another optimizer
     scale: Array | None = None  # the loss scale that its current step takes out
-    stack_step: object = None  # the step of a stack in which it last stepped
+    stack_step: "_StackStep | None" = None  # in which it last stepped
     # Of its last step that was watched: the backward passes so far, and its weights.
     passes: int = 0
     stepped: set[Tracked] = field(default_factory=set)
     has_state: bool = False
     idle: Idle | None = None  # kept here, since the optimizer may be gone when the run ends
+
+
+@dataclass(eq=False)
+class _StackStep:
+    """The step of a training stack, which may call several optimizers, and each several times."""
+
+    finding: str | None  # that this stack is known to have
+    label: str = ""  # of its first optimizer. Their gradients are all scaled alike
 
 
 class _Thread(threading.local):
@@ -118,8 +126,7 @@ class Recorder:
         self._passes_at_step = 0  # when the last step ended
         self._watched_from = 1  # the first step all of whose passes were watched, in a row
         self._overtime = 0
-        self._stack_step: object = None  # that is running. It may call an optimizer several times
-        self._finding: str | None = None  # that this stack is known to have
+        self._stack_step: _StackStep | None = None  # that is running
 
     def begin(self) -> None:
         self._emit(StepBegan(self.step, follows=False, watched=self._sink.judges(self.step)))
@@ -204,15 +211,17 @@ class Recorder:
         """A training stack begins its own step. Returns what to do once that has ended."""
         if self._stack_step:
             return None
-        self._stack_step, self._finding = object(), finding
+        self._stack_step = _StackStep(finding)
         try:
             if self.active:
-                self._optimizers.declare_masters(masters)
+                self._optimizers.declare_masters(list(masters))
         except UnrecognisedError as error:
             self._weights.models.unrecognised[error.package] = str(error)
 
         def ended(_: Any) -> None:
-            self._stack_step = self._finding = None
+            self._stack_step = None
+            if self.active and self._stepped(self.step):
+                self._optimizers.take_elsewhere()
             if self._stepped(self.step) and not any(map(self._is_expected, self._known)):
                 self._end_step()
 
@@ -326,15 +335,17 @@ class Recorder:
         self._watcher.finite.flush()
         if not all(map(self._weights.knows, parameters_of(optimizer))):
             self._weights.models.search()
+        for package, reason in self._weights.models.unrecognised.items():
+            self._emit(Hidden(package, reason))
         if outermost := len(self._thread.stepping) == 1:
+            self._optimizers.take_elsewhere()
             self._optimizers.link_masters(optimizer, self._optimized(), self._rank or 0)
             history, self._history = self._history, None
             for event in history.events(self._weights) if history and self.step == 1 else ():
                 self._emit(event)
-        for package, reason in self._weights.models.unrecognised.items():
-            self._emit(Hidden(package, reason))
+        stack = self._stack_step or _StackStep(None)
         facts = Updates(
-            known.label, (), (), first=known.fresh, finding=self._finding, loss_scale=known.scale
+            known.label, (), (), first=known.fresh, finding=stack.finding, loss_scale=known.scale
         )
         if loaded:
             has_state = any(own.given for own in loaded.optimizers)
@@ -342,7 +353,8 @@ class Recorder:
         known.end = self._optimizers.begin_update(optimizer, facts, own=outermost)
         if outermost:
             whole = known.last_step + 1 >= self._watched_from
-            self._optimizers.take_gradients(optimizer, known.label, known.scale, whole=whole)
+            stack.label = stack.label or known.label
+            self._optimizers.take_gradients(optimizer, stack.label, known.scale, whole=whole)
 
     def _stepped(self, step: int) -> list[_Known]:
         return [known for known in self._known if known.last_step == step > 0]

@@ -139,8 +139,8 @@ def _held_lines(shape: tuple[int, ...], indices: Indices) -> Array:
 
 
 def forget() -> None:
-    """Free what is cached on devices."""
-    for cached in (_signs, _lines_on, _plan):
+    """Free what is cached, on devices too. Later steps have other turns."""
+    for cached in (_signs, _lines_on, _plan, lines, grids):
         cached.cache_clear()
 
 

@@ -50,18 +50,23 @@ class Tracked:
     slot: Slot | None
     number: int  # names it, if it is in no module
     link: Link | None = None
+    elsewhere: bool = False  # a stack has declared that only other ranks step it
     # These two are set from its first gradient until an optimizer takes that.
     turn: int | None = None
     terms: list[Sample] = field(default_factory=list)  # the first few, to find its master by
     read: Sample | None = None  # in a forward pass, if it is gathered only while its module runs
-    value: Sample | None = None  # before a step that changes it through the masters of other ranks
 
     @property
     def is_pending(self) -> bool:
         return self.turn is not None
 
+    @property
+    def is_declared(self) -> bool:
+        """Whether a stack steps it. ZeRO-3's optimizer holds a tensor only while it steps that."""
+        return self.elsewhere or bool(self.link and self.link.source == "declared")
+
     def taken(self) -> None:
-        self.turn, self.terms, self.read, self.value = None, [], None, None
+        self.turn, self.terms, self.read = None, [], None
 
 
 class Weights:

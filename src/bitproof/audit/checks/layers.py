@@ -274,7 +274,9 @@ class LayerChecks:
             size = np.linalg.norm(after)
             limit = want.norm_slack + 2 * ROUNDOFF["bf16"] * (size + np.linalg.norm(before))
             error = np.linalg.norm(event.result.astype(np.float64) - after)
-            if error <= limit and (name in event.nonlinear or limit < size / 2):
+            # Small values pass through some activations almost as they are.
+            shows = limit < min(size, np.linalg.norm(after - before)) / 2
+            if error <= limit and (name in event.nonlinear or shows):
                 return f"it ends in {name}, so only its GEMMs are judged"
         quantizes = any(
             e in ELEMENT_FORMATS for e in self._known[event.layer.name].formats.values()

@@ -107,7 +107,9 @@ class Ledger:
             failure = self.failures.get(name)
             if failure or ((check.covers or check.findings) and name not in self.doubts):
                 error = Mismatch(str(failure)) if failure else None
-                case = conclude(Case(id=name), check, error, list(self.findings.values()))
+                # A finding counts only where a check has found its very cause.
+                shown = [self.findings[own] for own in check.findings & self.findings.keys()]
+                case = conclude(Case(id=name), check, error, shown)
                 # Few runs repeat bit for bit, and a map of a sample shows nothing.
                 cases.append(case.model_copy(update={"digest": None, "map": None}))
             elif name not in self._handed_over:

@@ -108,7 +108,10 @@ class StepJudge:
                 pairs.append((own.sketch, theirs.sketch))
             if all(distance(a, b) <= norm(b) * AGREEMENT for a, b in pairs):
                 continue
+            first = holders[0][0] if first is copy else first
             problem = f"its gradient differs from that of its replica on rank {first.rank}"
+            if copy.count > 1:
+                problem += f", on some of the {copy.count} ranks from this one on"
             if all(Sum(g, [c]).error_of_total <= 1 for c, g in holders):
                 problem += ": it is this rank's own, and was not reduced over the replicas"
                 fault = Fault(problem, rank=copy.rank, step=self.ledger.step)

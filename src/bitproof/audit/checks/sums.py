@@ -14,6 +14,7 @@ from bitproof.oracle import Array
 
 UNIT = ROUNDOFF["bf16"]  # a collective may reduce in bf16, whatever dtype the gradient has
 _REPEATED = 256  # additions
+_MANY = 16  # elements, from which a cosine says something
 FEW = 3  # with fewer nonzero elements, too many sums fit by chance
 
 
@@ -194,10 +195,19 @@ class Sum:
                 "as when each rank clips by a norm of its own"
             )
             return Reading("wrong", text=text)
+        telling = [e for e, s in zip(errors, shards, strict=True) if self.gradient[s].any()]
+        if telling and min(telling) <= 1 and any(map(self._is_unrelated, shards)):
+            return Reading("wrong", text="one rank's shard of it is right, and another's unrelated")
         own = zip(self.shards, self.by_rank.values(), strict=False)
         if all(self.error(term, shard)[1] <= 1 for shard, term in own):
             return Reading("wrong", text="each shard has only what its own rank computed")
         return None
+
+    def _is_unrelated(self, shard: Array) -> bool:
+        got, want = self.gradient[shard], self.total[shard]
+        has_values = min(np.count_nonzero(got), np.count_nonzero(want)) >= _MANY
+        size = np.linalg.norm(got) * np.linalg.norm(want)
+        return bool(has_values and abs(got @ want) < size / 2)
 
     def _with_previous(self) -> Reading | None:
         both = np.isfinite(self.previous) if self.previous is not None else None

@@ -17,7 +17,6 @@ from bitproof.report.page import html
 from bitproof.report.stack import describe_stack
 
 SESSION = "audit"
-_SPARING = 20  # interim reports take one part in so many of the time, at most
 _TRIES = 50  # to lock a folder that other ranks lock for a moment too
 
 
@@ -33,18 +32,16 @@ class Results:
             cause="the run did not finish",
         )
         self._began = time.monotonic()
-        self._due = 0.0  # the time from which an interim report may be written
-        self._stamps: list[int] = []  # of the records in the last one
+        self._stamps: list[int] = []  # of the records in the last interim report
         self._announced: set[str] = set()
         with _claimed(self.folder):
             files.write(self.report, self.folder)
 
     def update(self, scratch: Path, policy: Policy) -> None:
         """While the run goes on: print new failures, and write reports that are not yet green."""
-        began = time.monotonic()
         stamps = [file.stat().st_mtime_ns for file in sorted(scratch.glob("*.record"))]
         has_all = all(file.with_suffix(".record").exists() for file in scratch.glob("*.open"))
-        if began < self._due or stamps == self._stamps or not has_all:
+        if stamps == self._stamps or not has_all:
             return
         self._stamps = stamps
         records = read_records(scratch, running=True)
@@ -60,7 +57,6 @@ class Results:
                 | {"cause": running}
             )
         self._publish(report, records)
-        self._due = began + _SPARING * (time.monotonic() - began)
 
     def finish(self, records: Sequence[Record], command_error: str, policy: Policy) -> Report:
         report = conclude(self.report, records, command_error, policy)

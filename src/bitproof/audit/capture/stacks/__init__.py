@@ -47,7 +47,8 @@ class Span(NamedTuple):
 
 
 # A parameter, the tensor that an optimizer steps for it, and its place in that if that is flat.
-Masters = Iterable[tuple[Tensor, Tensor, Span | None]]
+# With no such tensor, only other ranks step the parameter. A later entry replaces an earlier one.
+Masters = Iterable[tuple[Tensor, Tensor | None, Span | None]]
 
 
 class Split(NamedTuple):

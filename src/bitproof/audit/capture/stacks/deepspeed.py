@@ -91,9 +91,12 @@ def _fragments(groups: list[list[Any]], flats: list[Tensor]) -> Masters:
             if mapping := weight._hp_mapping:
                 ours, theirs = mapping.hp_fragment_address, mapping.lp_fragment_address
                 yield weight, flat, Span(ours.start, theirs.start, theirs.numel)
+            else:
+                yield weight, None, None
 
 
 def known_finding(engine: Any) -> str | None:
     """These wrappers take a step on zeros when they are built, and leave it in the count."""
     wrappers = "FP16_Optimizer", "FP16_UnfusedOptimizer"
-    return DUMMY_STEP if is_a(getattr(engine, "optimizer", None), PACKAGE, *wrappers) else None
+    optimizer = is_a(engine, PACKAGE, *STEPS) and getattr(engine, "optimizer", None)
+    return DUMMY_STEP if is_a(optimizer, PACKAGE, *wrappers) else None

@@ -1,7 +1,6 @@
 """Megatron Core: its groups, its split layers, `main_grad`, and the shards of its optimizers."""
 
 import sys
-from itertools import chain
 from typing import Any
 
 import torch.distributed as dist
@@ -70,9 +69,12 @@ def split_of(module: Any) -> Split | None:
 
 def masters(optimizer: Any) -> Masters:
     with recognised(PACKAGE):
-        for own in getattr(optimizer, "chained_optimizers", [optimizer]):
-            if not getattr(own, "is_stub_optimizer", False):
-                yield from _masters(own)
+        chain = getattr(optimizer, "chained_optimizers", [optimizer])
+        chain = [own for own in chain if not getattr(own, "is_stub_optimizer", False)]
+        for own in (own for own in chain if is_a(own, "megatron", "DistributedOptimizer")):
+            yield from ((weight, None, None) for buffer in own.buffers for weight in buffer.params)
+        for own in chain:
+            yield from _masters(own)
 
 
 def _masters(own: Any) -> Masters:
@@ -90,7 +92,7 @@ def _masters(own: Any) -> Masters:
 
 
 def _flat(groups: list[list[Any]]) -> list[Any]:
-    return list(chain.from_iterable(groups))
+    return [item for group in groups for item in group]
 
 
 def accumulator(weight: Tensor) -> Tensor | None:

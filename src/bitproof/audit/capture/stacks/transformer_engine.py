@@ -97,7 +97,7 @@ def _nvfp4(tensor: Any, codes: Tensor, scales: Tensor, columnwise: bool) -> Matr
     matrix = Matrix(codes, "e2m1", 2 * codes.shape[1])
     matrix = _with_blocks(tensor, matrix, scales.view(torch.float8_e4m3fn), 16)
     amax = tensor._amax_columnwise if columnwise else tensor._amax_rowwise
-    top = E2M1.max * getattr(tensor, "_nvfp4_e4m3_max", E4M3.max)
+    top = E2M1.max * (getattr(tensor, "_nvfp4_e4m3_max", 0) or E4M3.max)
     return replace(matrix, scale=None if amax is None else amax.flatten().double() / top)
 
 
