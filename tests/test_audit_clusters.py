@@ -137,7 +137,8 @@ def test_with_every_the_report_is_not_green_before_the_end_and_memory_does_not_g
 
     def objects_after(steps):
         train(model, optimizer, steps)
-        gc.collect()
+        while gc.collect():  # freeing an autograd graph leaves its hooks for the next round
+            pass
         return len(gc.get_objects())
 
     with bitproof.audited(tmp_path, steps=2, every=4):

@@ -41,6 +41,7 @@ GEMM, ADAM = "gemm in the forward pass: .* out of bounds", "the update is not Ad
 FAULTS = {
     ("torch", 2): {
         "rows": f"blocks.0.mlp.2: y is not the sum .*{OWN}",
+        "norms": f"blocks.0.n1.weight: .*{UNREDUCED}",
         "dgrad": f"1: dgrad is not the sum .*{OWN}",
         "divided-twice": "AdamW: the gradient is 4 times too small",
         "shifted": r"1.blocks.1.\S+: the gradient is unrelated",

@@ -64,7 +64,8 @@ def tensor_parallel(plan=None, *, reduces=True):
         "blocks.*.mlp.2": row(),
         "head": column(output_layouts=Shard(-1), use_local_output=False),
     }
-    model = parallel.parallelize_module(Decoder(), mesh["tp"], styles | (plan or {}))
+    styles = {name: style for name, style in (styles | (plan or {})).items() if style}
+    model = parallel.parallelize_module(Decoder(), mesh["tp"], styles)
     for module in (*model.blocks.values(), model) if WORLD > 2 else ():
         fully_shard(module, mesh=mesh["dp"])
 
@@ -195,6 +196,7 @@ RUNS = {
     "zero-bubble": zero_bubble,
     "by-hand": by_hand,
     "fault-rows": partial(tensor_parallel, {"blocks.*.mlp.2": KeepsItsRows()}),
+    "fault-norms": partial(tensor_parallel, {"blocks.*.n?": None}, reduces=False),
     "fault-dgrad": partial(column_and_row, KeepsItsDgrad),
     "fault-divided-twice": partial(zero_bubble, divisor=4),
     "fault-shifted": partial(zero_bubble, shift=1),

@@ -1,15 +1,13 @@
 """Samples a linear layer's call: y, dgrad and wgrad, and the tensors that each is made from."""
 
-import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from bitproof.audit.capture import (
@@ -27,12 +25,23 @@ from bitproof.audit.capture.gemms import Multiplication
 from bitproof.audit.capture.internals import Node
 from bitproof.audit.capture.linear import Linear
 from bitproof.audit.capture.matrices import Matrix, Unreadable
+from bitproof.audit.capture.operands import (
+    Places,
+    Recall,
+    Sampled,
+    flat,
+    grid_sources,
+    normalized,
+    own_columns,
+    recall_columns,
+    source_of,
+    weight_matrices,
+)
 from bitproof.audit.capture.passes import Passes
 from bitproof.audit.capture.placements import is_dtensor
-from bitproof.audit.capture.stacks import Split, dtensor, runtime, torchao, transformer_engine
+from bitproof.audit.capture.stacks import Split, dtensor, torchao
 from bitproof.audit.capture.weights import Weights
 from bitproof.audit.events import (
-    Array,
     BiasGradient,
     Candidate,
     Event,
@@ -42,14 +51,11 @@ from bitproof.audit.events import (
     Role,
     Rows,
     Source,
-    Summed,
     Term,
     Unread,
 )
 
-_SMALL = 2**20  # bytes. A larger activation is not kept alive for the backward pass
 _CANDIDATES = 4  # GEMMs of one pass of a call
-_Recall = Callable[[], Matrix | None]
 
 
 @dataclass(frozen=True)
@@ -58,7 +64,7 @@ class _Kept:
 
     source: Source  # as the forward pass saw it
     lines: Tensor
-    recall: _Recall  # the whole matrix, if the run still has it
+    recall: Recall  # the whole matrix, if the run still has it
     steady: Rows | None = None  # the weight's rows that are the same in every step
 
 
@@ -138,7 +144,7 @@ class Layers:
         if weight.requires_grad and (fuses or not own.layer.stock) and has_all_tokens:
             turn = self._weights.turn(self._weights.track(weight))
             lines = sampling.grids(tuple(weight.shape), turn)[0 if own.transposed else 1]
-            own.grid_inputs = None if is_dtensor(weight) else _sources(_flat(inputs).t(), lines)
+            own.grid_inputs = None if is_dtensor(weight) else grid_sources(flat(inputs).t(), lines)
         deliver = partial(self._gradient, own, module, weight)
         sources: dict[str, Tensor | None] = {"dgrad": x, "wgrad": weight}
         if own.turn is not None and not (own.layer.stock or own.split) and len(outputs) == 1:
@@ -164,7 +170,7 @@ class Layers:
         if (peers := dtensor.summing(outputs[0])) and bias is not None:
             bias = bias / peers.size
         sums = bool(own.split and own.split.style == "row" and not peers)
-        found = _Sampled(own, x, weight, y, sums=sums, bias=bias)
+        found = Sampled(own.turn or 0, own.split, x, weight, y, sums=sums, bias=bias)
         result = LayerResult(
             own.layer,
             own.number,
@@ -183,18 +189,18 @@ class Layers:
     def _keep_for_backward(
         self, own: LayerCall, module: nn.Module, x: Tensor, weight: Tensor, columnwise: Matrix
     ) -> None:
-        def keep(matrix: Matrix, recall: _Recall) -> _Kept:
+        def keep(matrix: Matrix, recall: Recall) -> _Kept:
             lines = suspects.blind(len(matrix), own.turn or 0, x.device)
             return _Kept(source_of(matrix, lines), lines, recall)
 
         def recall_weight() -> Matrix | None:
-            copies = _weight_matrices(module, weight, transposed=own.transposed)
+            copies = weight_matrices(module, weight, transposed=own.transposed)
             return copies and copies[1]
 
         steady = columnwise.read(sampling.lines_on(x.device, len(columnwise)))
         own.kept = {
             "dgrad": replace(keep(columnwise, recall_weight), steady=steady),
-            "wgrad": keep(matrices.of_tensor(_flat(x).t()), _recall_columns(x)),
+            "wgrad": keep(matrices.of_tensor(flat(x).t()), recall_columns(x)),
         }
 
     def _gradient(
@@ -214,15 +220,15 @@ class Layers:
         ):
             own.dy = None  # a gradient penalty reaches the last layer's weight, and not its y
         elif role == "bgrad":
-            self._sample_bias_gradient(own, _flat(own.dy), values)
+            self._sample_bias_gradient(own, flat(own.dy), values)
         elif role == "wgrad" and own.term:
-            self._sample_term(own, own.term, weight, _flat(own.dy))
+            self._sample_term(own, own.term, weight, flat(own.dy))
         elif role == "wgrad" and (grad is None or getattr(weight, "grad_added_to_main_grad", 0)):
-            self._fused_gradient(own, weight, _flat(own.dy))
+            self._fused_gradient(own, weight, flat(own.dy))
         elif role in own.kept and values is not None and (role == "wgrad" or not own.linear.normed):
             sums = role == "dgrad" and own.split and own.split.style == "column"
             with suppress(Unreadable):
-                result = _flat(values).t() if role == "wgrad" and own.transposed else values
+                result = flat(values).t() if role == "wgrad" and own.transposed else values
                 self._sample_gradient(
                     own, role, result, sums=bool(sums and not dtensor.summing(grad))
                 )
@@ -231,14 +237,14 @@ class Layers:
         kept, dy = own.kept[role], own.dy
         assert dy is not None
         if own.split and own.split.style == "column":
-            dy = _own_columns(dy, own.kept["dgrad"].source.rows.depth, own.split)
-        left = dy if role == "dgrad" else _flat(dy).t()
+            dy = own_columns(dy, own.kept["dgrad"].source.rows.depth, own.split)
+        left = dy if role == "dgrad" else flat(dy).t()
         source, right = kept.source, kept.recall()
         if (left.shape[-1], result.shape[-1]) != (source.rows.depth, source.rows.length):
             raise Unreadable("DTensor has placed its operands in another way")
         if sums and right is None:
             raise Unreadable("its weight has been freed")
-        found = _Sampled(own, left, right, result, sums=sums, kept=kept.lines)
+        found = Sampled(own.turn or 0, own.split, left, right, result, sums=sums, kept=kept.lines)
         if right is not None:
             read = right.read(found.columns)
             source = replace(source, rows=read) if sums else replace(source, later=read)
@@ -280,7 +286,7 @@ class Layers:
             term.values.values[1],
             bias=term.before.values[1] if term.before else None,
         )
-        self._send(own, event, _Places(rows, columns, dy.shape[1]), ())
+        self._send(own, event, Places(rows, columns, dy.shape[1]), ())
 
     def _sample_bias_gradient(self, own: LayerCall, dy: Tensor, result: Tensor | None) -> None:
         if result is not None and result.shape == dy.shape[1:] and not own.moved:
@@ -296,7 +302,7 @@ class Layers:
         rows, columns, held = sampling.grids(tuple(weight.shape), turn)
         sides = None
         if own.grid_inputs and self._missed.get(name) != self._weights.step:
-            gradients = _sources(dy.t(), columns if own.transposed else rows)
+            gradients = grid_sources(dy.t(), columns if own.transposed else rows)
             pair = (own.grid_inputs, gradients) if own.transposed else (gradients, own.grid_inputs)
             sides = tuple(zip(*pair, strict=True))
         self._passes.add_fused(weight, sides, held)
@@ -305,7 +311,7 @@ class Layers:
         self,
         own: LayerCall,
         result: LayerResult,
-        places: "_Places",
+        places: Places,
         movable: tuple[Tensor, ...],
     ) -> None:
         """Add the same rows of the operands of each GEMM that could have made the result."""
@@ -353,59 +359,6 @@ class Layers:
         self._emit(gathered)
 
 
-class _Places(NamedTuple):
-    """Where a result was sampled, in the GEMM that made it."""
-
-    rows: Tensor
-    columns: Tensor
-    length: int  # of that GEMM's left side
-
-
-class _Sampled:
-    """Chooses the rows of the two sides of `result = left @ right^T`, and reads the result there.
-
-    Under sequence parallelism, either `left` or `result` has only this rank's tokens. If the ranks
-    add their products up, that is `sums`. `kept` are the rows of `right` that were read earlier.
-    """
-
-    def __init__(
-        self,
-        own: LayerCall,
-        left: Tensor,
-        right: Matrix | None,
-        result: Tensor,
-        *,
-        sums: bool,
-        bias: Tensor | None = None,
-        kept: Tensor | None = None,
-    ) -> None:
-        turn, peers = own.turn or 0, own.split and own.split.peers
-        self.left = matrices.of_tensor(_flat(left))
-        self.summed: Summed | None = None
-        if sums and peers:
-            lines = splits.Lines(left, result, peers, turn)
-            self.rows, self.columns, self.summed = lines.rows, lines.columns, lines.summed
-            self.result = lines.of_total(result)
-            self.places = _Places(self.rows, self.columns, len(self.left))
-            return
-        whole, tokens = _flat(result), None
-        if left.shape[:-1] != result.shape[:-1]:
-            tokens = host.upload(splits.own_rows(result, left, peers), result.device)
-        values = whole if tokens is None else whole[tokens]
-        if right is None:
-            assert kept is not None
-            rows, columns = suspects.blind(len(self.left), turn, left.device), kept
-        else:
-            added = None if bias is None else bias.expand_as(values)
-            rows, columns = suspects.lines(self.left, right, values, turn, added=added)
-            if kept is not None:
-                guided = columns[-suspects.GUIDED :] if len(right) > sampling.SIDE else columns[:0]
-                columns = torch.cat([kept, guided])
-        self.rows, self.columns = rows, columns
-        self.result = host.download(values[rows[:, None], columns])
-        self.places = _Places(rows if tokens is None else tokens[rows], columns, len(whole))
-
-
 def _operands(
     own: LayerCall, module: nn.Module, x: Tensor, y: Tensor, weight: Tensor
 ) -> tuple[Tensor, Tensor, tuple[Matrix, Matrix]]:
@@ -415,81 +368,12 @@ def _operands(
         raise Unreadable("its tensors cannot be read")
     shape = (internals.local_tensor(weight) if is_dtensor(weight) else weight).shape
     if own.split and own.split.style == "column" and len(shape) == 2:
-        result = _own_columns(result, shape[0], own.split)
+        result = own_columns(result, shape[0], own.split)
     sizes = (*result.shape[-1:], *inputs.shape[-1:])
     has_other_tokens = inputs.shape[:-1] != result.shape[:-1] and not own.split
     if has_other_tokens or shape not in (sizes, sizes[::-1])[: 1 if own.split else 2]:
         raise Unreadable("its input and output do not fit a linear map by its matrix")
     own.transposed = shape != sizes or linear.is_transposed(module)
-    if (copies := _weight_matrices(module, weight, transposed=own.transposed)) is None:
+    if (copies := weight_matrices(module, weight, transposed=own.transposed)) is None:
         raise Unreadable("its weight is of a kind that cannot be read")
-    return _normalized(module, inputs) if own.linear.normed else inputs, result, copies
-
-
-def _own_columns(y: Tensor, width: int, split: Split) -> Tensor:
-    """A column-parallel layer may gather its output."""
-    is_gathered = y.shape[-1] == width * split.peers.size
-    return y.narrow(-1, width * split.peers.index, width) if is_gathered else y
-
-
-def _flat(tensor: Tensor) -> Tensor:
-    return tensor.reshape(-1, tensor.shape[-1])
-
-
-def _weight_matrices(
-    module: nn.Module, weight: Tensor, *, transposed: bool
-) -> tuple[Matrix, Matrix] | None:
-    """The weight as [out, in], and as [in, out]."""
-    if transformer_engine.is_quantized(weight):
-        with suppress(Unreadable):
-            rowwise = transformer_engine.matrix_of(weight)
-            return rowwise, transformer_engine.matrix_of(weight, columnwise=True)
-    weight = internals.local_tensor(weight) if is_dtensor(weight) else weight
-    if (values := sampling.plain(weight)) is not None and values.ndim == 2:
-        copies = matrices.of_tensor(values), matrices.of_tensor(values.t())
-        return copies[::-1] if transposed else copies
-    return runtime.gathered(module, weight) or torchao.matrices_of(weight)
-
-
-def source_of(matrix: Matrix, lines: Tensor) -> Source:
-    size = None
-    if (values := matrix.values).is_floating_point():
-        values = values.t() if values.stride(0) == 1 else values  # in the order of its memory
-        amax = torch.stack(values.aminmax()).abs().max()
-        wide = torch.promote_types(values.dtype, torch.float32)
-        rms = torch.linalg.vector_norm(values, dtype=wide) / values.numel() ** 0.5
-        size = host.download(torch.stack([amax, rms]))
-    return Source(matrix.read(lines), size)
-
-
-def _sources(values: Tensor, grids: Array) -> list[Source]:
-    matrix = matrices.of_tensor(values)
-    first, second = (host.upload(lines, values.device) for lines in grids)
-    source = source_of(matrix, first)
-    return [source, replace(source, rows=matrix.read(second))]
-
-
-def _recall_columns(x: Tensor) -> _Recall:
-    """It gives x^T for as long as autograd, or anything else of the run's, keeps x."""
-    if x.untyped_storage().nbytes() <= _SMALL:
-        return lambda: matrices.of_tensor(_flat(x).t()) if sampling.has_memory(x) else None
-    memory, size = weakref.ref(x.untyped_storage()), x.untyped_storage().nbytes()
-    empty, view = x.new_empty(0), (x.storage_offset(), x.shape, x.stride())
-
-    def recall() -> Matrix | None:
-        if (storage := memory()) is None or storage.nbytes() != size:
-            return None
-        return matrices.of_tensor(_flat(empty.new_empty(0).set_(storage, *view)).t())
-
-    return recall
-
-
-def _normalized(module: Any, x: Tensor) -> Tensor:
-    """What the GEMM of a LayerNormLinear takes as its input."""
-    gamma, beta = (sampling.plain(getattr(module, name, None)) for name in linear.NORM)
-    assert gamma is not None
-    gamma = gamma.float() + bool(module.zero_centered_gamma)
-    if module.normalization == "RMSNorm":
-        return F.rms_norm(x.float(), gamma.shape, gamma, module.eps)
-    beta = None if beta is None else beta.float()
-    return F.layer_norm(x.float(), gamma.shape, gamma, beta, module.eps)
+    return normalized(module, inputs) if own.linear.normed else inputs, result, copies

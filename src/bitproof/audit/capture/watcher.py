@@ -22,8 +22,9 @@ from bitproof.audit.capture.finite import Finite
 from bitproof.audit.capture.gemms import Multiplication, Offsets
 from bitproof.audit.capture.guard import Guard
 from bitproof.audit.capture.internals import Node
-from bitproof.audit.capture.layers import LayerCall, Layers, source_of
+from bitproof.audit.capture.layers import LayerCall, Layers
 from bitproof.audit.capture.matrices import Unreadable
+from bitproof.audit.capture.operands import source_of
 from bitproof.audit.capture.passes import Passes
 from bitproof.audit.capture.sampling import Part
 from bitproof.audit.capture.stacks import deepspeed, transformer_engine

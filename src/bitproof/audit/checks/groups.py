@@ -39,11 +39,18 @@ class Replicas:
         split = {weight.module for weight, differs in telling.items() if differs}
         apart = {weight.model for weight in telling}
         apart -= {weight.model for weight, differs in telling.items() if not differs}
+        # Where adapters declare each matrix of a model as one weight on all ranks, no layer is
+        # split by hand. A vector that they leave out is then a replica, as it is in a checkpoint.
+        matrices = {w: differs for w, differs in telling.items() if len(w.shape) > 1}
+        declared = {weight.model for weight in matrices}
+        declared -= {w.model for w, differs in matrices.items() if differs or not w.stacks}
         found = {}
         for name, copies in weights.items():
-            in_split_module = copies[0].layout.module in split
-            if not (in_split_module or copies[0].layout.model in apart):
-                self._join(name, copies, constants=True)
+            weight = copies[0].layout
+            in_split_module = weight.module in split
+            if not (in_split_module or weight.model in apart):
+                is_whole = weight.model in declared and len(weight.shape) < 2
+                self._join(name, copies, constants=True, is_whole=is_whole)
             groups = self._groups(name, copies)
             found[name] = Groups(groups, _doubt(groups, in_split_module=in_split_module))
         return found
@@ -54,7 +61,9 @@ class Replicas:
             groups[self._leaders[name].get(copy.rank, copy.rank), copy.layout.shape].append(copy)
         return list(groups.values())
 
-    def _join(self, name: str, copies: Sequence[Copy], *, constants: bool) -> None:
+    def _join(
+        self, name: str, copies: Sequence[Copy], *, constants: bool, is_whole: bool = False
+    ) -> None:
         leaders = self._leaders[name]
         for copy in copies:
             leaders.setdefault(
@@ -67,7 +76,8 @@ class Replicas:
             values = _values(group)
             gradient = _gradient(group)
             keys = [b"g" + gradient.tobytes()] if _is_telling(gradient) else []  # type: ignore[union-attr]
-            if (constants or _is_telling(values)) and not any(map(_may_be_a_part, group)):
+            may_be_a_part = any(_may_be_a_part(copy, is_whole=is_whole) for copy in group)
+            if (constants or _is_telling(values)) and not may_be_a_part:
                 keys.append(f"w{group[0].stage}".encode() + values.tobytes())
             own = leaders[group[0].rank]
             leader = next((known[key] for key in keys if key in known), own)
@@ -75,9 +85,10 @@ class Replicas:
             known |= dict.fromkeys(keys, leader)
 
 
-def _may_be_a_part(copy: Copy) -> bool:
+def _may_be_a_part(copy: Copy, *, is_whole: bool) -> bool:
     """Of a split layer, or of one of several stages that look alike."""
-    return bool(copy.region) or copy.stage == "middle"
+    in_split_layer = copy.region == "experts" or (copy.region == "split" and not is_whole)
+    return in_split_layer or copy.stage == "middle"
 
 
 def _values(copies: Sequence[Copy]) -> Array:
