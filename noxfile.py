@@ -106,7 +106,7 @@ if IN_CHECKOUT:
 
     @nox.session
     def stacks(session: nox.Session) -> None:
-        """Audits torchtitan, Transformer Engine, Megatron, DeepSpeed, TRL and Lightning."""
+        """Audits torchtitan, Transformer Engine, Megatron, DeepSpeed, axolotl and others."""
         session.run("pytest", "-m", "long or slow", "tests/stacks", *session.posargs)
 
     @nox.session

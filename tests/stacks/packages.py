@@ -10,6 +10,7 @@ from filelock import FileLock
 
 HERE = Path(__file__).parent
 SETTINGS = {
+    "AXOLOTL_DO_NOT_TRACK": "1",
     "DS_ACCELERATOR": "cpu",
     "GLOO_SOCKET_IFNAME": "lo",
     "HF_HUB_DISABLE_TELEMETRY": "1",

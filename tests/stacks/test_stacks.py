@@ -19,6 +19,7 @@ NEEDS = {
     "megatron": (COMMON, ENGINE),
     "deepspeed": (COMMON,),
     "trainers": (COMMON,),
+    "axolotl": ("requirements-axolotl.txt",),
 }
 # By script and number of ranks. Each name is one of that script's RUNS.
 SOUND = {
@@ -34,6 +35,7 @@ SOUND = {
     ("deepspeed", 2): "stage-0 stage-1 stage-2 stage-3 float32-sums offload-2 offload-3",
     ("trainers", 1): "lora dora qlora",
     ("trainers", 2): "lora lightning",
+    ("axolotl", 2): "fp8",
 }
 OWN, UNREDUCED = "each rank keeps its own", "was not reduced over the replicas"
 GEMM, ADAM = "gemm in the forward pass: .* out of bounds", "the update is not Adam's"
@@ -84,6 +86,7 @@ FAULTS = {
         "dummy-steps": "AdamW: its step count is 2 before its first real step",
     },
     ("trainers", 1): {"lightning": "model.head.weight: .* belongs to no optimizer"},
+    ("axolotl", 2): {"unreduced": r"model.\S+: the gradient is not what the backward passes made"},
 }
 CI = {
     ("torch", 2): ("tensor", "zero-bubble", "fault-rows"),
