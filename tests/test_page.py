@@ -132,6 +132,27 @@ def test_the_page_and_the_summary_tell_what_happened(tmp_path):
     assert "bitproof: passed" in published(tmp_path / "e2e-fp8")[1]
 
 
+RIGHT, WRONG, UNSEEN = (case(name, verdict=name) for name in ("passed", "failed", "skipped"))
+
+
+@pytest.mark.parametrize(
+    ("found", "says"),
+    [
+        (report(RIGHT), "passed 1 of 1 cases Nothing to fix"),
+        (report(RIGHT, warnings=["odd"]), "passed 1 of 1 cases Read the warnings"),
+        (report(RIGHT, WRONG), "failed 2 of 2 cases Fix the first failure"),
+        (report(RIGHT, UNSEEN, status="cannot_run"), "not judged 1 of 2 cases Nothing is known"),
+        (report(status="cannot_run", cause="no GPU"), "cannot run 0 of 0 cases Remove the cause"),
+        (report(RIGHT, status="incomplete"), "incomplete 1 of 1 cases The run has not ended"),
+    ],
+)
+def test_the_page_begins_with_the_verdict_what_was_judged_and_what_to_do(tmp_path, found, says):
+    page = published(saved(tmp_path, found))[0]
+    header = page.partition("<header>")[2].partition("</header>")[0].replace("<td>", " ")
+    assert says in " ".join(Document(header).text.split())
+    assert "2026-01-01 00:00 UTC" in page
+
+
 def test_a_run_that_was_killed_is_not_green(tmp_path):
     killed = report(case(), status="incomplete", cause="the run did not finish")
     for text in published(saved(tmp_path, killed, training())):

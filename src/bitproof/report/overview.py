@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import Literal
 
 from bitproof.judge.results import Case, Measure
@@ -34,6 +35,8 @@ def passed(report: Report) -> bool:
 
 
 def status(report: Report) -> str:
+    if report.status == "cannot_run" and (report.survey or any(c.ran for c in report.cases)):
+        return "not judged"
     contradicted = report.status == "passed" and not passed(report)
     return "failed" if contradicted else report.status.replace("_", " ")
 
@@ -48,6 +51,13 @@ def settings(report: Report) -> dict[str, str]:
     if report.survey:  # an audit has no level, and no seed of its own
         return report.stack
     return report.stack | {"level": report.level, "seed": str(report.seed)}
+
+
+def started(report: Report) -> str:
+    try:
+        return f"{datetime.fromisoformat(report.started).astimezone(UTC):%Y-%m-%d %H:%M} UTC"
+    except (ValueError, OverflowError):  # a session that left no report has no time
+        return report.started
 
 
 def from_other_stacks(reports: dict[str, Report]) -> dict[str, str]:
@@ -76,8 +86,8 @@ def grid(cases: list[Case]) -> Grid:
     by_recipe = any(case.recipe for case in cases)
     for case in cases:
         row = (case.recipe or "(any)") if by_recipe else case.check
-        cells[row][case.backend or "-"].append(case)
-    backends = list(dict.fromkeys(case.backend or "-" for case in cases))
+        cells[row][case.backend or "cases"].append(case)
+    backends = list(dict.fromkeys(case.backend or "cases" for case in cases))
     rows = {row: [_cell(cells[row][backend]) for backend in backends] for row in sorted(cells)}
     return Grid("recipe" if by_recipe else "check", backends, rows)
 

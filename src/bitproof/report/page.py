@@ -4,7 +4,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from bitproof.printable import clean
-from bitproof.report import charts, overview, survey
+from bitproof.report import answers, charts, overview, survey
 from bitproof.report.causes import causes
 from bitproof.report.model import Report
 
@@ -23,7 +23,7 @@ def html(reports: dict[str, Report]) -> str:
     environment.filters["number"] = overview.number
     template = environment.get_template("page.html.jinja")
     helpers = {"overview": overview, "charts": charts, "survey": survey, "drawn": _drawn}
-    helpers["causes"] = causes
+    helpers |= {"causes": causes, "answers": answers}
     return template.render(reports=reports, **helpers)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from bitproof.judge.results import Case
 from bitproof.printable import clean
-from bitproof.report import overview, survey
+from bitproof.report import answers, overview, survey
 from bitproof.report.causes import causes
 from bitproof.report.model import Report
 
@@ -17,11 +17,11 @@ _ROWS, _COLUMNS = 20, 8  # the most that a table shows
 
 def markdown(reports: dict[str, Report]) -> str:
     rows = [
-        [_cell(name), overview.status(report), overview.tally(report.cases)]
+        [_cell(name), overview.status(report), overview.tally(report.cases), answers.judged(report)]
         for name, report in reports.items()
     ]
     text = f"# bitproof: {overview.verdict(reports)}\n\n"
-    text += _table(["session", "verdict", "cases"], rows[:_ROWS])
+    text += _table(["session", "verdict", "cases", "judged"], rows[:_ROWS])
     for name, report in reports.items():
         for block in _blocks(name, report):
             if len(text.encode()) + len(block.encode()) > MAX_BYTES - 100:
@@ -32,6 +32,7 @@ def markdown(reports: dict[str, Report]) -> str:
 
 def _blocks(name: str, report: Report) -> Iterator[str]:
     yield f"## {_code(name)}: {overview.status(report)}"
+    yield answers.next_step(report)
     settings = list(overview.settings(report).items())[:_ROWS]
     yield ", ".join(_code(f"{key} {value}") for key, value in settings)
     if report.arguments:

@@ -102,9 +102,8 @@ def summarize(report: Report, folder: Path) -> None:
         console(stderr=True).print(f"bitproof: {report.cause}", style="red")
     out.print(f"Reports: {folder}/junit.xml, {folder}/report.json")
     if report.cases:
-        status, counts = report.status.upper(), overview.tally(report.cases)
+        status, counts = overview.status(report).upper(), overview.tally(report.cases)
         if report.survey:
-            status = "NOT JUDGED" if report.status == "cannot_run" else status
             counts += f". Coverage: {survey.coverage(report.survey)}"
         out.print(
             f"{status} in {report.seconds:.0f} s: {counts}",
