@@ -192,7 +192,7 @@ class Part:
         share = self.share if summand or self.partial else 1.0
         whole = not self.shard and self.share == 1 and not self.partial
         fraction = self.values.numel() / max(math.prod(self.shape), 1) if self.shard else 1.0
-        sums = self._sketch() if sketch else None
+        sums = self.projections() if sketch else None
         return Sample(values, held, share, sums, self.shard, whole, fraction)
 
     def busiest_row(self) -> Tensor | None:
@@ -225,11 +225,11 @@ class Part:
         found = torch.take(self.values, at * width + positions % width)
         return found.where(self.occupied[at] == positions // width, 0)
 
-    def _sketch(self) -> Array:
+    def projections(self) -> Array:
         if not self.values.numel():
             return np.zeros((SIDE, SIDE), np.float32)
         if self.start is not None:
-            return self._in_rows(self.start)._sketch()
+            return self._in_rows(self.start).projections()
         split = 1 if len(self.shape) > 1 else 0
         wide = torch.promote_types(self.values.dtype, torch.float32)
         sides = []
