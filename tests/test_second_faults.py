@@ -18,6 +18,20 @@ def spoil():
 
 after_import("torchao.float8", spoil)
 """
+# Only the GEMMs without fast accumulation, which are those of the backward pass.
+SPOILS_GEMMS = """
+from bitproof.audit.imports import after_import
+
+def spoil():
+    from torchao.float8 import float8_ops as ops
+
+    real = ops.addmm_float8_unwrapped
+    ops.addmm_float8_unwrapped = lambda *args, **kwargs: real(*args, **kwargs) * (
+        1 if kwargs.get("use_fast_accum") else 1.02
+    )
+
+after_import("torchao.float8", spoil)
+"""
 
 
 def verdicts(results, suite, *arguments, cases, env=ENV):
@@ -57,3 +71,13 @@ def test_one_rank_passes_with_fsdp2s_doubled_factor_as_a_finding(tmp_path):
         f"torch-fsdp2-{own}" for own in ("divides-twice", "loses-a-call", "idle-group")
     }
     assert run_suite(tmp_path, "--ranks", 1, suite="grad-norm").code == 0
+
+
+@pytest.mark.parametrize("spoiled", [False, True])
+def test_beside_torchaos_roundings_to_bf16(tmp_path, spoiled):
+    (tmp_path / "sitecustomize.py").write_text(SPOILS_GEMMS * spoiled)
+    cases = "gemm_any_scale/torchao-rowwise-wgrad", "layernorm_linear/torchao-rowwise-*-fp32"
+    arguments = "--backend", "torchao", "--recipe", "rowwise", "--simulate", "h100"
+    env = ENV | {"PYTHONPATH": str(tmp_path)}
+    found = verdicts(tmp_path, "numerics", *arguments, cases=cases, env=env)
+    assert set(found.values()) == {"failed" if spoiled else "known"}

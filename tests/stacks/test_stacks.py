@@ -53,7 +53,7 @@ FAULTS = {
     },
     ("torch", 4): {"replicas": rf"\S+: .*{UNREDUCED}"},
     ("titan", 2): {
-        "strided": r"tok_embeddings.weight: the gradient is",
+        "strided": "lm_head.weight: .* one rank's shard of it is right",
         "experts": r"layers.1.moe.\S+: .* 2 times too large",
         "fp8": r"layers.0.\S+: y is 1.02 times too large",
     },

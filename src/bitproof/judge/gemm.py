@@ -104,11 +104,13 @@ def check_gemm(
     def rounding() -> str | None:
         if not np.array_equal(np.isfinite(got), np.isfinite(limits.exact)):
             return None
-        if dtype == BF16:
-            twice = replace(limits, allowance=limits.allowance + 2.0**-8 * np.abs(limits.product))
-            return "That is within two roundings to bf16" if twice.passes(got) else None
-        once = limits_of(left, right, mode, BF16, bias, rounds_before_bias=True)
-        return AS_BF16 if once.passes(got) else None
+        once = limits
+        if dtype != BF16:
+            once = limits_of(left, right, mode, BF16, bias, rounds_before_bias=True)
+            if once.passes(got):
+                return AS_BF16
+        twice = replace(once, allowance=once.allowance + 2.0**-8 * np.abs(once.product))
+        return "That is within two roundings to bf16" if twice.passes(got) else None
 
     with check.explaining(rounding):
         check.within(name, got, want, taken)

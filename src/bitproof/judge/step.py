@@ -1,13 +1,14 @@
 """Compares one training step of a layer with the oracle."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 
 from bitproof import oracle
 from bitproof.judge.check import Check, Mismatch
-from bitproof.judge.gemm import Judged, Mode, Operand, check_gemm, tolerance
-from bitproof.oracle import Array, bounds
+from bitproof.judge.gemm import AS_BF16, Judged, Mode, Operand, check_gemm, tolerance
+from bitproof.oracle import BF16, Array, bounds
 from bitproof.oracle.bounds import Estimate
 from bitproof.oracle.steps import Parameters, distance, unquantized_step
 from bitproof.oracle.tensor import as_matrix
@@ -73,6 +74,19 @@ def check_step(
         if (want := judged[name].want) and not judged[name].blind:
             _measure_distance(check, label(name), got[name], want, unquantized[name])
 
+    def through_norm(dtype: np.dtype) -> dict[str, Estimate]:
+        """What follows from a dgrad of the GEMM that has this dtype."""
+        if not norm:
+            return {}
+        inner = tolerance(*sides("dgrad"), modes["dgrad"], dtype)
+        return bounds.through_norm({"dgrad": inner}, norm, x)
+
+    def as_bf16(name: str) -> str | None:
+        want = through_norm(BF16).get(name)
+        if not want or got[name].shape != want.value.shape or got[name].dtype != dy.dtype:
+            return None
+        return AS_BF16 if (np.abs(got[name] - want.value) <= want.slack).all() else None
+
     others = {} if bias is None else {"bgrad": bounds.column_sum(dy).rounded(dy.dtype)}
     for name in unquantized if only is None else only:
         with check.comparison():
@@ -81,12 +95,12 @@ def check_step(
             if name in GEMMS and not (norm and name == "dgrad"):
                 compare_gemm(name)
                 continue
-            if norm and name not in others:
-                inner = tolerance(*sides("dgrad"), modes["dgrad"], dy.dtype)
-                others |= bounds.through_norm({"dgrad": inner}, norm, x)
+            if name not in others:
+                others |= through_norm(dy.dtype)
             if name == "dgrad" and got[name].shape == x.shape:
                 _refuse_unquantized(label(name), got[name], others[name].value, unquantized[name])
-            check.within(label(name), got[name], others[name])
+            with check.explaining(partial(as_bf16, name)):
+                check.within(label(name), got[name], others[name])
     return judged
 
 
