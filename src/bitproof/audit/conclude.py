@@ -69,7 +69,7 @@ def conclude(
         cases[name] = cases[name].model_copy(update=update)
     _offer_allow(cases, doubts - set(allowed))
     _group_failures(cases, records)
-    survey = _survey(records, cases)
+    survey = _survey(records, cases, full=report.level == "full")
     warnings = _warnings(records, survey, allowed, policy)
     for name in warnings.keys() - INFORMATIVE if policy.strict else ():
         cases[f"warning/{name}"] = Case(
@@ -83,7 +83,7 @@ def conclude(
     else:
         cause = _too_little(survey, policy) if any(r.stack for r in records) else _NOTHING
         open_doubts = sorted(doubts - set(allowed))
-        hiding = [name for name in open_doubts if cases[name].check == "kernel"]
+        hiding = [name for name in open_doubts if cases[name].check in ("kernel", "derivative")]
         open_doubts = hiding or open_doubts  # those explain a low coverage too
         if open_doubts and (hiding if cause else policy.has_usual_floor):
             cause = f"{_some(open_doubts)}: {cases[open_doubts[0]].message}"
@@ -118,6 +118,11 @@ def _too_little(survey: Survey, policy: Policy) -> str:
         return (
             f"only {found.linear} weights of linear layers were in a judged GEMM or layer, and "
             f"{floor:g}% are needed. {advice}"
+        )
+    if (own := found.derivative) and not (own.judged and own.percent >= floor):
+        return (
+            f"the derivative was checked for only {own} modules, and {floor:g}% are needed. It is "
+            f"checked from the second watched step on. {advice}"
         )
     return ""
 
@@ -155,7 +160,7 @@ def _group_failures(cases: dict[str, Case], records: Sequence[Record]) -> None:
         if failure.case in failed or not cases[failure.case].failed:
             continue
         gist = failure.kind + re.sub(r"[-+]?\d[\d.]*(e[-+]?\d+)?", "#", failure.problem)[:60]
-        is_parameter = failure.kind not in ("gemm", "layer", "finite")
+        is_parameter = failure.kind in ("resume", "weights", "gradient", "update", "parameters")
         module = failure.subject.rpartition(".")[0] if is_parameter else failure.subject
         leader = leaders.get("finite") or leaders.get(gist) or leaders.get(module)
         for key in (gist, module, *["finite"] * (failure.kind == "finite")):
@@ -202,7 +207,7 @@ def _some(subjects: Iterable[str]) -> str:
     return ", ".join(names[:_NAMED]) + more
 
 
-def _survey(records: Sequence[Record], cases: Mapping[str, Case]) -> Survey:
+def _survey(records: Sequence[Record], cases: Mapping[str, Case], *, full: bool) -> Survey:
     tally = merged_tally([record.tally for record in records])
     weights, layers = tally.weights, tally.layers
     by_precision: Counter[str] = Counter()
@@ -218,6 +223,10 @@ def _survey(records: Sequence[Record], cases: Mapping[str, Case]) -> Survey:
     ]
     skipped = merged_lists({c.message: [c.id]} for c in cases.values() if c.verdict == "skipped")
     judged = {name for name, case in cases.items() if case.ran}
+    has_first = any(not record.rank for record in records)
+    derivative = (
+        [name for name in cases if name.startswith("derivative/")] if full and has_first else None
+    )
     return Survey(
         steps=sorted({step for record in records for step in record.steps}),
         ranks=max((record.world for record in records), default=1),
@@ -229,6 +238,7 @@ def _survey(records: Sequence[Record], cases: Mapping[str, Case]) -> Survey:
         changes=[clean(f"{_some(names)}: {text}") for text, names in tally.changes.items()],
         lost_updates=tally.lost_updates / tally.updates if tally.updates else None,
         layout=tally.layout,
-        coverage=coverage(tally, judged, has_first=any(not record.rank for record in records)),
+        coverage=coverage(tally, judged, derivative, has_first=has_first),
+        detects=tally.detects,
         unseen=[clean(f"{_some(names)}: {reason}") for reason, names in skipped.items()],
     )

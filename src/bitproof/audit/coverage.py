@@ -6,8 +6,11 @@ from bitproof.audit.record import Aspect, Tally
 from bitproof.report.model import Coverage, Share
 
 
-def coverage(tally: Tally, judged: Collection[str], *, has_first: bool) -> Coverage:
-    """`judged` has the ids of the cases that were right, wrong or allowed.
+def coverage(
+    tally: Tally, judged: Collection[str], derivative: Collection[str] | None, *, has_first: bool
+) -> Coverage:
+    """`judged` has the ids of the cases that were right, wrong or allowed. At the full level,
+    `derivative` has those of all cases of that kind.
 
     Only the node that `has_first` rank judges gradients, and it judges those of all.
     """
@@ -19,7 +22,12 @@ def coverage(tally: Tally, judged: Collection[str], *, has_first: bool) -> Cover
     with_gradient = {name for name in trained if all_judged("gradient", name) or not has_first}
     complete = {name for name in with_gradient if all_judged("update", name)}
     multiplied = {n for n in linear if any(case in judged for case in cases["product"].get(n, ()))}
-    return Coverage(trained=_share(trained, complete), linear=_share(linear, multiplied))
+    modules = dict.fromkeys(derivative or (), 1)
+    return Coverage(
+        trained=_share(trained, complete),
+        linear=_share(linear, multiplied),
+        derivative=None if derivative is None else _share(modules, modules.keys() & judged),
+    )
 
 
 def _share(sizes: Mapping[str, int], judged: Collection[str]) -> Share:

@@ -70,6 +70,7 @@ def merged_tally(tallies: Sequence[Tally]) -> Tally:
         whole.gradients |= tally.gradients
         whole.trained |= tally.trained
         whole.linear |= tally.linear
+        whole.detects |= {k: max(own, whole.detects.get(k, 0)) for k, own in tally.detects.items()}
         for name, layer in tally.layers.items():
             whole.layers[name] = layer.worst(whole.layers.get(name, layer))
         for aspect, by_weight in tally.cases_of.items():

@@ -9,19 +9,19 @@ from bitproof.judge.results import Case
 from bitproof.report.model import LayerPrecision
 
 Kind = Literal[
-    "resume", "weights", "gemm", "layer", "kernel", "finite", "gradient", "update", "parameters"
-]
+    "resume", "data", "weights", "gemm", "layer", "kernel", "attention", "causal", "leak", "labels",
+    "recompute", "compiled", "finite", "backward", "derivative", "gradient", "update", "parameters",
+]  # fmt: skip
 # Where each kind of check stands within a step.
 PHASES: dict[Kind, int] = {
     "resume": 0,
-    "weights": 1,
-    "gemm": 2,
-    "layer": 2,
-    "kernel": 2,
-    "finite": 3,
-    "gradient": 4,
-    "update": 5,
-    "parameters": 6,
+    **dict.fromkeys(("data", "weights"), 1),
+    **dict.fromkeys(("gemm", "layer", "kernel", "attention", "causal", "labels", "recompute"), 2),
+    **dict.fromkeys(("leak", "compiled", "finite", "backward"), 3),
+    "derivative": 4,
+    "gradient": 5,
+    "update": 6,
+    "parameters": 7,
 }
 # What is compared for a weight. Its product is a GEMM or a layer that multiplies by it.
 Aspect = Literal["gradient", "update", "product"]
@@ -53,6 +53,7 @@ class Tally(BaseModel):
     gradients: dict[str, str] = {}  # for each optimizer, what its gradient was
     changes: dict[str, list[str]] = {}  # what the script does to gradients, and to which
     layout: list[str] = []
+    detects: dict[str, float] = {}  # by kind of case, the widest limit on a relative error
     # What coverage is a share of: the sizes of the trained weights, and of linear layers' weights.
     trained: dict[str, int] = {}
     linear: dict[str, int] = {}

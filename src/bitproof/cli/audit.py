@@ -10,7 +10,7 @@ from pathlib import Path
 from bitproof.audit.conclude import DEFAULT_FLOOR, Policy
 from bitproof.audit.launch import command
 from bitproof.audit.launch.results import Results
-from bitproof.audit.launch.settings import DEFAULT_STEPS, Settings
+from bitproof.audit.launch.settings import DEFAULT_STEPS, LEVELS, Settings
 from bitproof.audit.record import Record, read_records
 from bitproof.errors import BadInput, BitproofError
 from bitproof.files import expand_user
@@ -51,6 +51,13 @@ def _parser() -> argparse.ArgumentParser:
         metavar="N|FIRST-LAST",
         help=f"the optimizer steps to judge (default: the first {DEFAULT_STEPS})",
     )
+    add(
+        "--level",
+        choices=LEVELS,
+        default=LEVELS[0],
+        help="full also checks that the gradient is the derivative of the loss, and that no token "
+        "sees what it should not. It takes more time and memory (default: %(default)s)",
+    )
     add("--every", type=int, metavar="N", help="judge as many steps again every N steps")
     add("--stop", action="store_true", help="end the run once there is a verdict")
     add(
@@ -76,13 +83,15 @@ def run(args: Namespace) -> int:
     options = _parser().parse_args(args.arguments)
     words = options.command[options.command[:1] == ["--"] :]
     own = args.arguments[: len(args.arguments) - len(words)]
-    results = Results(expand_user(options.results), [*own, *command.public_words(words)])
+    results = Results(
+        expand_user(options.results), [*own, *command.public_words(words)], options.level
+    )
     with tempfile.TemporaryDirectory(prefix="bitproof-", ignore_cleanup_errors=True) as scratch:
         try:
             if not words:
                 raise BadInput("give a command, as in: bitproof audit -- python train.py")
             first, last = options.steps
-            settings = Settings(scratch, first, last, options.every, options.stop)
+            settings = Settings(scratch, first, last, options.every, options.stop, options.level)
             policy = Policy(options.allow, options.fail_under, options.strict)
             update = partial(results.update, Path(scratch), policy) if options.every else None
             command_error, signalled = command.run(words, settings, update)

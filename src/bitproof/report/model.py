@@ -51,6 +51,7 @@ class Share(BaseModel):
 class Coverage(BaseModel):
     trained: Share  # whose gradient and update were compared
     linear: Share  # the weights of linear layers that were in a judged GEMM or layer
+    derivative: Share | None = None  # at the full level, the modules whose derivative was checked
 
 
 class Survey(BaseModel):
@@ -67,6 +68,7 @@ class Survey(BaseModel):
     changes: list[str] = []  # what the script does to gradients before its steps
     layout: list[str] = []  # who declared what each weight is, or that it was inferred
     coverage: Coverage | None = None
+    detects: dict[str, float] = {}  # by kind of case, the least relative error that would fail
     unseen: list[str] = []  # what was not judged, and why
 
 

@@ -1,13 +1,24 @@
 """What an audit tells beside its verdict, for the terminal, the page and the summary alike."""
 
 import math
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 
+from bitproof.judge.results import Case, Verdict
 from bitproof.report.model import Quantization, Survey
 
 ROLES = ("input", "weight", "gradient")
 MEASURES = tuple(Quantization.model_fields)
 SHADES = 5
+_OF_WEIGHTS = "gradient", "update"
+LAWS = (
+    *("gemm", "layer", "attention", "causal", "leak", "labels", "recompute", "compiled"),
+    *("backward", "derivative", *_OF_WEIGHTS),
+)
+_BADNESS = "skipped", "passed", "known", "failed", "error"
+_FULL = (
+    "whether the gradient is the loss's derivative, the true clipped norm, and leaks between tokens"
+)
 _NAMED = 4  # weights that a line names
 _FAINTEST = {"error": 0.03, "underflow": 0.001, "saturation": 0.0001}  # of the second shade
 
@@ -29,13 +40,37 @@ def facts(survey: Survey) -> dict[str, str]:
     found["changes to gradients"] = "; ".join(survey.changes[:_NAMED])
     if survey.lost_updates is not None:
         found["updates lost to rounding"] = f"{survey.lost_updates:.1%}"
+    limits = (f"{100 * limit:.2g}% {kind}" for kind, limit in sorted(survey.detects.items()))
+    found["smallest error that fails"] = ", ".join(limits)
+    if survey.coverage and not survey.coverage.derivative:
+        found["--level full would add"] = _FULL
     return {name: text for name, text in found.items() if text}
+
+
+def laws(cases: Iterable[Case]) -> tuple[list[str], dict[str, dict[str, Verdict]]]:
+    """The kinds of case that judge modules, and for each module the worst verdict of each kind."""
+    rows: dict[str, dict[str, Verdict]] = {}
+    for case in cases:
+        kind, _, subject = case.id.partition("/")
+        module = subject.partition("-")[0].partition("@")[0]
+        if kind in _OF_WEIGHTS:
+            module = module.rpartition(".")[0]
+        if kind in LAWS and module:
+            row = rows.setdefault(module, {})
+            row[kind] = max(row.get(kind, "skipped"), case.verdict, key=_BADNESS.index)
+    kinds = [kind for kind in LAWS if any(kind in row for row in rows.values())]
+    return kinds, dict(sorted(rows.items(), key=lambda row: re.sub(r"\d+", _padded, row[0])))
+
+
+def _padded(number: re.Match[str]) -> str:
+    return number[0].zfill(8)
 
 
 def coverage(survey: Survey) -> str:
     if (found := survey.coverage) is None:
         return ""
-    parts = (found.trained, "trained weights"), (found.linear, "linear weights")
+    parts = [(found.trained, "trained weights"), (found.linear, "linear weights")]
+    parts += [(found.derivative, "modules' derivatives")] if found.derivative else []
     return ", ".join(f"{share} {what}" for share, what in parts if share.total) or "none"
 
 

@@ -23,6 +23,9 @@ from bitproof.audit.capture import internals, losses
 from bitproof.audit.capture.extensions import replaced
 from bitproof.audit.capture.guard import Guard
 from bitproof.audit.capture.history import History
+from bitproof.audit.capture.laws import compiled
+from bitproof.audit.capture.laws.blanks import Emptied
+from bitproof.audit.capture.laws.modes import Autocast
 from bitproof.audit.capture.loads import Loads
 from bitproof.audit.capture.passes import Request
 from bitproof.audit.capture.recorder import Recorder, Sink
@@ -35,6 +38,22 @@ Places = Sequence[tuple[Any, str]]  # the owners of one function, and its name i
 Before = Callable[..., Callable[[Any], object] | None]
 
 
+# dynamo keeps compiled code, so that must find whichever audit is running when it is called.
+_compiled: list[Callable[..., Callable[[Any], object] | None]] = []
+
+
+def _with_graph(graph: Any, function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def call(*args: Any) -> Any:
+        waiting = [then for listener in _compiled if (then := listener(graph, args))]
+        result = function(*args)
+        for then in waiting:
+            then(result)
+        return result
+
+    return call
+
+
 class Attachment:
     def __init__(self, guard: Guard, open_sink: Callable[[], Sink]) -> None:
         """`open_sink` is called when this process begins to train."""
@@ -43,23 +62,27 @@ class Attachment:
         self._open_sink = open_sink
         self._history = History()
         self._loads = Loads()
+        self._emptied = Emptied(guard)
         self._patches = ExitStack()
 
     def attach(self) -> None:
         internals.require("torch")
         self._watch_building()
         self._watch_training()
+        self._watch_compiling()
         self._watch_stacks()
         self._watch_loading()
 
     def start(self) -> Recorder:
         if self.recorder is None:
-            self.recorder = Recorder(self._open_sink(), self._guard, self._history, self._loads)
+            sink = self._open_sink()
+            self.recorder = Recorder(sink, self._guard, self._history, self._loads, self._emptied)
             self.recorder.begin()
         return self.recorder
 
     def detach(self) -> None:
         with self._patches:
+            self._emptied.take()
             if self.recorder:
                 self.recorder.stop()
 
@@ -102,7 +125,7 @@ class Attachment:
         def make(original: Any) -> Callable[..., Any]:
             def wrapper(*args: Any, **kwargs: Any) -> Any:
                 result = original(*args, **kwargs)
-                if not torch.compiler.is_compiling():
+                if not (torch.compiler.is_compiling() or internals.is_auditing()):
                     self._guard.call(note, result, *args, **kwargs)
                 return result
 
@@ -120,6 +143,9 @@ class Attachment:
             (modules.register_module_module_registration_hook, self._history.module_set),
         ):
             self._patches.enter_context(register(functools.partial(note, method)))
+        self._after(
+            [(nn.Module, "to_empty")], lambda model, *a, **k: note(self._emptied.emptied, model)
+        )
 
     def _watch_training(self) -> None:
         guard = self._guard
@@ -134,7 +160,9 @@ class Attachment:
             accumulate_grad: bool = False,
         ) -> Any:
             keeps = keep_graph and not create_graph
-            request = Request(tensors, grad_tensors, inputs or (), accumulate_grad, keeps)
+            request = Request(
+                tensors, grad_tensors, inputs or (), accumulate_grad, keeps, create_graph
+            )
             if self.recorder is None and not request.accumulates:
                 return None
             return self.start().backward(request)
@@ -152,10 +180,13 @@ class Attachment:
                 losses.mark_scaled(result)
 
         def before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+            if internals.is_auditing():  # it is a twin
+                return None
             return guard.call(lambda: self.start().before_step(optimizer, args, kwargs))
 
         def after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-            guard.call(lambda: self.start().after_step(optimizer))
+            if not internals.is_auditing():
+                guard.call(lambda: self.start().after_step(optimizer))
 
         def made(_: None, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
             self.start().register(optimizer, fresh=True)
@@ -171,9 +202,35 @@ class Attachment:
         self._patches.enter_context(register_optimizer_step_pre_hook(internals.eager(before_step)))
         self._patches.enter_context(register_optimizer_step_post_hook(internals.eager(after_step)))
 
+    def _watch_compiling(self) -> None:
+        module, kind, method = internals.COMPILER
+
+        def compiling(original: Any) -> Callable[..., Any]:
+            def wrapper(output: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
+                kept = None if output.export else compiled.captured(graph)
+                function = original(output, graph, *args, **kwargs)
+                return function if kept is None else _with_graph(kept, function)
+
+            return wrapper
+
+        def calling(graph: Any, args: Any) -> Callable[[Any], object] | None:
+            if not (self.recorder and self.recorder.active):
+                return None
+            then = self._guard.call(self.recorder.compiled, graph, args, Autocast.now())
+            return then and functools.partial(self._guard.call, then)
+
+        _compiled.append(calling)
+        self._patches.callback(_compiled.remove, calling)
+
+        def watch() -> None:
+            internals.require("torch.compile")
+            self._replace([(getattr(sys.modules[module], kind), method)], compiling)
+
+        self._patches.callback(after_import(module, functools.partial(self._guard.call, watch)))
+
     def _clipping(self, original: Any) -> Callable[..., Any]:
-        def clipping(tensors: Any, max_norm: Any, *args: Any, **kwargs: Any) -> Any:
-            return self.recorder and self.recorder.clipping(tensors, max_norm)
+        def clipping(tensors: Any, max_norm: Any, total_norm: Any = None, *a: Any, **k: Any) -> Any:
+            return self.recorder and self.recorder.clipping(tensors, max_norm, total_norm)
 
         watched = self._watched(clipping, original)
 
@@ -231,5 +288,8 @@ class Attachment:
             [(Optimizer, "state_dict")], lambda state, own: loads.optimizer_saved(own, state)
         )
         self._after([(Optimizer, "load_state_dict")], load_optimizer)
+        self._after(
+            [(torch.amp.GradScaler, "load_state_dict")], lambda *a, **k: loads.scaler_loaded()
+        )
         for name, watch in ((_PLANNER, watch_planner), (accelerate.MODULE, watch_accelerate)):
             self._patches.callback(after_import(name, functools.partial(self._guard.call, watch)))

@@ -22,7 +22,7 @@ _NOT_LINEAR = (
 )
 _PRODUCTS = ("Mm", "Addmm", "Bmm", "Baddbmm", "GroupedMm", "ScaledMm", "Linear")
 _VIEWS = ("TBack", "Transpose", "Permute", "View", "UnsafeView", "Expand", "ToCopy", "Select")
-_FUSED = {"Attention": "attention", "Convolution": "convolution", "Rnn": "recurrent"}
+_FUSED = {"FlexAttention": "flex attention", "Convolution": "convolution", "Rnn": "recurrent"}
 
 
 def is_leaf(node: Node) -> bool:

@@ -44,6 +44,20 @@ class Guard:
 
         return internals.eager(guarded)
 
+    def outer_hook(self, function: Callable[..., object]) -> Callable[..., None]:
+        """A hook whose operators are seen as the run's own are."""
+
+        def guarded(*args: Any) -> None:
+            try:
+                if self.open and not internals.is_traced():
+                    function(*args)
+            except Exception as error:
+                self.fail(error)
+                if _is_from_signal_handler(error):
+                    raise
+
+        return internals.eager(guarded)
+
     def fail(self, error: BaseException) -> None:
         if self.open:
             self.open = False

@@ -7,9 +7,10 @@ anything of that part is patched or read, and `bitproof doctor` shows `missing` 
 
 import inspect
 import pkgutil
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache, reduce
 from typing import Any, TypeVar
 
@@ -25,28 +26,40 @@ _FSDP = "torch.distributed.fsdp._fully_shard"
 # For each part, its owners and their attributes.
 NAMES: dict[str, dict[str, str]] = {
     "torch": {
-        "torch": "_disable_dynamo _is_functional_tensor",
+        "torch": "_disable_dynamo _is_functional_tensor _make_dual _unpack_dual",
         "torch:_C": "DisableTorchFunction _DisableTorchDispatch _DisableAutocast "
         "_current_graph_task_id _current_autograd_node _is_fwd_grad_enabled _get_dispatch_mode "
         "_dispatch_keyset_full_after DispatchKey.BackendSelect _TorchDispatchModeKey.FAKE "
         "_AutoDispatchBelowADInplaceOrView _ImperativeEngine.run_backward "
         "_autograd._get_sequence_nr _functorch.peek_interpreter_stack "
-        "_functorch.is_functorch_wrapped_tensor",
+        "_functorch.is_functorch_wrapped_tensor _parse_dispatch_key _ExcludeDispatchKeyGuard "
+        "_SetExcludeDispatchKeyGuard _dispatch_tls_set_dispatch_key_included "
+        "_set_fwd_grad_enabled "
+        "_autograd._top_saved_tensors_default_hooks _autograd._get_current_graph_task_keep_graph",
         "torch:_C._functions.AccumulateGrad": "_sequence_nr _input_metadata",
         "torch:_C._functions.MseLossBackward0": "_saved_reduction",
+        "torch:_C._functions.LogSoftmaxBackward0": "_saved_dim",
         "torch._guards": "TracingContext.try_get",
+        "torch._library.custom_ops": "OPDEFS CustomOpDef._backend_fns CustomOpDef._init_fn",
         "torch._ops:OpOverload": "_schema redispatch",
-        "torch:Tensor": "_base _is_view _version",
+        "torch:Tensor": "_base _is_view _version _backward_hooks",
         "torch.autograd": "Variable._execution_engine Function._backward_cls._forward_cls",
-        "torch.library": "Library._destroy get_kernel",
-        "torch.nn:Module": "_parameters _modules _forward_hooks",
+        "torch.autograd.function": "_SingleLevelFunction",
+        "torch.library": "Library._destroy Library.fallback get_kernel",
+        "torch.nn:Module": "_parameters _modules _forward_hooks _call_impl _buffers "
+        "_non_persistent_buffers_set",
         "torch.nn.modules.module": "_global_forward_hooks_with_kwargs",
         "torch.nn.utils.clip_grad": "_clip_grads_with_norm_",
         "torch.optim:Optimizer": "_optimizer_step_pre_hooks _optimizer_step_post_hooks",
         "torch.serialization": "_load _legacy_load",
     },
-    "torch.compile": {"torch._dynamo.utils": "counters"},
-    "torch.distributed": {"torch.distributed.distributed_c10d": "_get_default_store"},
+    "torch.compile": {
+        "torch._dynamo.utils": "counters",
+        "torch._dynamo.output_graph": "OutputGraph.call_user_compiler",
+    },
+    "torch.distributed": {
+        "torch.distributed.distributed_c10d": "_get_default_store _resolve_process_group"
+    },
     "DTensor": {
         "torch.distributed.tensor": "DTensor._local_tensor Shard._split_tensor",
         "torch.distributed.tensor.placement_types": "_StridedShard._split_tensor",
@@ -66,6 +79,8 @@ CLIPPING = [
     (nn.utils.clip_grad, "_clip_grads_with_norm_"),
     (nn.utils, "clip_grads_with_norm_"),
 ]
+COMPILER = "torch._dynamo.output_graph", "OutputGraph", "call_user_compiler"
+GENERATED = "GeneratedBackwardFor_"  # begins the name of a custom operator's Function
 # `torch.load` calls one of these. It stays as it is, since scripts import it and pickle it.
 LOADERS = [(torch.serialization, "_load")], [(torch.serialization, "_legacy_load")]
 
@@ -135,10 +150,37 @@ def unobserved() -> Iterator[None]:
     _thread.records = run_records_graph()
     try:
         with busy(), torch.no_grad(), own._DisableAutocast():  # noqa: SIM117
-            with own.DisableTorchFunction(), own._DisableTorchDispatch():
+            with own.DisableTorchFunction(), own._DisableTorchDispatch(), untapped():
                 yield
     finally:
         _thread.records = before
+
+
+@contextmanager
+def forward_mode() -> Iterator[int]:
+    """Gives a level of forward-mode AD. It works inside an operator and inside a Function too."""
+    own, was = torch._C, torch._C._is_fwd_grad_enabled()
+    keys = own.DispatchKey.AutogradFunctionality, own.DispatchKey.ADInplaceOrView
+    with ExitStack() as stack:
+        for key in keys:
+            stack.enter_context(own._SetExcludeDispatchKeyGuard(key, False))
+        stack.callback(own._set_fwd_grad_enabled, was)
+        own._set_fwd_grad_enabled(True)
+        yield stack.enter_context(torch.autograd.forward_ad.dual_level())
+
+
+def dual(primal: Tensor, tangent: Tensor, level: int) -> Tensor:
+    """The public function would first compile TorchScript, for operators that few models use."""
+    return torch._make_dual(primal, tangent, level)
+
+
+def tangent_of(tensor: Tensor, level: int) -> Tensor | None:
+    return torch._unpack_dual(tensor, level)[1]
+
+
+def is_auditing() -> bool:
+    """Whether this thread is in the audit's own code."""
+    return _thread.records is not None
 
 
 def run_records_graph() -> bool:
@@ -196,6 +238,26 @@ def children(module: nn.Module) -> dict[str, nn.Module]:
     return {name: m for name, m in vars(module).get("_modules", {}).items() if m is not None}
 
 
+def own_buffers(module: nn.Module) -> dict[str, Tensor]:
+    return {name: b for name, b in vars(module).get("_buffers", {}).items() if b is not None}
+
+
+def is_saved(module: nn.Module, buffer: str) -> bool:
+    return buffer not in module._non_persistent_buffers_set
+
+
+def arguments_of_call() -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Those of the module whose hook is running. torch gives a global pre-hook no keywords."""
+    frame: Any = sys._getframe()
+    while frame and frame.f_code is not nn.Module._call_impl.__code__:
+        frame = frame.f_back
+    return (frame.f_locals["args"], frame.f_locals["kwargs"]) if frame else ((), {})
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
 def has_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks)
 
@@ -241,9 +303,45 @@ def in_backward() -> bool:
     return running_pass() != -1
 
 
+def keeps_graph() -> bool:
+    """Whether the running backward pass leaves its graph for another."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
 def in_function() -> bool:
     """Whether this is inside the forward pass of an `autograd.Function`."""
     return not torch._C._is_fwd_grad_enabled()
+
+
+def has_saved_tensor_hooks() -> bool:
+    """As under activation checkpointing that is not reentrant."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+@contextmanager
+def applying(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> Iterator[None]:
+    """Every `Function.apply` goes through the wrapper, even one that was bound before."""
+    base: Any = torch.autograd.function._SingleLevelFunction
+
+    def original(kind: Any, *args: Any, **kwargs: Any) -> Any:
+        return super(base, kind).apply(*args, **kwargs)
+
+    # dynamo may compile a Function's own code, and must compile neither of these.
+    base.apply = classmethod(eager(wrap(eager(original, recursive=False)), recursive=False))
+    try:
+        yield
+    finally:
+        del base.apply
+
+
+def kernels_behind(kind: type) -> list[Callable[..., Any]] | None:
+    """The Python kernel of the custom operator that torch made this Function for, if it did."""
+    if not kind.__name__.startswith(GENERATED):
+        return None
+    for name, own in torch._library.custom_ops.OPDEFS.items():
+        if kind.__name__ == f"{GENERATED}{name.replace('::', '_')}_default":
+            return [own._init_fn] * (len(own._backend_fns) == 1)
+    return []
 
 
 def running_node() -> Node | None:
@@ -272,11 +370,17 @@ def reduction_of(node: Node) -> int | None:
     return getattr(node, "_saved_reduction", None)
 
 
+def dimension_of(node: Node) -> int:
+    """That of a softmax. The node keeps a negative one as an unsigned number."""
+    return int(node._saved_dim - 2**64 * (node._saved_dim >= 2**63))
+
+
 # The dispatcher
 
 LAST_KEY = "BackendSelect"  # every call passes it just before the device's own kernel
 
 
+@cache
 def schema_of(operator: Any) -> tuple[str, list[str]]:
     """Its name, such as aten::mm, and the names of its arguments."""
     return operator._schema.name, [argument.name for argument in operator._schema.arguments]
@@ -284,6 +388,48 @@ def schema_of(operator: Any) -> tuple[str, list[str]]:
 
 def keys_below() -> Any:
     return torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+
+
+TAP_KEY = "Fake"  # torch keeps it for other projects. It is below autograd and tensor subclasses
+
+
+@cache
+def _tap_key() -> tuple[Any, Any, Any]:
+    """The key, the set of it alone, and the set of all below it."""
+    key = torch._C._parse_dispatch_key(TAP_KEY)
+    return key, torch._C.DispatchKeySet(key), torch._C._dispatch_keyset_full_after(key)
+
+
+def set_tapped(tapped: bool) -> None:
+    """Whether this thread's operators go to the fallback on that key."""
+    torch._C._dispatch_tls_set_dispatch_key_included(_tap_key()[0], tapped)
+
+
+def untapped() -> AbstractContextManager[Any]:
+    return torch._C._ExcludeDispatchKeyGuard(_tap_key()[1])
+
+
+def below_tap(operator: Any, keys: Any, args: Any, kwargs: Any) -> Any:
+    """torch gives a kernel the 2 of `x * 2` as a number, and takes one back only from the top."""
+    if not any(isinstance(args[i], int | float | complex) for i in _tensors_of(operator)):
+        return operator.redispatch(keys & _tap_key()[2], *args, **kwargs)
+    own = torch._C
+    with own._AutoDispatchBelowADInplaceOrView(), own._DisableAutocast():  # noqa: SIM117
+        with own.DisableTorchFunction(), own._DisableTorchDispatch(), untapped():
+            return operator(*args, **kwargs)
+
+
+@cache
+def _tensors_of(operator: Any) -> list[int]:
+    arguments = enumerate(operator._schema.arguments)
+    required = ((i, own) for i, own in arguments if not (own.kwarg_only or own.has_default_value()))
+    return [i for i, own in required if str(own.type) == "Tensor"]
+
+
+@cache
+def written_by(operator: Any) -> list[str]:
+    """The names of the arguments that it changes."""
+    return [a.name for a in operator._schema.arguments if a.alias_info and a.alias_info.is_write]
 
 
 def unregister(library: torch.library.Library) -> None:
@@ -296,6 +442,15 @@ def unregister(library: torch.library.Library) -> None:
 def default_store() -> Any:
     require("torch.distributed")
     return torch.distributed.distributed_c10d._get_default_store()
+
+
+def process_group(group: Any) -> Any:
+    """From what an operator is given for it."""
+    require("torch.distributed")
+    if isinstance(group, str):
+        return torch.distributed.distributed_c10d._resolve_process_group(group)  # type: ignore[arg-type]
+    is_boxed = isinstance(group, torch.ScriptObject)
+    return torch.distributed.ProcessGroup.unbox(group) if is_boxed else group
 
 
 def local_tensor(dtensor: Any) -> Tensor:

@@ -73,6 +73,7 @@ class LayerCall:
     layer: Layer
     linear: Linear
     turn: int | None  # None if this call is not sampled
+    aliases: dict[int, Tensor] = field(default_factory=dict)  # that a replay uses for its weights
     boundary: splits.Boundary | None = None
     split: Split | None = None
     term: Term | None = None  # that a GEMM of the running pass has added to `main_grad`
@@ -149,6 +150,7 @@ class Layers:
         sources: dict[str, Tensor | None] = {"dgrad": x, "wgrad": weight}
         if own.turn is not None and not (own.layer.stock or own.split) and len(outputs) == 1:
             sources["bgrad"] = own.linear.bias(module)
+        sources = {role: own.aliases.get(id(tensor), tensor) for role, tensor in sources.items()}
         return graph.hook_gradients(nodes, y, sources, deliver, self._hook)
 
     def _unread(self, own: LayerCall, reason: str) -> None:

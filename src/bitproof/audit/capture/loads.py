@@ -8,11 +8,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
-from bitproof.audit.capture.models import unwrapped_name
+from bitproof.audit.capture.models import instances, unwrapped_name
 from bitproof.audit.capture.optimizers import parameters_of
-from bitproof.audit.capture.sampling import lines, sample
-from bitproof.audit.events import LoadedOptimizer, LoadedWeight, Resumed, Sample, StateDict
+from bitproof.audit.capture.sampling import has_memory, lines, sample
+from bitproof.audit.events import (
+    LoadedOptimizer,
+    LoadedWeight,
+    Resumed,
+    Sample,
+    Schedule,
+    StateDict,
+)
 
 _SAMPLED = 32  # parameters whose values are kept
 _DEPTH = 4  # of the containers in a file that are searched
@@ -38,6 +46,9 @@ class Loads:
         self._loaded: dict[int, tuple[weakref.ref[Optimizer], StateDict]] = {}
         self._weights: dict[tuple[int, str], _Weight] = {}
         self._in_files: set[str] = set()  # names of moments that a file has
+        self._others: set[str] = set()
+        self._rates: dict[int, tuple[Any, Any]] = {}  # by optimizer, that were loaded
+        self._has_scale = False  # a loss scaler has loaded its state
         self._requested: set[str] = set()  # names that a distributed checkpoint was asked for
 
     @property
@@ -54,6 +65,9 @@ class Loads:
             self._keep(_read(content, "in the file"))
             self._in_files |= {name for _, name in self._saved[-1].samples}
         else:
+            count = content.get("last_epoch")
+            self._others |= {"schedule"} if isinstance(count, int) and count > 0 else set()
+            self._others |= {"scale"} if {"scale", "growth_factor"} <= content.keys() else set()
             for key, value in content.items():
                 self._in_files |= {_last(key)} & _STATE_NAMES
                 self.file_read(value, depth + 1)
@@ -75,6 +89,11 @@ class Loads:
         if _is_state_dict(state) and not (self.suspended or (is_own and not self._in_files)):
             given = replace(_read(state, "that was loaded"), sizes=_sizes(optimizer))
             self._loaded[id(optimizer)] = weakref.ref(optimizer), given
+            first = next(iter(state["param_groups"]), {})
+            self._rates[id(optimizer)] = _number(first.get("lr")), _number(first.get("initial_lr"))
+
+    def scaler_loaded(self) -> None:
+        self._has_scale = True
 
     def module_loading(self, module: nn.Module, state: Mapping[str, Any]) -> None:
         if not isinstance(state, Mapping):  # torch will refuse it
@@ -100,7 +119,9 @@ class Loads:
         for key, (reference, given) in list(self._loaded.items()):
             optimizer = reference()
             if optimizer is not None and stepping in (None, optimizer):
-                optimizers.append(_loaded_into(optimizer, given))
+                rates = self._rates.pop(key, (None, None))
+                schedule = _schedule(optimizer, *rates) if stepping and given.samples else None
+                optimizers.append(replace(_loaded_into(optimizer, given), schedule=schedule))
                 del self._loaded[key]
         if stepping is not None and not (optimizers or stepping.state):
             optimizers.append(_loaded_into(stepping, None))
@@ -116,12 +137,15 @@ class Loads:
             loaded,
             frozenset(self._in_files),
             frozenset(self._requested),
+            frozenset(self._others),
+            any(given.samples for given in loaded) and not self._has_scale and _has_scaler(),
         )
         self._loaded = {k: own for k, own in self._loaded.items() if own[0]() is not None}
         self._weights.clear()
         if not self._loaded:
             self._in_files.clear()
             self._requested.clear()
+            self._others.clear()
             self._saved = [saved for saved in self._saved if saved.weights is not None]
         return resumed
 
@@ -144,6 +168,32 @@ def _loaded_into(optimizer: Optimizer, given: StateDict | None) -> LoadedOptimiz
     states = list(map(optimizer.state.get, parameters_of(optimizer)))
     now = StateDict(len(states), _sample_state(states), "", _weights(optimizer), _sizes(optimizer))
     return LoadedOptimizer(type(optimizer).__name__, given, now)
+
+
+def _number(value: Any) -> float | None:
+    is_tensor = isinstance(value, Tensor) and has_memory(value) and value.numel() == 1
+    return float(value) if is_tensor or isinstance(value, int | float) else None
+
+
+def _schedule(optimizer: Optimizer, loaded: float | None, initial: float | None) -> Schedule | None:
+    own = [s for s in instances(LRScheduler) if vars(s).get("optimizer") is optimizer]
+    now = _number(optimizer.param_groups[0].get("lr"))
+    if not own or loaded is None or initial is None or now is None:
+        return None
+    rates = [_number(next(iter(_rates_of(scheduler)), None)) for scheduler in own]
+    count = max(getattr(scheduler, "last_epoch", 0) for scheduler in own)
+    return Schedule(loaded, initial, now, tuple(rate for rate in rates if rate is not None), count)
+
+
+def _rates_of(scheduler: LRScheduler) -> list[Any]:
+    try:
+        return list(scheduler.get_last_lr())
+    except AttributeError:  # one that has not stepped yet
+        return []
+
+
+def _has_scaler() -> bool:
+    return any(scaler.is_enabled() for scaler in instances(torch.amp.GradScaler))
 
 
 def _last(key: object) -> str:

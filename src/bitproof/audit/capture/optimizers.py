@@ -4,12 +4,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from bitproof.audit.capture import host, internals, masters, sampling, states
-from bitproof.audit.capture.stacks import Masters, megatron
+from bitproof.audit.capture.laws import rules
+from bitproof.audit.capture.stacks import Masters, dtensor, megatron
 from bitproof.audit.capture.states import gradient_of
 from bitproof.audit.capture.weights import Link, Tracked, Weights, values_of
 from bitproof.audit.events import (
@@ -44,8 +46,9 @@ def has_no_gradient(optimizer: Optimizer) -> bool:
 
 
 class Optimizers:
-    def __init__(self, emit: Callable[[Event], None], weights: Weights) -> None:
+    def __init__(self, emit: Callable[[Event], None], weights: Weights, *, full: bool) -> None:
         self._emit = emit
+        self._full = full
         self._weights = weights
         self._clips: dict[int, list[Clipping]] = {}  # by the id of the clipped tensor
         self._declared: dict[Tracked, None] = {}  # by the stack whose step is running
@@ -53,14 +56,28 @@ class Optimizers:
     def forget(self) -> None:
         self._clips.clear()
 
-    def clipping(self, tensors: Sequence[Tensor], max_norm: Any) -> Callable[[Any], None]:
+    def clipping(
+        self, tensors: Sequence[Tensor], max_norm: Any, total: Any
+    ) -> Callable[[Any], None]:
         """torch's own, or Megatron's. Its factor is measured: the norm may need a collective."""
-        before = [sampling.sample_local(gradient_of(tensor)) for tensor in tensors]
+        grads = [gradient_of(tensor) for tensor in tensors]
+        before = list(map(sampling.sample_local, grads))
+        is_known = self._full and (
+            not isinstance(total, Tensor) or sampling.local(total) is not None
+        )
+        is_known = is_known and total is not None and not dtensor.is_pending(total)
+        norms = [_norms(grad) if is_known else None for grad in grads]
+        count = sum(grad is not None for grad in grads)
+        given = (
+            host.number(sampling.local(total) if isinstance(total, Tensor) else total)
+            if is_known
+            else None
+        )
 
         def clipped(_: object) -> None:
-            for tensor, old in zip(tensors, before, strict=True):
+            for tensor, old, sums in zip(tensors, before, norms, strict=True):
                 if old and (new := sampling.sample_local(gradient_of(tensor))):
-                    clip = Clipping(old, new, host.number(max_norm))
+                    clip = Clipping(old, new, host.number(max_norm), given, sums, count=count)
                     self._clips.setdefault(id(tensor), []).append(clip)
 
         return clipped
@@ -156,8 +173,13 @@ class Optimizers:
             hooked=internals.has_step_hooks(optimizer),
         )
 
+        names = {key: self._weights.name(some[0]) for key, some in behind.items()}
+        whole = rules.watch(optimizer, facts, names, self._weights.step) if own else None
+
         def end(wraps: bool) -> None:
             self._emit(replace(facts, updates=tuple(own() for own in endings), wraps=wraps))
+            for event in whole(wraps) if whole else ():
+                self._emit(event)
 
         return end
 
@@ -228,6 +250,18 @@ def loss_scale(optimizer: Optimizer, keywords: dict[str, Any]) -> Array | None:
     """A fused kernel may take it out by itself: under GradScaler, or in DeepSpeed's CPU Adam."""
     scale = keywords.get("grad_scale", getattr(optimizer, "grad_scale", None))
     return host.number(scale) if isinstance(scale, Tensor | float) else None
+
+
+def _norms(gradient: Tensor | None) -> Array | None:
+    if (part := sampling.part_of(gradient)) is None or part.partial:
+        return None
+    if not part.values.numel():
+        return np.zeros(3)
+    wide = torch.promote_types(part.values.dtype, torch.float32)
+    one, two, most = (
+        torch.linalg.vector_norm(part.values, p, dtype=wide) for p in (1, 2, torch.inf)
+    )
+    return host.download(torch.stack([one, two.square(), most]))
 
 
 def _smallest(tensor: Tensor) -> float:

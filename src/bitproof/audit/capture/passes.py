@@ -13,6 +13,7 @@ from bitproof.audit.capture.collectives import Collectives, size_of
 from bitproof.audit.capture.gemms import Multiplication
 from bitproof.audit.capture.guard import Guard
 from bitproof.audit.capture.internals import Node
+from bitproof.audit.capture.laws import Backward
 from bitproof.audit.capture.stacks import deepspeed, megatron
 from bitproof.audit.capture.weights import Tracked, Weights, values_of
 from bitproof.audit.events import (
@@ -40,6 +41,7 @@ class Request:
     inputs: Sequence[Any]  # likewise. Empty for all leaves
     accumulates: bool  # otherwise it returns the gradients
     keeps_graph: bool = False  # for another pass, and not for a second derivative
+    creates_graph: bool = False
 
     @property
     def starts_inside(self) -> bool:
@@ -77,14 +79,13 @@ class Passes:
         emit: Callable[[Event], None],
         guard: Guard,
         weights: Weights,
-        is_judged: Callable[[Node], bool],
+        announce: Callable[[Backward], None],
     ) -> None:
-        """`is_judged` says whether a node belongs to a linear layer."""
         self.collectives = Collectives()
         self._emit = emit
         self._guard = guard
         self._weights = weights
-        self._is_judged = is_judged
+        self._announce = announce
         self._count = 0
         self._running: list[_Pass] = []  # more than one if threads train at once
         self._listed: set[str] = set()
@@ -110,6 +111,7 @@ class Passes:
         inputs = list(map(_tensor_of, request.inputs))
         defers = not (request.accumulates or any(map(is_weight, inputs)))
         if defers and not request.keeps_graph:
+            self._begun(request, _Pass(0), [], nested=False)
             return None
         roots = [getattr(root, "grad_fn", getattr(root, "node", None)) for root in request.roots]
         wanted = set() if defers else set(map(id, inputs))
@@ -125,9 +127,12 @@ class Passes:
         found = {node: self._weights.track(node.variable) for node in leaves}
         if defers:
             return self._defer(request, nodes, _Pass(0, graphs=[(None, roots, found)]), others)
-        own = self._running[-1] if nested else self._open(request, others, begun, trial=trial)
+        own = (
+            self._running[-1] if nested else self._open(request, others, begun, found, trial=trial)
+        )
         own.graphs.append((internals.running_node(), roots, found))
         self._list_kernels(nodes)
+        self._begun(request, own, nodes, nested=nested)
         matrices = graph.multiplied(nodes)
         for node, tracked in found.items():
             if tracked in own.hooked:
@@ -176,7 +181,13 @@ class Passes:
         self._emit(term or Term(own.number, weight, None))
 
     def _open(
-        self, request: Request, others: list[Tensor], begun: _Begun | None, *, trial: bool
+        self,
+        request: Request,
+        others: list[Tensor],
+        begun: _Begun | None,
+        found: dict[Node, Tracked],
+        *,
+        trial: bool,
     ) -> _Pass:
         self._count += not begun
         own = _Pass(begun.ended.number if begun else self._count, others=others, continues=begun)
@@ -188,6 +199,8 @@ class Passes:
         began = PassBegan(
             own.number, other_leaves=bool(others), returns=not request.accumulates, trial=trial
         )
+        some = (sampling.sample_local(tracked.tensor) for tracked in [*found.values()][:3])
+        began = replace(began, weights=tuple(filter(None, some)))
         hook = self._guard.hook
         self._emit(losses.watch(began, request.roots, request.seeds, self._emit, hook, own.hooks))
         return own
@@ -200,6 +213,7 @@ class Passes:
         later: list[Event] = []
         began = PassBegan(own.number, other_leaves=True)
         began = losses.watch(began, request.roots, (), later.append, self._guard.hook, own.hooks)
+        self._begun(request, own, nodes, nested=False)
 
         def ended(_: Any) -> None:
             own.hooks.close()
@@ -274,19 +288,14 @@ class Passes:
         read = tracked.read or (part.sample(tracked.turn) if part and fits else None)
         return replace(term, read=read, read_element=element)
 
-    def _list_kernels(self, nodes: list[Node]) -> None:
-        for node in nodes:
-            if kind := graph.fused_kind(node):
-                self._list(kind, "GEMMs inside such a kernel cannot be seen")
-            elif (name := graph.function_name(node)) == "CompiledFunction":
-                self._list("compiled", "compiled code is seen only through its GEMMs")
-            elif name and not (graph.is_torchs(node) or self._is_judged(node)):
-                self._list(name, "a custom function is seen only through its GEMMs")
+    def _begun(self, request: Request, own: _Pass, nodes: list[Node], *, nested: bool) -> None:
+        facts = nested, bool(request.inputs), request.creates_graph
+        self._announce(Backward(own.number, request.roots, request.seeds, nodes, own.hooks, *facts))
 
-    def _list(self, kernel: str, reason: str) -> None:
-        if kernel not in self._listed:
-            self._listed.add(kernel)
-            self._emit(Unread("kernel", kernel, reason))
+    def _list_kernels(self, nodes: list[Node]) -> None:
+        for kind in set(filter(None, map(graph.fused_kind, nodes))) - self._listed:
+            self._listed.add(kind)
+            self._emit(Unread("kernel", kind, "GEMMs inside such a kernel cannot be seen"))
 
 
 def _tensor_of(given: Any) -> Any:

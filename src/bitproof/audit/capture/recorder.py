@@ -20,6 +20,8 @@ from torch.optim import Optimizer
 from bitproof.audit.capture import internals, optimizers, sampling
 from bitproof.audit.capture.guard import Guard
 from bitproof.audit.capture.history import History
+from bitproof.audit.capture.laws.blanks import Emptied
+from bitproof.audit.capture.laws.modes import Autocast
 from bitproof.audit.capture.loads import Loads
 from bitproof.audit.capture.models import Models
 from bitproof.audit.capture.optimizers import Optimizers, parameters_of
@@ -56,6 +58,8 @@ _REPLAYED = (
 
 class Sink(Protocol):
     """Where a recorder's events go, and what decides which steps it watches."""
+
+    is_full: bool  # the level of the audit
 
     def emit(self, event: Event) -> None: ...
 
@@ -107,7 +111,9 @@ class _Thread(threading.local):
 
 
 class Recorder:
-    def __init__(self, sink: Sink, guard: Guard, history: History, loads: Loads) -> None:
+    def __init__(
+        self, sink: Sink, guard: Guard, history: History, loads: Loads, emptied: Emptied
+    ) -> None:
         self.step = 1
         self.active = False
         self._sink = sink
@@ -116,8 +122,10 @@ class Recorder:
         self._history: History | None = history
         self._loads = loads
         self._weights = Weights(Models())
-        self._watcher = Watcher(self._emit, guard, self._weights, self._join)
-        self._optimizers = Optimizers(self._emit, self._weights)
+        self._watcher = Watcher(
+            self._emit, guard, self._weights, self._join, emptied, full=sink.is_full
+        )
+        self._optimizers = Optimizers(self._emit, self._weights, full=sink.is_full)
         self._known: list[_Known] = []
         self._kinds: Counter[str] = Counter()
         self._thread = _Thread()
@@ -189,7 +197,9 @@ class Recorder:
 
         return ended
 
-    def clipping(self, tensors: Sequence[Tensor], max_norm: Any) -> Callable[[Any], None] | None:
+    def clipping(
+        self, tensors: Sequence[Tensor], max_norm: Any, total: Any
+    ) -> Callable[[Any], None] | None:
         if not self.active:
             return None
         if all(gradient_of(tensor) is None for tensor in tensors):
@@ -197,7 +207,12 @@ class Recorder:
         elif self._stepped(self.step - 1) and self._passes == self._passes_at_step:
             self._emit(Noticed("clipping-late"))
             return None
-        return self._optimizers.clipping(tensors, max_norm)
+        return self._optimizers.clipping(tensors, max_norm, total)
+
+    def compiled(self, graph: Any, args: Any, autocast: Autocast) -> Callable[[Any], None] | None:
+        """Compiled code is called. `graph` is what dynamo captured of it."""
+        self._watcher.laws.applications.compiling()
+        return self._watcher.laws.compiled.calling(graph, args, autocast)
 
     def replaying(self) -> None:
         if self.active:
@@ -380,6 +395,7 @@ class Recorder:
         watched = self._sink.judges(ended + 1)
         if was_active:
             self._close_step(complete=True)
+            self._watcher.laws.stepped()
             self._overtime = 0 if watched else self._overtime + 1
             watched |= bool(self._idle()) and self._overtime <= _OVERTIME
             if not watched:

@@ -1,7 +1,7 @@
 """Reads what an optimizer keeps for one tensor, and which rule it says that it follows."""
 
 import inspect
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,8 +15,14 @@ from bitproof.audit.capture.weights import Link
 from bitproof.audit.events import Array, State
 from bitproof.oracle.optimizers import WEIGHT
 
-_STOCK = {inspect.unwrap(kind.step) for kind in (torch.optim.SGD, torch.optim.Adam)}
-_MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer")
+_RULES = "SGD Adam Adadelta Adagrad Adamax ASGD NAdam RAdam RMSprop Rprop SparseAdam Adafactor Muon"
+_TORCHS = {
+    getattr(torch.optim, name): name for name in _RULES.split() if hasattr(torch.optim, name)
+}
+_STOCK = {inspect.unwrap(kind.step) for kind in _TORCHS}
+_MOMENTS: tuple[str, ...] = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer")
+_MOMENTS += ("sum", "exp_inf", "square_avg", "grad_avg", "acc_delta", "prev", "step_size", "ax")
+_SCALARS = "mu_product", "eta", "mu"
 _MASTER = "master_param"
 
 
@@ -26,10 +32,11 @@ def gradient_of(tensor: Tensor) -> Tensor | None:
     return own if isinstance(own, Tensor) else tensor.grad
 
 
-def base_of(optimizer: Optimizer) -> Literal["SGD", "Adam"] | None:
-    if isinstance(optimizer, torch.optim.Adam) or transformer_engine.is_adam(optimizer):
+def base_of(optimizer: Optimizer) -> str | None:
+    """The class of torch's whose rule it has, unless it overrides that."""
+    if transformer_engine.is_adam(optimizer):
         return "Adam"
-    return "SGD" if isinstance(optimizer, torch.optim.SGD) else None
+    return next((_TORCHS[kind] for kind in type(optimizer).__mro__ if kind in _TORCHS), None)
 
 
 def is_stock(optimizer: Optimizer) -> bool:
@@ -93,4 +100,9 @@ def state_of(
     count: Any = state.get("step", group.get("step"))
     is_tensor = isinstance(count, Tensor) and sampling.has_memory(count) and count.numel() == 1
     known = is_tensor or isinstance(count, int | float)
-    return State(samples, host.number(count) if known else None, bool(state), scales)
+    tensors = {name: own for name, own in state.items() if isinstance(own, Tensor)}
+    scalars = {n: host.number(t) for n, t in tensors.items() if n in _SCALARS and not t.ndim}
+    has_more = any(own.numel() > 1 and name not in _MOMENTS for name, own in tensors.items())
+    return State(
+        samples, host.number(count) if known else None, bool(state), scales, scalars, has_more
+    )

@@ -44,6 +44,12 @@ class Observer(Protocol[S]):
     def entered(self, module: nn.Module, inputs: list[Tensor], parent: Call[S] | None) -> S:
         """A module's forward pass begins. Returns what to keep for this call."""
 
+    def running(self, call: Call[S], inputs: list[Tensor]) -> None:
+        """It has become the current call."""
+
+    def returning(self, call: Call[S], inputs: list[Tensor], outputs: list[Tensor]) -> None:
+        """It is about to return, and is still the current call."""
+
     def claims(self, state: S) -> bool:
         """Whether the call needs its nodes, even if torch sees no GEMM in its forward pass."""
 
@@ -105,7 +111,7 @@ class Tracer(Generic[S]):
         self._operators.enter_context(dispatch.listening(names, self._before_gemm))
 
     def _hook_modules(self) -> None:
-        enter, leave = self._guard.hook(self._enter), self._guard.hook(self._leave)
+        enter, leave = self._guard.hook(self.enter), self._guard.hook(self.leave)
 
         def before(module: nn.Module, args: object) -> None:
             if not torch.compiler.is_compiling() and self.active:
@@ -122,21 +128,24 @@ class Tracer(Generic[S]):
         handle = modules.register_module_forward_hook(after, with_kwargs=True, always_call=True)
         hooks.callback(internals.remove_forward_hook, handle)
 
-    def _enter(self, module: nn.Module, args: object) -> None:
+    def enter(self, module: nn.Module, args: object) -> None:
         calls = self._calls
-        state = self._observer.entered(module, list(_tensors(args)), calls[-1] if calls else None)
+        inputs = list(_tensors(args))
+        state = self._observer.entered(module, inputs, calls[-1] if calls else None)
         call = Call(module, state, internals.next_node(), internals.in_backward())
         call.claims = self._observer.claims(state)
         calls.append(call)
+        self._observer.running(call, inputs)
 
-    def _leave(self, module: nn.Module, arguments: object, result: object) -> None:
+    def leave(self, module: nn.Module, arguments: object, result: object) -> None:
         calls = self._calls
         if not any(call.module is module for call in calls):
             return
-        while (call := calls.pop()).module is not module:
-            pass  # compiled code took that module's second hook
-        call.running = False
+        while (call := calls[-1]).module is not module:
+            calls.pop()  # compiled code took that module's second hook
         inputs, outputs = list(_tensors(arguments)), list(_tensors(result))
+        self._observer.returning(call, inputs, outputs)
+        calls.pop().running = False
         nodes = graph.nodes_of_call(outputs, inputs, call.start) if call.claims else []
         for node in nodes:
             node.metadata.setdefault(self, call)

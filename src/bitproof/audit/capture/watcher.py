@@ -1,8 +1,8 @@
 """Chooses the calls that are sampled, and turns the modules and GEMMs of a step into events."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable
-from contextlib import ExitStack
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +22,9 @@ from bitproof.audit.capture.finite import Finite
 from bitproof.audit.capture.gemms import Multiplication, Offsets
 from bitproof.audit.capture.guard import Guard
 from bitproof.audit.capture.internals import Node
+from bitproof.audit.capture.laws import Scene
+from bitproof.audit.capture.laws.blanks import Emptied
+from bitproof.audit.capture.laws.together import Laws
 from bitproof.audit.capture.layers import LayerCall, Layers
 from bitproof.audit.capture.matrices import Unreadable
 from bitproof.audit.capture.operands import source_of
@@ -78,6 +81,16 @@ class _State:
     looks: bool = False  # for values that are not finite
     sampled: int = 0  # GEMMs
     casts: int = 0
+    is_outermost: bool = False
+
+    @property
+    def path(self) -> list[str]:
+        is_model = self.label[:1] == "(" or (self.label[:1].isupper() and "." not in self.label)
+        return [] if is_model else self.label.split(".")
+
+    @property
+    def is_linear(self) -> bool:
+        return self.layer is not None
 
 
 class Watcher:
@@ -87,10 +100,13 @@ class Watcher:
         guard: Guard,
         weights: Weights,
         ready: Callable[[], None],
+        emptied: Emptied,
+        *,
+        full: bool,
     ) -> None:
         """`ready` is called before a model runs."""
         self.tracer = Tracer(self, guard)
-        self.passes = Passes(emit, guard, weights, self._is_in_layer)
+        self.passes = Passes(emit, guard, weights, lambda begun: self.laws.backward(begun))
         self.finite = Finite(emit, guard.hook)
         self.devices: set[torch.device] = set()
         self.stepping = False  # an optimizer's own GEMMs have no weight as an operand
@@ -106,13 +122,19 @@ class Watcher:
         self._flops: Counter[tuple[str, Phase, str, str]] = Counter()
         self._has_matrices = False
         self._listening = ExitStack()
+        self._aliases: dict[int, Tensor] | None = None  # of weights, in a replay of compiled code
+        self._replays = False
+        scene = Scene(emit, guard, self._visit, self._budget.turn)
+        self.laws: Laws = Laws(scene, self, emptied, self._models.name, full=full)
 
     def start(self) -> None:
         self.tracer.start()
         self._listening.enter_context(dispatch.listening(collectives.OPERATORS, self._collective))
+        self.laws.start(self._listening)
 
     def stop(self, *, for_good: bool) -> None:
         self._listening.close()
+        self.laws.stop(for_good=for_good)
         self.tracer.stop(for_good=for_good)
         sampling.forget()
 
@@ -120,12 +142,14 @@ class Watcher:
         self._budget.new_step(step)
         self._loose, self._has_matrices = {}, False
         self.passes.collectives = collectives.Collectives()
+        self.laws.new_step(step)
 
     def pass_ended(self) -> None:
         self._loose, self._offsets = {}, Offsets()
 
     def flush(self) -> None:
         self.finite.flush()
+        self.laws.end_step()
         flops, self._flops = self._flops, Counter()
         self._emit(Flops(flops))
 
@@ -140,14 +164,49 @@ class Watcher:
         label = self._models.name_if_known(module) or outside or type(module).__name__
         turn = self._budget.turn((id(module), with_grad, recomputed))
         # Generation may call a model thousands of times, and no loss comes of it.
-        state = _State(label, outside, turn, looks=with_grad or turn is not None)
+        looks = (with_grad or turn is not None) and not self._replays
+        state = _State(label, outside, turn, looks=looks, is_outermost=parent is None)
         if found := linear.as_linear(module):
             state.label = self._models.name(module)
-            state.layer = LayerCall(self._layer(module, found), found, turn)
+            state.layer = LayerCall(self._layer(module, found), found, turn, self._aliases or {})
             self._layers.entered(state.layer, module, inputs)
         if state.looks:
             self.finite.look(inputs, outside, state.label)
         return state
+
+    def running(self, call: Call[_State], inputs: list[Tensor]) -> None:
+        if not self._replays:
+            self.laws.entered(call.state, call.module, inputs)
+
+    def returning(self, call: Call[_State], inputs: list[Tensor], outputs: list[Tensor]) -> None:
+        if not self._replays:
+            self.laws.left(call.state, call.module, inputs, outputs)
+
+    def owner(self, weight: Tensor) -> tuple[nn.Module, str] | None:
+        if self._models.slot_of(weight) is None:
+            self._models.search()
+        slot = self._models.slot_of(weight)
+        module = None if slot is None else slot.place.module()
+        return None if slot is None or module is None else (module, self._models.slot_name(slot))
+
+    @contextmanager
+    def replaying(self, aliases: dict[int, Tensor] | None) -> Iterator[None]:
+        self._replays, self._aliases = True, aliases
+        try:
+            with internals.busy() if aliases is None else nullcontext():
+                yield
+        finally:
+            self._replays, self._aliases = False, None
+
+    def enter(self, module: nn.Module, x: Tensor) -> None:
+        self._guard.call(self.tracer.enter, module, (x,))
+
+    def leave(self, module: nn.Module, x: Tensor, y: Tensor | None) -> None:
+        self._guard.call(self.tracer.leave, module, (x,), y)
+
+    def _visit(self) -> _State:
+        call = self.tracer.current()
+        return call.state if call else self._outside_modules()
 
     def claims(self, state: _State) -> bool:
         return state.layer is not None
@@ -211,11 +270,13 @@ class Watcher:
             phase = "backward"
         state = call.state if call else self._outside_modules()
         layer = state.layer
+        if layer:
+            layer.multiplied(gemm)
+        if self._replays:  # the compiled GEMM has been counted and sampled
+            return None
         self._flops[state.label if layer else "", phase, gemm.elements[0], gemm.elements[1]] += (
             gemm.flops
         )
-        if layer:
-            layer.multiplied(gemm)
         if state.turn is None or state.sampled >= _MOST:
             return None
         state.sampled += 1
@@ -310,10 +371,6 @@ class Watcher:
                 weight = self._weights.layout(self._weights.track(tensor))
                 samples += [(weight, i, matrix.sample()) for i, matrix in _experts(part)]
         self._emit(Matrices(tuple(samples)))
-
-    def _is_in_layer(self, node: Node) -> bool:
-        call = node.metadata.get(self.tracer)
-        return bool(call and call.state.layer)
 
     def _collective(self, name: str, given: dict[str, Any]) -> None:
         if self.tracer.active:

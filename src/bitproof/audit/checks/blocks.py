@@ -11,6 +11,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from bitproof.audit.checks.copies import Copy, RankStep, Term, Values, distance, merged, norm
+from bitproof.audit.checks.laws.data import Diet
+from bitproof.audit.checks.laws.derivative import Balances
 from bitproof.audit.events import Summand
 from bitproof.oracle import Array
 
@@ -30,6 +32,8 @@ class Block:
     crosses_ranks: bool = False
     has_untraced_gradients: bool = False
     idle: bool = False
+    balances: Balances = field(default_factory=Balances)
+    diet: Diet = field(default_factory=Diet)
 
     @classmethod
     def of(cls, step: RankStep) -> "Block":
@@ -46,8 +50,8 @@ class Block:
 
     @classmethod
     def joining(cls, blocks: Iterable["Block"]) -> "Block":
-        whole = cls()
-        for block in blocks:
+        whole, parts = cls(), list(blocks)
+        for block in parts:
             whole.ranks += block.ranks
             for name, copies in block.weights.items():
                 whole.weights[name] += copies
@@ -56,6 +60,8 @@ class Block:
             whole.crosses_ranks |= block.crosses_ranks
             whole.has_untraced_gradients |= block.has_untraced_gradients
             whole.idle |= block.idle
+        whole.balances = Balances.joining((block.balances for block in parts), whole.ranks)
+        whole.diet = Diet.joining(block.diet for block in parts)
         return whole
 
     def compressed(self) -> "Block":
@@ -141,6 +147,7 @@ def _as_one(copies: list[Copy]) -> Copy:
         previous=_whole([c.previous for c in copies], add=add, partial=first.partial),
         reduced=_whole([c.reduced for c in copies], add=add, partial=False),
         totals=None if is_sharded else first.totals,
+        norms=sum(norms[1:], norms[0]) if (norms := [c.norms for c in copies if c.norms]) else None,
     )
 
 

@@ -66,6 +66,9 @@ class Loss:
     finite: bool = True  # it and the gradients of its pass are
     other_leaves: bool = False  # it also gave the gradient of something that is no parameter
     trial: bool = False  # the run had no optimizer yet
+    number: int = 0
+    reached: int = 0  # how many weights it gave a gradient
+    weights: int = 0  # a hash of some of their values
 
     @property
     def is_scaled(self) -> bool:
@@ -96,6 +99,21 @@ class Clip:
     factor: float
     max_norm: float
     later: float = 1.0  # the factor that was applied after it
+
+
+@dataclass(frozen=True)
+class Norms:
+    """Of some ranks' parts of a gradient, just before it was clipped by the norm `total`."""
+
+    total: float
+    sums: Array  # of sizes, and of squares
+    amax: float
+    fraction: float  # of the gradient that the sums are over. Above 1 if it has replicas
+
+    def __add__(self, other: "Norms") -> "Norms":
+        total = self.total if math.isclose(self.total, other.total, rel_tol=1e-3) else math.nan
+        sums, fraction = self.sums + other.sums, self.fraction + other.fraction
+        return Norms(total, sums, max(self.amax, other.amax), fraction)
 
 
 @dataclass(frozen=True)
@@ -136,6 +154,7 @@ class Copy:
     previous: Values | None = None  # the gradient of the step before
     carried: bool = False  # the first pass added to that gradient
     clip: Clip | None = None
+    norms: Norms | None = None
     count: int = 1  # of the ranks that are merged into it. `rank` is the lowest
 
     @property
@@ -150,6 +169,7 @@ class RankStep:
     crosses_ranks: bool = False  # its passes exchanged activations, so ranks may share one loss
     has_untraced_gradients: bool = False  # an optimizer had some that no backward pass gave it
     idle: bool = False  # an optimizer had no gradient at all
+    clipped: dict[float, int] = field(default_factory=dict)  # by a norm, the most in one call
 
 
 def steady(grid: Array) -> Array:

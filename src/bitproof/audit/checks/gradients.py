@@ -63,9 +63,20 @@ class GradientJudge:
         self._now: dict[tuple[str, str], int] = {}
         self._norms: dict[str, list[float]] = {}  # that each optimizer's last step showed
         self._shares_losses = False
+        self._factor: float | None = None
+        # By a pass's number and how many weights it reached, those that did not get its gradient.
+        self._discarding: dict[tuple[int, int], set[str]] = defaultdict(set)
+        self._wasted_in: int | None = None  # the last step with a pass that none got
 
-    def judge(self, weights: Sequence[tuple[str, list[Copy]]], replicas: int, world: int) -> None:
-        """`replicas` is how many of the `world` ranks have a loss of their own."""
+    def judge(
+        self, weights: Sequence[tuple[str, list[Copy]]], replicas: int, world: int
+    ) -> float | None:
+        """`replicas` is how many of the `world` ranks have a loss of their own.
+
+        Returns the factor on the sum of all passes, if most gradients are that.
+        """
+        self._factor = None
+        self._discarding.clear()
         self._shares_losses = replicas < world
         by_optimizer = defaultdict(list)
         for name, copies in weights:
@@ -75,6 +86,20 @@ class GradientJudge:
             self._before = self._suspected.get(optimizer, {})
             self._now = self._suspected[optimizer] = {}
             self._judge_optimizer(optimizer, some, replicas)
+        self._check_wasted()
+        return self._factor
+
+    def _check_wasted(self) -> None:
+        """A GAN's pass is discarded for one model, and counts for the other."""
+        is_wasted = any(len(names) >= reached for (_, reached), names in self._discarding.items())
+        step, before = self.ledger.step, self._wasted_in
+        self._wasted_in = step if is_wasted else None
+        if is_wasted and before == step - 1:
+            problem = (
+                "in each step, the gradient of a backward pass is cleared before any optimizer gets "
+                "it. Is zero_grad called between the passes?"
+            )
+            self.ledger.fail("gradient", "passes", Fault(problem, step=before))
 
     def _gather(self, name: str, copies: list[Copy]) -> Gradient | None:
         if (values := whole_gradient(copies)) is None:
@@ -225,6 +250,10 @@ class GradientJudge:
             self._suspect(found.name, [found], Suspicion(text, sure=True))
             return False
         self.ledger.warn("discarded-passes", found.name)
+        for loss in discarded:
+            # Sharpness-aware minimization moves the weights along that gradient.
+            if loss.weights == losses[-1].weights or loss.reached != losses[-1].reached:
+                self._discarding[loss.number, loss.reached].add(found.name.partition("@")[0])
         return True
 
     def _judge_factors(self, optimizer: str, some: list[Gradient], replicas: int) -> set[str]:
@@ -241,6 +270,7 @@ class GradientJudge:
         if suspicion := factors.suspect(reading.factor, losses, replicas, first.clip):
             self._suspect(optimizer, some, suspicion)
             return {found.name for found in some}
+        self._factor = None if reading.discarded else typical.unclipped
         suspects = set()
         for found in (found for group in groups[1:] for found in group):
             if found.reading.discarded == reading.discarded:

@@ -45,6 +45,7 @@ class Ledger:
         self.findings = {finding.id: finding for finding in findings}
         self._checks: dict[str, Check] = defaultdict(Check)
         self._reasons: dict[str, str] = {}
+        self._sizes: dict[str, float] = {}
         self._handed_over: set[str] = set()
 
     @contextmanager
@@ -91,6 +92,17 @@ class Ledger:
         """For what has been judged, or needs no verdict, and is seldom meant."""
         assert warning in WARNINGS
         self.warnings[warning][subject] = None
+
+    def warn_of_most(self, warning: str, size: float, text: str) -> None:
+        """For a warning that has a size. The largest so far is kept, and `text` formats it."""
+        if size > self._sizes.get(warning, 0):
+            self._sizes[warning] = size
+            self.warnings[warning].clear()
+            self.warn(warning, text.format(size))
+
+    def detects(self, kind: Kind, limit: float) -> None:
+        """A case of this kind has passed. An error of less than this share would have passed too."""
+        self.tally.detects[kind] = max(limit, self.tally.detects.get(kind, 0))
 
     def withdraw(self, warning: str, subject: str) -> None:
         """For a warning that something never happens, now that it has."""

@@ -11,6 +11,13 @@ from bitproof.audit.checks import parameters, resume
 from bitproof.audit.checks.blocks import Block
 from bitproof.audit.checks.finite import FiniteChecks
 from bitproof.audit.checks.gemms import GemmChecks
+from bitproof.audit.checks.laws import optimizers
+from bitproof.audit.checks.laws.attention import check_head
+from bitproof.audit.checks.laws.backward import BackwardChecks
+from bitproof.audit.checks.laws.data import DataChecks
+from bitproof.audit.checks.laws.derivative import Balances, DerivativeChecks
+from bitproof.audit.checks.laws.labels import LabelChecks
+from bitproof.audit.checks.laws.repeated import CompiledChecks, RecomputeChecks
 from bitproof.audit.checks.layers import LayerChecks
 from bitproof.audit.checks.ledger import Ledger, case_id
 from bitproof.audit.checks.operands import Operands, check_gathered
@@ -19,6 +26,7 @@ from bitproof.audit.checks.rounding import is_quantized, precision_name
 from bitproof.audit.checks.shares import Shares
 from bitproof.audit.checks.splits import check_sums
 from bitproof.audit.checks.updates import UpdateChecks
+from bitproof.audit.events import laws
 from bitproof.audit.record import Record
 from bitproof.judge.findings import Finding
 
@@ -42,6 +50,12 @@ class Reader:
         finite = FiniteChecks(ledger)
         self._shares = shares = Shares(ledger, finite, layers.formats)
         self._judge = StepJudge(ledger)
+        self._balances = Balances()
+        self._derivative = derivative = DerivativeChecks(ledger)
+        self._recompute = recompute = RecomputeChecks(ledger)
+        self._labels = labels = LabelChecks(ledger)
+        self._data = data = DataChecks(ledger)
+        backward = BackwardChecks(ledger)
         self._readers: dict[type[events.Event], list[Callable[[Any], None]]] = {
             events.Joined: [self._joined],
             events.StepBegan: [self._step_began],
@@ -63,7 +77,9 @@ class Reader:
             events.LossGradient: [shares.loss_gradient],
             events.Term: [shares.term],
             events.FusedTerm: [shares.fused_term],
-            events.PassEnded: [shares.pass_ended],
+            events.PassEnded: [
+                lambda event: data.pass_ended(event.number, shares.pass_ended(event))
+            ],
             events.PassesDropped: [shares.dropped],
             events.Gradients: [finite.gradients, shares.gradients],
             events.Updates: [updates.updates, shares.updates],
@@ -71,6 +87,25 @@ class Reader:
             events.Thawed: [partial(parameters.check_thawed, ledger)],
             events.Tie: [partial(parameters.check_tie, ledger)],
             events.Resumed: [partial(resume.check_resume, ledger)],
+            laws.Adjoint: [backward.adjoint],
+            laws.Severed: [backward.severed],
+            laws.Overwrite: [backward.overwrite],
+            laws.Computed: [recompute.computed],
+            laws.Replayed: [CompiledChecks(ledger).replayed],
+            laws.Head: [partial(check_head, ledger)],
+            laws.Labels: [labels.labels],
+            laws.TwoSoftmaxes: [labels.two_softmaxes],
+            laws.Reach: [labels.reach],
+            laws.TokenWeights: [data.token_weights],
+            laws.Batch: [data.batch],
+            laws.Narrowed: [data.narrowed],
+            laws.Blank: [data.blank],
+            laws.Balance: [lambda event: self._balances.add(event)],
+            laws.Boundary: [lambda event: self._balances.boundary(event)],
+            laws.Rescaled: [derivative.rescaled],
+            laws.Refused: [derivative.refused],
+            laws.WholeUpdate: [partial(optimizers.check_whole, ledger)],
+            laws.Twins: [partial(optimizers.check_twins, ledger)],
         }
 
     def read(self, event: events.Event) -> None:
@@ -87,7 +122,9 @@ class Reader:
             own = Block.joining([own.compressed() if own.ranks > 1 else own, *blocks])
             own.summands = check_sums(self.ledger, own.summands)
         if not self.ledger.rank:
-            self._judge.judge(own)
+            self._derivative.judge(own.balances, own.ranks)
+            factor = self._judge.judge(own)
+            self._data.judge(own.diet, own.ranks, factor, crossing=own.crosses_ranks)
         self.ledger.step = now
         return (own.compressed() if own.ranks > 1 else own) if self.ledger.rank else None
 
@@ -132,7 +169,14 @@ class Reader:
         self._operands.end_step()
         for name, precision in event.precisions.items():
             self.ledger.tally.weights.setdefault(name, precision)
+        self._recompute.end_step()
+        self._labels.end_step()
         share = Block.of(self._shares.end_step())
+        share.diet, share.balances, self._balances = (
+            self._data.end_step(),
+            self._balances,
+            Balances(),
+        )
         if not event.complete:
             self._shares.forget()
             return
@@ -143,7 +187,7 @@ class Reader:
             self.gather(self.ledger.step, share, ())
 
     def _unread(self, event: events.Unread) -> None:
-        variant = {"gemm": "other", "update": "closure"}.get(event.kind, "")
+        variant = {"gemm": "other", "update": "closure"}.get(event.kind, event.variant)
         self.ledger.skip(event.kind, event.subject, event.reason, variant)
 
     def _flops_by_precision(self) -> dict[str, int]:

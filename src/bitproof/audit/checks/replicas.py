@@ -9,6 +9,7 @@ from bitproof.audit.checks.blocks import AGREEMENT, Block, counted_once
 from bitproof.audit.checks.copies import Copy, distance, merged, norm, ranks_in, steady
 from bitproof.audit.checks.gradients import GradientJudge, whole_gradient
 from bitproof.audit.checks.groups import Replicas, Ties
+from bitproof.audit.checks.laws.norms import NormJudge
 from bitproof.audit.checks.ledger import Fault, Ledger, case_id
 from bitproof.audit.checks.rounding import ROUNDOFF, is_quantized
 from bitproof.audit.checks.sums import Sum
@@ -23,6 +24,7 @@ class StepJudge:
     def __init__(self, ledger: Ledger) -> None:
         self.ledger = ledger
         self._gradients = GradientJudge(ledger)
+        self._norms = NormJudge(ledger)
         self._replicas = Replicas()
         self._ties = Ties()
         self._step = 0  # the last that was judged
@@ -32,8 +34,8 @@ class StepJudge:
         # Faults of replicas that train apart. They stand unless the ranks turn out to average.
         self._unless_averaged: dict[tuple[Kind, str], Fault] = {}
 
-    def judge(self, block: Block) -> None:
-        """`block` is of all ranks."""
+    def judge(self, block: Block) -> float | None:
+        """`block` is of all ranks. Returns the factor on the sum of their passes, before clipping."""
         follows, self._step = self.ledger.step == self._step + 1, self.ledger.step
         if not follows:
             self._earlier.clear()
@@ -58,7 +60,8 @@ class StepJudge:
             self._earlier[name] = [*earlier[:1], steady(stepped)]
             compared += self._to_compare(name, counted_once(copies) if crossing else copies)
         replicas = max(len(block.losses), 1) if crossing else block.ranks
-        self._gradients.judge(compared, replicas, block.ranks)
+        self._norms.judge([copies for _, copies in weights])
+        return self._gradients.judge(compared, replicas, block.ranks)
 
     def conclude(self) -> None:
         """No more steps follow for now."""

@@ -1,5 +1,6 @@
 """`resume/NAME`: the next step starts from the weights and the state that were loaded."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -11,6 +12,7 @@ from bitproof.audit.events import (
     LoadedWeight,
     Resumed,
     Sample,
+    Schedule,
     StateDict,
     same,
 )
@@ -43,6 +45,38 @@ def check_resume(ledger: Ledger, event: Resumed) -> None:
             ledger.warn("empty-state", optimizer.name)
         elif event.moments_in_files and not event.loaded:
             ledger.warn("state-not-loaded", optimizer.name)
+        if schedule := optimizer.schedule:
+            problem = _schedule_problem(event, schedule)
+            if problem or schedule.count > 0:
+                conclude(f"{optimizer.name}-schedule", problem)
+            elif not math.isclose(schedule.now, schedule.loaded):
+                ledger.warn("schedule-restarts", optimizer.name)
+    if event.stepping and event.has_fresh_scale and "scale" in event.others_in_files:
+        conclude("scale", "the checkpoint has the state of a loss scaler, and it was not restored")
+    elif event.stepping and event.has_fresh_scale:
+        ledger.warn("scale-restarts")
+
+
+def _schedule_problem(event: Resumed, own: Schedule) -> str | None:
+    def is_scheduled(rate: float) -> bool:
+        return any(math.isclose(rate, scheduled, rel_tol=1e-6) for scheduled in own.scheduled)
+
+    is_loaded = math.isclose(own.now, own.loaded, rel_tol=1e-6)
+    if own.count > 0:
+        is_first = math.isclose(own.now, own.initial) or own.now < own.loaded / 100
+        if is_scheduled(own.loaded) and is_first and not is_loaded:
+            return (
+                f"its rate of {own.loaded:g} was restored, and is now {own.now:g}. Was the scheduler "
+                "built after the optimizer had loaded its state?"
+            )
+        return None
+    has_moved = not (math.isclose(own.loaded, own.initial) and is_scheduled(own.loaded))
+    if own.scheduled and has_moved and (is_loaded or "schedule" in event.others_in_files):
+        return (
+            f"its state was restored with a rate of {own.loaded:g}, and its scheduler is at step 0, "
+            "so the schedule starts anew. Save and load the scheduler's state dict too"
+        )
+    return None
 
 
 def _weight_problem(weight: LoadedWeight, *, resumes: bool) -> str | None:

@@ -9,9 +9,12 @@ import numpy as np
 
 from bitproof.audit.events import Updates
 from bitproof.judge.check import Check, Mismatch
-from bitproof.oracle import Array
+from bitproof.oracle import Array, elementwise
 from bitproof.oracle.bounds import Estimate
+from bitproof.oracle.elementwise import Elementwise
 from bitproof.oracle.optimizers import SGD, WEIGHT, Adam, State
+
+Rule = SGD | Adam | Elementwise
 
 
 @dataclass(frozen=True)
@@ -30,14 +33,19 @@ class Step:
 
 
 def rule_of(
-    event: Updates, group: Mapping[str, Any], step: Step, count: float
-) -> SGD | Adam | None:
+    event: Updates, group: Mapping[str, Any], step: Step, count: float, scalars: Mapping[str, float]
+) -> Rule | None:
     """Another class gets a rule if its name, its settings and its state all suggest one."""
     lr, decay = (float(group.get(name) or 0) for name in ("lr", "weight_decay"))
     maximize = bool(group.get("maximize"))
     if event.base == "SGD":
         momentum, dampening = (float(group.get(name) or 0) for name in ("momentum", "dampening"))
         return SGD(lr, momentum, dampening, decay, bool(group.get("nesterov")), maximize)
+    if event.base in elementwise.RULES and None not in (group.get("lr"), group.get("eps", 0)):
+        numbers = {
+            k: own.item() if isinstance(own, np.ndarray) else own for k, own in group.items()
+        }
+        return Elementwise(event.base, numbers, count + 1, scalars)
     names = "".join(event.classes)
     is_adam = event.base == "Adam" or names.endswith(("Adam", "AdamW"))
     is_adam &= not names.endswith(("NAdam", "RAdam", "SparseAdam"))
@@ -58,7 +66,7 @@ def rule_of(
     )
 
 
-def check_rule(check: Check, step: Step, rule: SGD | Adam) -> Array:
+def check_rule(check: Check, step: Step, rule: Rule) -> Array:
     """Replay the step, and return the exact change of the weight."""
     coarsest = max((ml_dtypes.finfo(d) for d in step.dtypes.values()), key=lambda i: i.eps)
     unit = max(float(coarsest.eps) / 2, 2.0**-24)
@@ -87,7 +95,7 @@ def check_rule(check: Check, step: Step, rule: SGD | Adam) -> Array:
     return stepped.update
 
 
-def follows(step: Step, rule: SGD | Adam) -> bool:
+def follows(step: Step, rule: Rule) -> bool:
     try:
         check_rule(Check(), step, rule)
     except Mismatch:
@@ -95,7 +103,7 @@ def follows(step: Step, rule: SGD | Adam) -> bool:
     return True
 
 
-def mistake_in(step: Step, rule: SGD | Adam) -> str | None:
+def mistake_in(step: Step, rule: Rule) -> str | None:
     """For an update that fails `rule`, the known mistake that explains it, if there is one."""
     if not step.change.any():
         return "the weight did not change"

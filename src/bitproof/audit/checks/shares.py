@@ -1,13 +1,14 @@
 """Puts together this rank's share of a step, from the events of its passes and its optimizers."""
 
 import math
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from bitproof.audit import events
-from bitproof.audit.checks.copies import Clip, Copy, Loss, RankStep, Term, Totals, Values
+from bitproof.audit.checks.copies import Clip, Copy, Loss, Norms, RankStep, Term, Totals, Values
 from bitproof.audit.checks.finite import FiniteChecks
 from bitproof.audit.checks.layers import side_of
 from bitproof.audit.checks.ledger import Ledger
@@ -73,6 +74,10 @@ class Shares:
         step, self._step = self._step, RankStep()
         self._gathered.clear()
         self._hidden = None
+        for total, count in step.clipped.items():
+            own = [c for c in step.weights.values() if c.norms and c.norms.total == total]
+            for copy in own if len(own) < count else ():  # the rest went to no optimizer's step
+                copy.norms = copy.norms and replace(copy.norms, total=math.nan)
         return step
 
     def hidden(self, event: events.Hidden) -> None:
@@ -94,6 +99,8 @@ class Shares:
             repeats=bool(event.seeds and np.array_equal(*event.seeds)),
             other_leaves=event.other_leaves,
             trial=event.trial,
+            number=event.number,
+            weights=zlib.crc32(b"".join(own.values.tobytes() for own in event.weights)),
         )
         self._passes[event.number] = _Pass(loss, event.returns)
 
@@ -103,7 +110,7 @@ class Shares:
             loss.scale = max(loss.scale, size)
             loss.factor = max(loss.factor, size) if event.reduces else loss.factor
 
-    def pass_ended(self, event: events.PassEnded) -> None:
+    def pass_ended(self, event: events.PassEnded) -> Loss:
         own = self._passes.pop(event.number)
         spoiled = [name for name, finite in own.reached.items() if not finite]
         own.loss.finite = math.isfinite(own.loss.value) and not spoiled
@@ -115,6 +122,8 @@ class Shares:
             trace.stage = event.stage or trace.stage
             trace.region = event.regions.get(name, trace.region)
             trace.reduced = Values.of(event.reduced[name]) if name in event.reduced else None
+        own.loss.reached = len(own.reached)
+        return own.loss
 
     def gathered(self, event: events.Gathered) -> None:
         grid = decoded(event.rows)[:, event.columns].ravel()
@@ -195,6 +204,7 @@ class Shares:
             terms = trace.terms or trace.returned
             copy.terms = [replace(term, backward=order[term.backward]) for term in terms]
             copy.clip = clip or (common if found.clips or not found.value.held.any() else None)
+            copy.norms = self._norms(found)
             if event.optimizer:
                 self._add_gradient(copy, found, trace, scale, whole=event.whole)
             else:
@@ -210,6 +220,15 @@ class Shares:
             if copy and update.after and not (copy.shard or copy.layout.master):
                 updated = update.after.samples[WEIGHT].steady()
                 copy.updated = updated if updated.shape == copy.weight.grid.shape else None
+
+    def _norms(self, found: Gradient) -> Norms | None:
+        clip = found.clips[0] if len(found.clips) == 1 else None
+        if clip is None or clip.total is None or not found.gradient:
+            return None
+        total, sums = float(clip.total.astype(np.float64).item()), np.full(3, np.nan)
+        sums = sums if clip.sums is None else clip.sums.astype(np.float64)
+        self._step.clipped[total] = max(clip.count, self._step.clipped.get(total, 0))
+        return Norms(total, sums[:2], sums[2], found.gradient.fraction)
 
     def _was_taken(self, found: Gradient) -> bool:
         """Whether another optimizer has applied this very gradient in this step."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from bitproof.audit.checks import rules
+from bitproof.audit.checks.laws.optimizers import Roundings
 from bitproof.audit.checks.ledger import Ledger, case_id
 from bitproof.audit.checks.rules import Step
 from bitproof.audit.events import Array, Idle, State, Update, Updates, same
@@ -42,6 +43,7 @@ class UpdateChecks:
     def __init__(self, ledger: Ledger) -> None:
         self.ledger = ledger
         self._optimizers: dict[str, _Optimizer] = defaultdict(_Optimizer)
+        self._roundings: dict[str, Roundings] = defaultdict(Roundings)
         self._fed: set[str] = set()  # the parameters that have had a gradient
         self._undone: set[str] = set()  # by a load, which a script may do once after a trial step
 
@@ -80,6 +82,7 @@ class UpdateChecks:
                 )
                 own.moved |= bool(step.change.any())
                 pushed |= bool(step.gradient.any())
+        self._roundings[event.optimizer].judge(self.ledger, event.optimizer)
         if own.moved:
             self.ledger.withdraw("weights-never-move", event.optimizer)
         elif pushed or any(update.present for update in event.updates):
@@ -144,6 +147,8 @@ class UpdateChecks:
             if would_show and untouched and step.gradient.any():
                 raise Mismatch("it has a gradient, and the optimizer passes it over")
             exact = self._replay(check, event, update, step)
+            if exact is not None and not (event.stock or update.after.has_more):
+                self._roundings[event.optimizer].add(update.name, step, exact, update.after)
             if exact is not None or step.dtypes[WEIGHT].itemsize < 4:  # or it may mask some
                 self._count_lost(update, step, step.gradient if exact is None else exact)
 
@@ -172,7 +177,8 @@ class UpdateChecks:
         assert update.before
         assert update.after
         old, new = _count(update.before), _count(update.after)
-        rule = rules.rule_of(event, update.settings, step, old or 0) if update.gradient else None
+        scalars = {name: float(own.item()) for name, own in update.before.scalars.items()}
+        rule = update.gradient and rules.rule_of(event, update.settings, step, old or 0, scalars)
         if rule is None:
             steps = new - old if old is not None and new is not None else 1
             require(check, "the step counts once", steps <= 1, f"it counts {steps:g} steps for one")
@@ -190,7 +196,7 @@ class UpdateChecks:
             is_fused = isinstance(rule, SGD) and bool(update.settings.get("fused"))
             is_known = is_fused and update.on_cpu and step.dtypes[WEIGHT].itemsize == 2
             mistake = _FUSED_SGD if is_known else rules.mistake_in(step, rule)
-            named = f"the update is not {type(rule).__name__}'s" + (
+            named = f"the update is not {event.base or type(rule).__name__}'s" + (
                 f": {mistake}" if mistake else ""
             )
             if stock or (event.base and mistake and not event.hooked) or rules.forgets(step):

@@ -34,13 +34,14 @@ def audited(
     allow: str | Sequence[str] = (),
     fail_under: float = DEFAULT_FLOOR,
     strict: bool = False,
+    level: str = "quick",
 ) -> Iterator[None]:
     """Judge the training in this block, and write the reports to `results`/audit when it ends.
 
     `steps` is how many optimizer steps to judge, or the first and the last. With `every`, as many
     are judged again after each so many. `allow` has globs of the cases that are meant, and ids of
     warnings. `fail_under` is the least coverage that passes, in percent. With `strict`, warnings
-    fail. Every rank must enter the block. Unless the audit passed, leaving it raises on rank 0.
+    fail. `level` is "quick" or "full". Every rank must enter the block. Unless the audit passed, leaving it raises on rank 0.
     Under `bitproof audit` this does nothing.
     """
     global _open
@@ -59,8 +60,8 @@ def audited(
                 with suppress(OSError, BitproofError):
                     reports.update(Path(scratch), policy)
 
-        session = Session(Settings(scratch, first, last, every), saved=update)
-        reports = Results(folder, [])
+        session = Session(Settings(scratch, first, last, every, level=level), saved=update)
+        reports = Results(folder, [], level)
         session.attach()
         session.guard.call(_start, session)
         _open = True

@@ -45,6 +45,7 @@ class Judging:
         """
         self._saved = saved
         self.exchange = Exchange()
+        self.is_full = settings.level == "full"
         self.broken = False  # the audit has met an error, so nothing more is judged
         self._settings = settings
         self._name = name

@@ -21,13 +21,14 @@ _TRIES = 50  # to lock a folder that other ranks lock for a moment too
 
 
 class Results:
-    def __init__(self, results: Path, arguments: Sequence[str]) -> None:
+    def __init__(self, results: Path, arguments: Sequence[str], level: str) -> None:
         """Until `finish`, the folder holds a report that says that the run is incomplete."""
         self.folder = results / SESSION
         self.report = Report(
             session=SESSION,
             started=datetime.now(UTC).isoformat(timespec="microseconds"),
             arguments=[clean(argument) for argument in arguments],
+            level=level,
             stack=describe_stack(),
             cause="the run did not finish",
         )

@@ -8,6 +8,7 @@ from typing import Self
 from bitproof.errors import BadInput
 
 DEFAULT_STEPS = 3
+LEVELS = "quick", "full"
 _FILE = "settings"
 
 
@@ -18,12 +19,17 @@ class Settings:
     last: int = DEFAULT_STEPS
     every: int | None = None  # judge as many steps again after this many
     stop: bool = False  # after the last, wait to be ended
+    level: str = "quick"
 
     def __post_init__(self) -> None:
         if not 1 <= self.first <= self.last:
             raise BadInput(f"steps {self.first} to {self.last}: steps count upward from 1")
         if self.every is not None and self.every < 1:
             raise BadInput(f"every {self.every} steps: give a count of at least 1")
+        if self.level not in LEVELS:
+            raise BadInput(f"level {self.level!r}: choose {' or '.join(LEVELS)}")
+        if self.level == "full" and self.first == self.last and not self.every:
+            raise BadInput("the full level measures its memory in one step, so judge at least two")
         if self.every and self.stop:
             raise BadInput("--stop ends the run at the first verdict, so --every cannot apply")
 

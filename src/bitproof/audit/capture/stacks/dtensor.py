@@ -30,3 +30,8 @@ def summing(tensor: Any) -> Peers | None:
         if placement.is_partial("sum") and tensor.device_mesh.size(at) > 1:
             return peers_of(tensor.device_mesh.get_group(at))
     return None
+
+
+def is_pending(tensor: Any) -> bool:
+    """Whether ranks still have to reduce it in any way."""
+    return is_dtensor(tensor) and not all(own.is_replicate() for own in tensor.placements)

@@ -61,9 +61,10 @@ class Noticed(Event):
 class Unread(Event):
     """Something ran that the audit cannot judge."""
 
-    kind: Literal["gemm", "layer", "kernel", "update"]
+    kind: Literal["gemm", "layer", "kernel", "update", "backward", "attention", "compiled"]
     subject: str
     reason: str
+    variant: str = ""  # tells several cases of one subject apart
 
 
 @dataclass(frozen=True)
@@ -316,6 +317,7 @@ class PassBegan(Event):
     other_leaves: bool = False  # it also gives the gradient of something that is no parameter
     returns: bool = False  # it returns its gradients, as `autograd.grad` does
     trial: bool = False  # the run has no optimizer yet
+    weights: tuple[Sample, ...] = ()  # a few of those that it reaches
 
 
 @dataclass(frozen=True)
@@ -377,6 +379,9 @@ class Clipping:
     before: Sample
     after: Sample
     max_norm: Array
+    total: Array | None = None  # the norm that it was given, at the full level
+    sums: Array | None = None  # of this rank's part: of sizes, of squares, and the largest size
+    count: int = 0  # of the gradients in the call
 
 
 @dataclass(frozen=True)
@@ -420,6 +425,8 @@ class State:
     count: Array | None  # of steps
     exists: bool  # the optimizer keeps something for it
     scales: Mapping[str, Array] = field(default_factory=dict)  # of samples that are stored scaled
+    scalars: Mapping[str, Array] = field(default_factory=dict)
+    has_more: bool = False  # it keeps other tensors too, such as the errors of its roundings
 
 
 @dataclass(frozen=True)
@@ -451,7 +458,7 @@ class Updates(Event):
     optimizer: str  # numbered, if several have one class
     classes: tuple[str, ...]  # its own name, and then those of its bases
     updates: tuple[Update, ...]
-    base: Literal["SGD", "Adam"] | None = None  # the class of torch's that it derives from
+    base: str | None = None  # the class of torch's that it derives from
     stock: bool = False  # it has that class's own step, or that of Transformer Engine's Adam
     hooked: bool = False
     wraps: bool = False  # it has called the step of another optimizer
@@ -515,10 +522,22 @@ class LoadedWeight:
 
 
 @dataclass(frozen=True)
+class Schedule:
+    """The learning rate of an optimizer's first group, at its first step after a load."""
+
+    loaded: float
+    initial: float  # that the schedule of the saved run began with
+    now: float
+    scheduled: tuple[float, ...]  # by each of its schedulers
+    count: int  # the most steps that one of those has taken
+
+
+@dataclass(frozen=True)
 class LoadedOptimizer:
     name: str
     given: StateDict | None  # None if nothing was loaded into it
     now: StateDict
+    schedule: Schedule | None = None
 
 
 @dataclass(frozen=True)
@@ -533,3 +552,5 @@ class Resumed(Event):
     loaded: tuple[StateDict, ...] = ()  # into any optimizer
     moments_in_files: frozenset[str] = frozenset()
     requested: frozenset[str] = frozenset()  # names that a distributed checkpoint was asked for
+    others_in_files: frozenset[str] = frozenset()  # "schedule" and "scale", if a file has them
+    has_fresh_scale: bool = False  # the run has a loss scaler that has loaded nothing

@@ -1,0 +1,335 @@
+"""Runs the graph that dynamo captured eagerly, on the inputs and gradients of the compiled call.
+
+It runs twice. The second run has its inputs moved by one rounding, and so shows how far two sound
+results may be apart. The linear layers of the first are judged as those of an eager model are.
+"""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, fx, nn
+
+from bitproof.audit.capture import graph, host, internals, sampling, taps
+from bitproof.audit.capture.internals import Node
+from bitproof.audit.capture.laws import Law, Scene, modes
+from bitproof.audit.capture.laws.applying import Gradients
+from bitproof.audit.capture.laws.modes import Autocast
+from bitproof.audit.capture.laws.opacity import roundoff
+from bitproof.audit.capture.taps import Operation
+from bitproof.audit.events import Array, Unread
+from bitproof.audit.events.laws import Replayed, Threefold
+
+
+class Stage(Protocol):
+    """The watcher, as a replay needs it."""
+
+    def owner(self, weight: Tensor) -> tuple[nn.Module, str] | None:
+        """The module that has this parameter, and the parameter's name in the model."""
+
+    def replaying(self, aliases: dict[int, Tensor] | None) -> AbstractContextManager[None]:
+        """`aliases` stand in for weights, by their ids. With None, nothing at all is sampled."""
+
+    def enter(self, module: nn.Module, x: Tensor) -> None: ...
+
+    def leave(self, module: nn.Module, x: Tensor, y: Tensor | None) -> None: ...
+
+
+class Unrepeatable(Exception):
+    pass
+
+
+def captured(module: fx.GraphModule) -> fx.GraphModule | None:
+    """A copy, since a backend may rewrite the graph that it is given. No error reaches dynamo."""
+    try:
+        return fx.GraphModule(module, copy.deepcopy(module.graph))
+    except Exception:
+        return None
+
+
+@dataclass(eq=False)
+class _Call:
+    module: fx.GraphModule
+    label: str
+    kept: list[Any]  # the parameters, and copies of all else
+    autocast: Autocast
+    outputs: dict[int, Array] = field(default_factory=dict)  # sums with random signs, by position
+    dy: dict[int, Tensor] = field(default_factory=dict)
+    edges: dict[int, list[int]] = field(default_factory=dict)  # of the compiled node, by input
+
+
+class Compiled(Law):
+    def __init__(self, scene: Scene, stage: Stage) -> None:
+        super().__init__(scene)
+        self._stage = stage
+
+    def calling(
+        self, module: fx.GraphModule, args: Sequence[Any], autocast: Autocast
+    ) -> Callable[[Any], None] | None:
+        tensors = [arg for arg in args if isinstance(arg, Tensor)]
+        if not (internals.run_records_graph() and any(own.requires_grad for own in tensors)):
+            return None
+        if self.scene.turn((id(module), internals.in_backward())) is None:
+            return None
+        label = self._label(tensors)
+        if not all(map(sampling.has_memory, tensors)):
+            return self.scene.emit(Unread("compiled", label, "it takes subclasses of Tensor"))
+        # The graph may change its inputs, such as the history of a scale.
+        kept = [
+            a if not isinstance(a, Tensor) or isinstance(a, nn.Parameter) else _copy(a)
+            for a in args
+        ]
+        call = _Call(module, label, kept, autocast)
+        return partial(self._returned, call, list(args), internals.next_node())
+
+    def _label(self, tensors: list[Tensor]) -> str:
+        """The module that holds all of the graph's weights."""
+        owners = filter(
+            None, (self._stage.owner(t) for t in tensors if isinstance(t, nn.Parameter))
+        )
+        paths = [name.split(".")[:-1] for _, name in owners]
+        if not paths:
+            return self.scene.visit().label
+        shared = next(
+            (i for i, own in enumerate(zip(*paths, strict=False)) if len(set(own)) > 1), None
+        )
+        return ".".join(min(paths, key=len)[:shared]) or "(model)"
+
+    def _returned(self, call: _Call, args: list[Any], start: int, result: Any) -> None:
+        outputs = {i: own for i, own in enumerate(result or ()) if isinstance(own, Tensor)}
+        inputs = [arg for arg in args if isinstance(arg, Tensor)]
+        nodes = graph.nodes_of_call(outputs.values(), inputs, start)
+        compiled = [node for node in nodes if graph.function_name(node) == "CompiledFunction"]
+        made = {i: own for i, own in outputs.items() if own.grad_fn in nodes}
+        bases = [base for own in made.values() if (base := internals.base_of(own)) is not None]
+        if not made:
+            return None
+        if len(compiled) != 1 or any(base is own for base in bases for own in made.values()):
+            reason = "its outputs do not come from one compiled backward pass"
+            return self.scene.emit(Unread("compiled", call.label, reason))
+        hook = self.scene.guard.hook
+        call.outputs = {i: found for i, own in outputs.items() if (found := _sums(own)) is not None}
+        seen = set()
+        for i, own in made.items():
+            if (edge := (own.grad_fn, own.output_nr)) not in seen:
+                seen.add(edge)
+                own.grad_fn.register_prehook(hook(partial(_keep, call, i, own.output_nr)))  # type: ignore[union-attr]
+        for at, edge in enumerate(compiled[0].next_functions):
+            fed = (i for i, arg in enumerate(args) if isinstance(arg, Tensor) and _leads(edge, arg))
+            if (i := next(fed, None)) is not None:
+                call.edges.setdefault(i, []).append(at)
+        compiled[0].register_hook(self.scene.guard.outer_hook(partial(self._replay, call)))
+        return None
+
+    def _replay(self, call: _Call, grads: Gradients, _: Gradients) -> None:
+        """This runs as the run's own code does, so that the watcher sees its layers."""
+        kept, call.kept, dy, call.dy = call.kept, [], call.dy, {}
+        if not (kept and dy):
+            return
+        watch = _Watch(kept)
+        try:
+            eager = self._run(call, kept, dy, watch, jitter=0)
+            jittered = self._run(call, kept, dy, watch, jitter=watch.unit)
+        except Exception as error:  # the graph is the user's code, and may raise anything
+            reason = (
+                str(error) if isinstance(error, Unrepeatable) else "its graph does not run eagerly"
+            )
+            self.scene.guard.call(self.scene.emit, Unread("compiled", call.label, reason))
+            return
+        self.scene.guard.call(self._compare, call, kept, grads, (eager, jittered), watch)
+
+    def _compare(
+        self, call: _Call, kept: list[Any], grads: Gradients, runs: Any, watch: "_Watch"
+    ) -> None:
+        if watch.is_random:
+            reason = "it draws random numbers, and a compiler draws other ones"
+            return self.scene.emit(Unread("compiled", call.label, reason))
+        found = {("y", i): sums for i, sums in call.outputs.items()}
+        for i, edges in call.edges.items():
+            parts = [own for at in edges if (own := sampling.plain(grads[at])) is not None]
+            if parts and (sums := _sums(sum(parts[1:], parts[0]))) is not None:
+                found["dx", i] = sums
+        compared = []
+        for (role, i), sums in found.items():
+            owner = self._stage.owner(kept[i]) if role == "dx" else None
+            name = f"output {i + 1}" if role == "y" else f"the gradient of input {i + 1}"
+            if all((role, i) in run for run in runs):
+                name = f"the gradient of {owner[1]}" if owner else name
+                compared.append(Threefold(name, sums, *(run[role, i] for run in runs)))
+        return self.scene.emit(Replayed(call.label, tuple(compared), watch.unit))
+
+    def _run(
+        self, call: _Call, kept: list[Any], dy: dict[int, Tensor], watch: "_Watch", *, jitter: float
+    ) -> dict[tuple[str, int], Array]:
+        with internals.unobserved():
+            tensors = [own for own in kept if isinstance(own, Tensor)]
+            if not all(map(sampling.has_memory, tensors)):
+                raise Unrepeatable("its weights have been freed")
+            args = [
+                _stand_in(own, jitter, i) if isinstance(own, Tensor) else own
+                for i, own in enumerate(kept)
+            ]
+            seeds = {i: _jittered(own, jitter, -1 - i) for i, own in dy.items()}
+            aliases = {
+                id(a): b for a, b in zip(kept, args, strict=True) if isinstance(a, nn.Parameter)
+            }
+            layers = {} if jitter else dict(_layers(call.module, kept, self._stage))
+        wanted = [i for i in call.edges if args[i].requires_grad]
+        with (
+            modes.same_random_state(tensors),
+            torch.enable_grad(),
+            self._stage.replaying(None if jitter else aliases),
+            taps.observing(watch.observe),
+        ):
+            with call.autocast.again():
+                outputs = _Interpreter(call.module, layers, self._stage).run(*args)
+            roots = [i for i in seeds if outputs[i].requires_grad]
+            grads = torch.autograd.grad(
+                [outputs[i] for i in roots],
+                [args[i] for i in wanted],
+                [seeds[i].view_as(outputs[i]) for i in roots],
+                materialize_grads=True,
+            )
+        with internals.unobserved():
+            results = {("y", i): outputs[i] for i in call.outputs}
+            results |= {("dx", i): own for i, own in zip(wanted, grads, strict=True)}
+            return {key: sums for key, own in results.items() if (sums := _sums(own)) is not None}
+
+
+class _Watch:
+    """Stops a replay before it does what the run could notice."""
+
+    def __init__(self, kept: list[Any]) -> None:
+        self.unit = 0.0
+        self.is_random = False
+        weights = (own for own in kept if isinstance(own, nn.Parameter))
+        self._weights = {own.untyped_storage() for own in weights}
+
+    def observe(self, operation: Operation) -> None:
+        if operation.is_collective:
+            raise Unrepeatable("it has collectives")
+        written = (own for own in operation.written if own.layout == torch.strided)
+        if operation.given.get("generator") or any(
+            t.untyped_storage() in self._weights for t in written
+        ):
+            raise Unrepeatable("it changes its weights or a generator")
+        self.is_random |= operation.is_random
+        self.unit = max(self.unit, roundoff(own for own in operation.inputs if own.itemsize > 1))
+
+
+@dataclass(frozen=True)
+class _Layer:
+    module: nn.Module
+    x: fx.Node
+    y: fx.Node
+
+
+class _Interpreter(fx.Interpreter):
+    """Tells the watcher where each linear layer begins and ends."""
+
+    def __init__(self, module: fx.GraphModule, layers: dict[fx.Node, _Layer], stage: Stage) -> None:
+        super().__init__(module)
+        self.extra_traceback = False
+        self._layers, self._stage = layers, stage
+        self._running: tuple[_Layer, Tensor] | None = None
+
+    def run_node(self, n: fx.Node) -> Any:
+        if (layer := self._layers.get(n)) and not self._running:
+            self._running = layer, self.env[layer.x]
+            self._stage.enter(layer.module, self._running[1])
+        result = None
+        try:
+            result = super().run_node(n)
+        except Exception:
+            self._leave(None)
+            raise
+        if self._running and self._running[0].y is n:
+            self._leave(result)
+        return result
+
+    def _leave(self, y: Tensor | None) -> None:
+        running, self._running = self._running, None
+        if running:
+            self._stage.leave(running[0].module, running[1], y)
+
+
+def _layers(
+    module: fx.GraphModule, args: list[Any], stage: Stage
+) -> Iterator[tuple[fx.Node, _Layer]]:
+    """Each call of a module that has a matrix, one input and one output, by its first node."""
+    given = dict(zip(module.graph.find_nodes(op="placeholder"), args, strict=False))
+    calls: dict[str, list[fx.Node]] = {}
+    for node in module.graph.nodes:
+        if node.op not in ("placeholder", "output", "get_attr"):
+            calls.setdefault(next(reversed(node.meta.get("nn_module_stack") or [""])), []).append(
+                node
+            )
+    for nodes in calls.values():
+        inside = set(nodes)
+        taken = list(
+            dict.fromkeys(n for node in nodes for n in node.all_input_nodes if n not in inside)
+        )
+        weights = [given[n] for n in taken if isinstance(given.get(n), nn.Parameter)]
+        owner = next((stage.owner(own) for own in weights if own.ndim == 2), None)
+        if not owner:
+            continue
+        held = {id(own) for own in (*owner[0].parameters(), *owner[0].buffers())}
+        activations = [n for n in taken if _is_activation(n) and id(given.get(n)) not in held]
+        activations = [n for n in activations if _example(n).shape[-1] in weights[0].shape]
+        returned = [n for n in nodes if _is_activation(n) and not inside.issuperset(n.users)]
+        if len(activations) == len(returned) == 1 and activations[0] < nodes[0]:
+            yield nodes[0], _Layer(owner[0], activations[0], returned[0])
+
+
+def _example(node: fx.Node) -> Any:
+    return node.meta.get("example_value")
+
+
+def _is_activation(node: fx.Node) -> bool:
+    return isinstance(own := _example(node), Tensor) and own.is_floating_point() and own.ndim > 1
+
+
+def _keep(call: _Call, position: int, slot: int, grads: Gradients) -> None:
+    if (gradient := sampling.plain(grads[slot])) is not None and call.kept:
+        call.dy[position] = gradient.clone()
+
+
+def _leads(edge: tuple[Node, int], tensor: Tensor) -> bool:
+    node, slot = edge
+    if node is not None and graph.is_leaf(node):
+        return node.variable is tensor
+    return node is not None and node is tensor.grad_fn and slot == tensor.output_nr
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+
+
+def _stand_in(tensor: Tensor, jitter: float, seed: int) -> Tensor:
+    """A parameter's own hooks must not run, so the replay gets another tensor in its memory."""
+    own = _jittered(tensor.detach(), jitter, seed)
+    own = own if isinstance(tensor, nn.Parameter) else own.clone()
+    return own.requires_grad_(tensor.requires_grad)
+
+
+def _jittered(tensor: Tensor, jitter: float, seed: int) -> Tensor:
+    if not (jitter and tensor.is_floating_point() and tensor.itemsize > 1):
+        return tensor
+    generator = torch.Generator(tensor.device).manual_seed(seed % 2**32)
+    drawn = torch.rand(tensor.shape, generator=generator, device=tensor.device, dtype=torch.float32)
+    moved = (tensor * (1 + (4 * drawn - 2) * jitter)).to(tensor.dtype)
+    return moved.where(moved.isfinite() & (tensor != tensor.round()), tensor)
+
+
+def _sums(tensor: Any) -> Array | None:
+    values = sampling.plain(tensor)
+    if values is None or not values.numel():
+        return None
+    values = values.flatten(0, -2) if values.ndim > 1 else values.reshape(-1)
+    if values.numel() <= 64:
+        return host.download(values.flatten())
+    return sampling.Part(values, tuple(values.shape)).projections()

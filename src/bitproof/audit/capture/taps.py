@@ -1,0 +1,151 @@
+"""Sees every operator that runs on plain tensors, for as long as something needs that.
+
+Like `dispatch`, it is no dispatch mode, and so changes no operator's path. It is a fallback on a
+dispatch key of its own, which a thread turns on. Autograd and tensor subclasses have had their turn
+by then.
+"""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import cache, cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bitproof.audit.capture import internals
+
+
+class Operation:
+    """One call of an operator."""
+
+    def __init__(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.operator, self.args, self.kwargs = operator, args, kwargs
+        self.name, self._names = internals.schema_of(operator)
+        self.records = torch.is_grad_enabled()  # the audit's own code runs without
+
+    @cached_property
+    def given(self) -> dict[str, Any]:
+        """The arguments by name, less those that have their defaults."""
+        return dict(zip(self._names, self.args, strict=False)) | self.kwargs
+
+    @cached_property
+    def inputs(self) -> list[Tensor]:
+        return tensors_in(list(self.given.values()))
+
+    @cached_property
+    def written(self) -> list[Tensor]:
+        return tensors_in([self.given.get(name) for name in internals.written_by(self.operator)])
+
+    @property
+    def is_collective(self) -> bool:
+        return "c10d" in self.operator.namespace and not self.name.endswith(_NO_TRAFFIC)
+
+    @property
+    def is_foreign(self) -> bool:
+        """Whether another library defines it. The operators that it calls are seen too."""
+        return self.operator.namespace not in _TORCHS
+
+    @property
+    def is_view(self) -> bool:
+        tags = self.operator.tags
+        return self.operator.is_view or torch.Tag.inplace_view in tags or self.name in _ALIASES
+
+    @property
+    def is_random(self) -> bool:
+        is_seeded = torch.Tag.nondeterministic_seeded in self.operator.tags
+        return is_seeded and ("attention" not in self.name or bool(self.given.get("dropout_p")))
+
+
+# It may return what to do with the operator's result.
+Observer = Callable[[Operation], Callable[[Any], object] | None]
+_TORCHS = "aten", "prims", "c10d", "_c10d_functional", "profiler"
+_NO_TRAFFIC = "wait_tensor", "_wrap_tensor_autograd"
+_ALIASES = {"aten::_unsafe_view", *(f"_c10d_functional::{name}" for name in _NO_TRAFFIC)}
+
+
+class _Thread(threading.local):
+    observers: tuple[Observer, ...] = ()
+
+
+_thread = _Thread()
+_stays_on = False
+_everywhere: list[Observer] = []
+_library: dict[bool, torch.library.Library] = {}  # by whether its fallback is ours
+
+
+def tensors_in(value: object) -> list[Tensor]:
+    if isinstance(value, list | tuple):
+        return [tensor for item in value for tensor in tensors_in(item)]
+    return [value] if isinstance(value, Tensor) else []
+
+
+@contextmanager
+def observing(*observers: Observer) -> Iterator[None]:
+    """These see the operators of this thread."""
+    _register(listens=True)
+    _thread.observers += observers
+    internals.set_tapped(True)
+    try:
+        yield
+    finally:
+        _thread.observers = tuple(own for own in _thread.observers if own not in observers)
+        internals.set_tapped(bool(_thread.observers) or _stays_on)
+
+
+@contextmanager
+def everywhere(observer: Observer) -> Iterator[None]:
+    """It sees the operators of each thread that has the key on, and of its backward passes."""
+    _register(listens=True)
+    _everywhere.append(observer)
+    try:
+        yield
+    finally:
+        _everywhere.remove(observer)
+
+
+def keep_on(on: bool) -> None:
+    """dynamo compiles again if a thread's keys change, so the key may stay on between the steps."""
+    global _stays_on
+    _stays_on = on
+    if on and not _library:
+        _register(listens=False)
+    internals.set_tapped(on or bool(_thread.observers))
+
+
+def rest() -> None:
+    """Operators pass the key in C++ again."""
+    if _library and not _thread.observers:
+        _register(listens=False)
+
+
+@cache
+def _let_pass() -> torch.library.Library:
+    """torch makes instances of subclasses from their results, which Python must not have seen."""
+    library = torch.library.Library("aten", "IMPL")
+    for name in ("detach", "alias", "lift_fresh", "empty.memory_format"):
+        library.impl(name, torch.library.fallthrough_kernel, internals.TAP_KEY)
+    return library
+
+
+def _register(*, listens: bool) -> None:
+    if listens in _library:
+        return
+    if _library:
+        internals.unregister(_library.pop(not listens))
+    _let_pass()
+    library = _library[listens] = torch.library.Library("_", "IMPL")
+    kernel = internals.eager(_run) if listens else torch.library.fallthrough_kernel
+    library.fallback(kernel, internals.TAP_KEY, with_keyset=listens)
+
+
+def _run(keys: Any, operator: Any, /, *args: Any, **kwargs: Any) -> Any:
+    operation = Operation(operator, args, kwargs)
+    observers = () if internals.is_auditing() else (*_everywhere, *_thread.observers)
+    waiting = [then for own in observers if (then := own(operation))]
+    with nullcontext() if operation.is_foreign else internals.untapped():
+        result = internals.below_tap(operator, keys, args, kwargs)
+    for then in waiting:
+        then(result)
+    return result
