@@ -97,6 +97,10 @@ def function_name(node: Node) -> str | None:
     return name.removesuffix("Backward") if isinstance(node, BackwardCFunction) else None
 
 
+def is_compiled(node: Node) -> bool:
+    return function_name(node) == "CompiledFunction"
+
+
 def is_torchs(node: Node) -> bool:
     """Whether torch defines this function. Those only checkpoint, hook or move tensors."""
     return internals.function_of(node).__module__.startswith("torch.")

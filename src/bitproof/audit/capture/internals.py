@@ -11,7 +11,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import cache, reduce
+from functools import cache, partial, reduce
 from typing import Any, TypeVar
 
 import torch
@@ -34,7 +34,8 @@ NAMES: dict[str, dict[str, str]] = {
         "_autograd._get_sequence_nr _functorch.peek_interpreter_stack "
         "_functorch.is_functorch_wrapped_tensor _parse_dispatch_key _ExcludeDispatchKeyGuard "
         "_SetExcludeDispatchKeyGuard _dispatch_tls_set_dispatch_key_included "
-        "_set_fwd_grad_enabled "
+        "_set_fwd_grad_enabled _dispatch_get_all_op_names "
+        "_dispatch_has_kernel_for_dispatch_key "
         "_autograd._top_saved_tensors_default_hooks _autograd._get_current_graph_task_keep_graph",
         "torch:_C._functions.AccumulateGrad": "_sequence_nr _input_metadata",
         "torch:_C._functions.MseLossBackward0": "_saved_reduction",
@@ -403,6 +404,17 @@ def _tap_key() -> tuple[Any, Any, Any]:
 def set_tapped(tapped: bool) -> None:
     """Whether this thread's operators go to the fallback on that key."""
     torch._C._dispatch_tls_set_dispatch_key_included(_tap_key()[0], tapped)
+
+
+def operator_names() -> list[str]:
+    """Such as aten::add.Tensor."""
+    return torch._C._dispatch_get_all_op_names()
+
+
+def is_composite(name: str) -> bool:
+    """Whether it has no kernel but one that calls other operators."""
+    has = partial(torch._C._dispatch_has_kernel_for_dispatch_key, name)
+    return has("CompositeImplicitAutograd") and not (has("CPU") or has("CUDA"))
 
 
 def untapped() -> AbstractContextManager[Any]:

@@ -107,7 +107,11 @@ def grids(shape: tuple[int, ...], turn: int) -> tuple[Array, Array, Array]:
 
 @lru_cache(128)
 def _signs(length: int, seed: int, held: Any, lane: Any) -> Tensor:
-    bits = np.random.default_rng([length, seed, 1]).integers(2, size=(length, SIDE), dtype=np.int8)
+    random = np.random.default_rng([length, seed, 1])
+    bits = random.integers(2, size=(length, SIDE), dtype=np.int8)
+    if length <= SIDE:  # so few rows may repeat by chance, and hide a part. Hadamard's cannot
+        places = np.bitwise_and.outer(random.permutation(SIDE)[:length], random.permutation(SIDE))
+        bits = (np.bitwise_count(places) % 2).astype(np.int8) ^ bits[:, :1]
     bits = bits if held is None else bits[_held_lines(*held)]
     return host.upload((2 * bits - 1).astype(np.float32), lane[0])
 

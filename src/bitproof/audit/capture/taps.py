@@ -1,14 +1,15 @@
 """Sees every operator that runs on plain tensors, for as long as something needs that.
 
-Like `dispatch`, it is no dispatch mode, and so changes no operator's path. It is a fallback on a
-dispatch key of its own, which a thread turns on. Autograd and tensor subclasses have had their turn
-by then.
+Like `dispatch`, it is no dispatch mode, and so changes no operator's path. Each operator gets a
+kernel on a dispatch key of the audit's own, which a thread turns on. Autograd and tensor subclasses
+have had their turn by then. One fallback for all would be shorter, and torch cannot call that while
+the run has a dispatch mode.
 """
 
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
@@ -72,7 +73,10 @@ class _Thread(threading.local):
 _thread = _Thread()
 _stays_on = False
 _everywhere: list[Observer] = []
-_library: dict[bool, torch.library.Library] = {}  # by whether its fallback is ours
+_libraries: dict[str, torch.library.Library] = {}  # by namespace
+_tapped: set[str] = set()
+# torch makes instances of subclasses from their results, which Python must not have seen before.
+_UNTAPPED = {"aten::detach", "aten::alias", "aten::lift_fresh", "aten::empty.memory_format"}
 
 
 def tensors_in(value: object) -> list[Tensor]:
@@ -84,7 +88,8 @@ def tensors_in(value: object) -> list[Tensor]:
 @contextmanager
 def observing(*observers: Observer) -> Iterator[None]:
     """These see the operators of this thread."""
-    _register(listens=True)
+    if not _tapped:
+        register()
     _thread.observers += observers
     internals.set_tapped(True)
     try:
@@ -97,7 +102,7 @@ def observing(*observers: Observer) -> Iterator[None]:
 @contextmanager
 def everywhere(observer: Observer) -> Iterator[None]:
     """It sees the operators of each thread that has the key on, and of its backward passes."""
-    _register(listens=True)
+    register()
     _everywhere.append(observer)
     try:
         yield
@@ -109,38 +114,46 @@ def keep_on(on: bool) -> None:
     """dynamo compiles again if a thread's keys change, so the key may stay on between the steps."""
     global _stays_on
     _stays_on = on
-    if on and not _library:
-        _register(listens=False)
+    _let_pass()
     internals.set_tapped(on or bool(_thread.observers))
 
 
 def rest() -> None:
-    """Operators pass the key in C++ again."""
-    if _library and not _thread.observers:
-        _register(listens=False)
+    """If the key stays on, operators pass it in C++ again."""
+    if _stays_on:
+        _tapped.clear()
+        while _libraries:
+            internals.unregister(_libraries.popitem()[1])
 
 
 @cache
 def _let_pass() -> torch.library.Library:
-    """torch makes instances of subclasses from their results, which Python must not have seen."""
-    library = torch.library.Library("aten", "IMPL")
-    for name in ("detach", "alias", "lift_fresh", "empty.memory_format"):
-        library.impl(name, torch.library.fallthrough_kernel, internals.TAP_KEY)
+    library = torch.library.Library("_", "IMPL")
+    library.fallback(torch.library.fallthrough_kernel, internals.TAP_KEY)
     return library
 
 
-def _register(*, listens: bool) -> None:
-    if listens in _library:
-        return
-    if _library:
-        internals.unregister(_library.pop(not listens))
+def register() -> None:
+    """Tap all operators that exist by now. A composite one is seen through those that it calls."""
     _let_pass()
-    library = _library[listens] = torch.library.Library("_", "IMPL")
-    kernel = internals.eager(_run) if listens else torch.library.fallthrough_kernel
-    library.fallback(kernel, internals.TAP_KEY, with_keyset=listens)
+    for name in set(internals.operator_names()) - _tapped:
+        _tapped.add(name)
+        if name not in _UNTAPPED and not internals.is_composite(name):
+            namespace = name.partition("::")[0]
+            if namespace not in _libraries:
+                _libraries[namespace] = torch.library.Library(namespace, "IMPL")
+            _libraries[namespace].m.impl(name, internals.TAP_KEY, partial(_kernel, name), True)
 
 
-def _run(keys: Any, operator: Any, /, *args: Any, **kwargs: Any) -> Any:
+@cache
+def _operator(name: str) -> Any:
+    namespace, _, rest = name.partition("::")
+    short, _, overload = rest.partition(".")
+    return getattr(getattr(getattr(torch.ops, namespace), short), overload or "default")
+
+
+def _run(name: str, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+    operator = _operator(name)
     operation = Operation(operator, args, kwargs)
     observers = () if internals.is_auditing() else (*_everywhere, *_thread.observers)
     waiting = [then for own in observers if (then := own(operation))]
@@ -149,3 +162,6 @@ def _run(keys: Any, operator: Any, /, *args: Any, **kwargs: Any) -> Any:
     for then in waiting:
         then(result)
     return result
+
+
+_kernel = internals.eager(_run)

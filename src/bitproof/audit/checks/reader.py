@@ -88,6 +88,7 @@ class Reader:
             events.Tie: [partial(parameters.check_tie, ledger)],
             events.Resumed: [partial(resume.check_resume, ledger)],
             laws.Adjoint: [backward.adjoint],
+            laws.LongSum: [backward.long_sum],
             laws.Severed: [backward.severed],
             laws.Overwrite: [backward.overwrite],
             laws.Computed: [recompute.computed],

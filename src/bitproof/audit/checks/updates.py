@@ -19,7 +19,7 @@ _LOST = 0.5  # a 16-bit parameter that loses more than this share of its updates
 _SPOILED = "the weight is no longer finite after this step"
 _FUSED_SGD = (
     "on a CPU, torch's fused SGD leaves most elements of a 16-bit weight as they were. "
-    "Use fused=False"
+    "Use fused=False. That is the known fault torch-fused-sgd-16-bits"
 )
 
 

@@ -55,6 +55,15 @@ class Overwrite(Event):
 
 
 @dataclass(frozen=True)
+class LongSum(Event):
+    """Some of a gradient that a kernel has added up over tokens, and the same sum in float32."""
+
+    operator: str
+    result: Array
+    exact: Array
+
+
+@dataclass(frozen=True)
 class Computed(Event):
     """A module's first input or output, under activation checkpointing."""
 

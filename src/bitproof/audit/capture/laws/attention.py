@@ -15,6 +15,7 @@ from bitproof.audit.events import Unread
 from bitproof.audit.events.laws import Head
 
 _SOFTMAX = "aten::_softmax", "aten::_safe_softmax"
+_SINKS = 0, 1  # columns that follow those of the keys
 _ROWS = 16
 _WHOLE = 2**16  # scores. A smaller head is read whole, which shows the gradients of k and v too
 _HIDDEN = -30.0  # a mask that adds less hides its key
@@ -107,24 +108,28 @@ class Attention(Law):
         is_attention = keys is not None or (scores.ndim == 4 and scores.grad_fn is None)
         if not is_attention or given["dim"] % scores.ndim != scores.ndim - 1:
             return None
-        texts, label = self._texts(tuple(scores.shape), keys), self.scene.visit().label
+        texts, label = self._texts(tuple(scores.shape), keys, _SINKS), self.scene.visit().label
 
         def then(weights: Tensor) -> None:
             for text in texts:
-                ahead = weights.diagonal(1, -2, -1).reshape(text.shape[0], -1, text.shape[1] - 1)
+                batch, length = text.shape
+                ahead = weights[..., :length].diagonal(1, -2, -1).reshape(batch, -1, length - 1)
                 text.sees_next(label, ahead.amax(1) > 1e-12)
 
         return then if texts else None
 
-    def _texts(self, shape: tuple[int, ...], keys: Node | None) -> list[Text]:
-        """Those that this attention's queries and keys both come from."""
+    def _texts(self, shape: tuple[int, ...], keys: Node | None, columns: tuple[int, ...] = (0,)) -> list[Text]:
+        """Those that this attention's queries and keys both come from.
+
+        `columns` are how many more keys than queries it may have.
+        """
         if internals.in_backward():
             return []
         self._tokens.attended += 1
         return [
             text
             for text in self._tokens.texts
-            if shape[-2:] == (text.shape[1],) * 2 and text.shape[1] > 1
+            if shape[-2] == text.shape[1] > 1 and shape[-1] - shape[-2] in columns
             if shape[0] == text.shape[0] or (len(shape) == 3 and shape[0] % text.shape[0] == 0)
             if text.leads_to(keys)
         ]

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bitproof.audit.capture import host, internals, sampling, taps
-from bitproof.audit.capture.laws import Law, Scene, Visit
+from bitproof.audit.capture import graph, host, internals, sampling, taps
+from bitproof.audit.capture.laws import Backward, Law, Scene, Visit
 from bitproof.audit.capture.taps import Operation
 from bitproof.audit.events.laws import Narrowed
 
@@ -20,20 +20,27 @@ _LAST = 32  # elements that are read
 
 
 class Casts(Law):
-    """It watches one forward pass, once a step has shown that the run compiles nothing."""
+    """It watches one forward pass, once a step has shown that the run compiles nothing.
+
+    dynamo would compile again for a thread whose operators are tapped.
+    """
 
     def __init__(self, scene: Scene) -> None:
         super().__init__(scene)
         self._steps = 0
+        self._compiles = False
         self._seen: set[int] = set()  # models
         self._watching: tuple[Visit, ExitStack] | None = None
 
     def end_step(self) -> None:
         self._steps += 1
 
+    def backward(self, begun: Backward) -> None:
+        self._compiles |= any(map(graph.is_compiled, begun.nodes))
+
     def entered(self, visit: Visit, module: nn.Module, inputs: list[Tensor]) -> None:
         is_due = self._steps and id(module) not in self._seen and not internals.in_backward()
-        if visit.is_outermost and is_due and not (self._watching or internals.has_compiled()):
+        if visit.is_outermost and is_due and not (self._watching or self._compiles):
             self._seen.add(id(module))
             self._watching = visit, ExitStack()
             self._watching[1].enter_context(taps.observing(self._observe))

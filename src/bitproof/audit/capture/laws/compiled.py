@@ -16,7 +16,7 @@ from torch import Tensor, fx, nn
 
 from bitproof.audit.capture import graph, host, internals, sampling, taps
 from bitproof.audit.capture.internals import Node
-from bitproof.audit.capture.laws import Law, Scene, modes
+from bitproof.audit.capture.laws import Backward, Law, Scene, modes
 from bitproof.audit.capture.laws.applying import Gradients
 from bitproof.audit.capture.laws.modes import Autocast
 from bitproof.audit.capture.laws.opacity import roundoff
@@ -66,10 +66,16 @@ class Compiled(Law):
     def __init__(self, scene: Scene, stage: Stage) -> None:
         super().__init__(scene)
         self._stage = stage
+        self._has_graphs = False
+
+    def backward(self, begun: Backward) -> None:
+        if not self._has_graphs and any(map(graph.is_compiled, begun.nodes)):
+            self.scene.emit(Unread("compiled", "(model)", "it was compiled before the audit began"))
 
     def calling(
         self, module: fx.GraphModule, args: Sequence[Any], autocast: Autocast
     ) -> Callable[[Any], None] | None:
+        self._has_graphs = True
         tensors = [arg for arg in args if isinstance(arg, Tensor)]
         if not (internals.run_records_graph() and any(own.requires_grad for own in tensors)):
             return None
@@ -103,7 +109,7 @@ class Compiled(Law):
         outputs = {i: own for i, own in enumerate(result or ()) if isinstance(own, Tensor)}
         inputs = [arg for arg in args if isinstance(arg, Tensor)]
         nodes = graph.nodes_of_call(outputs.values(), inputs, start)
-        compiled = [node for node in nodes if graph.function_name(node) == "CompiledFunction"]
+        compiled = list(filter(graph.is_compiled, nodes))
         made = {i: own for i, own in outputs.items() if own.grad_fn in nodes}
         bases = [base for own in made.values() if (base := internals.base_of(own)) is not None]
         if not made:

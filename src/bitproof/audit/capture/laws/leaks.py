@@ -34,6 +34,7 @@ _ONLY_WITHOUT = (
 @dataclass
 class _Trial:
     ids: Tensor
+    table: Tensor
     sources: dict[Source, tuple[Tensor, Tensor]]  # where each starts, and where it must not arrive
     tangents: Tangents[None]
     sizes: list[tuple[str, tuple[int, ...], Array]] = field(default_factory=list)
@@ -88,9 +89,13 @@ class Leaks(Law):
             self._end()
 
     def observe(self, operation: Operation) -> Callable[[Any], None] | None:
-        if self._arguments is not None and operation.name == "aten::embedding":
-            return partial(self._begin, operation.given["indices"])
         trial, flow = self._trial, self._flow
+        if operation.name == "aten::embedding":
+            ids, table = operation.given["indices"], operation.given["weight"]
+            # A decoder embeds tokens of its own with the table of its encoder.
+            is_decoder = trial and table is trial.table and ids is not trial.ids
+            if self._arguments is not None or is_decoder:
+                return partial(self._begin, ids, table)
         if not trial or trial.lost or trial.layer or internals.in_backward():
             return None
         if not flow.follows(operation) or (flow.call and operation.is_foreign):
@@ -138,7 +143,7 @@ class Leaks(Law):
                 self._trial.lost = str(reason)
             return None
 
-    def _begin(self, ids: Tensor, embedded: Tensor) -> None:
+    def _begin(self, ids: Tensor, table: Tensor, embedded: Tensor) -> None:
         arguments, self._arguments = self._arguments or {}, None
         if ids.ndim != 2 or ids.shape[1] < 4:
             return
@@ -152,7 +157,7 @@ class Leaks(Law):
             sources["padding"] = ~real, real
         if (later := _later_documents(arguments, ids, real)) is not None:
             sources["document"] = ~later, later
-        self._trial = trial = _Trial(ids, sources, Tangents(len(sources)))
+        self._trial = trial = _Trial(ids, table, sources, Tangents(len(sources)))
         if "transformers" in sys.modules and "position_ids" in arguments:
             trial.suspect = (
                 _ONLY_WITHOUT if real is not None or arguments.get("use_cache") is not False else ""

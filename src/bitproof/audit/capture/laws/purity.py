@@ -106,9 +106,9 @@ def _has_effects(function: Any) -> bool:
                 return True
             if own.opname == "STORE_DEREF" and own.argval in outer:
                 return True
-            if own.opname == "STORE_ATTR" and not (last and last.opname.startswith("LOAD_FAST")):
+            if own.opname == "STORE_ATTR" and last == "LOAD_GLOBAL":
                 return True
-            last = own
+            last = last if own.opname == "LOAD_ATTR" else own.opname
     return bool(vars(function).keys() - {"__wrapped__"})
 
 

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from bitproof.audit.capture import graph, host, internals, sampling
 from bitproof.audit.capture.internals import Node
-from bitproof.audit.capture.laws import Backward, Law, Scene, Visit, tangents
+from bitproof.audit.capture.laws import Backward, Law, Scene, Visit, sums, tangents
 from bitproof.audit.capture.laws.applying import Application, Following, Gradients, watch_backward
 from bitproof.audit.capture.laws.flow import Flow
 from bitproof.audit.capture.laws.jvp import NoDerivative
@@ -124,9 +124,11 @@ class Segments(Law):
         self._tangents.enter()
         if not (self._is_on and internals.run_records_graph()):
             return
-        for weight in module.parameters(recurse=visit.is_outermost):
-            if type(weight) is not nn.Parameter:  # operators will see only what it wraps
-                self._seed(weight)
+        for owner in module.modules() if visit.is_outermost else [module]:
+            for weight in internals.own_parameters(owner).values():
+                is_short = isinstance(owner, nn.LayerNorm | nn.Embedding) and sums.is_short(weight)
+                if type(weight) is not nn.Parameter and not is_short:
+                    self._seed(weight)  # operators will see only what it wraps
         if inputs and (held := self._tangents.get(inner(inputs[0]))) and inputs[0].requires_grad:
             self._notice_rescaling(inputs[0], held, visit.label, at_root=False)
 
@@ -147,6 +149,9 @@ class Segments(Law):
         if flow.call and (operation.is_foreign or not flow.call.opacity.is_smooth):
             return None
         recorded = flow.is_recorded(operation)
+        if recorded and operation.name in sums.FORWARD:  # `sums` compares those gradients
+            for weight in filter(sums.is_short, map(operation.given.get, ("weight", "bias"))):
+                self._unseed(weight)
         for tensor in operation.inputs if recorded else ():
             if tensor.is_leaf:
                 self._seed(tensor)
@@ -163,8 +168,8 @@ class Segments(Law):
         carried = self._try(segment, carry)
 
         def then(result: Any) -> None:
-            if flow.call and not flow.call.opacity.is_smooth:
-                return
+            if flow.call and any(t.itemsize == 1 and t.is_floating_point() for t in tensors_in(result)):
+                return  # it will be cut out
             segment.whole.unit = max(segment.whole.unit, roundoff(tensors_in(result)))
             if carried:
                 self._try(segment, partial(carried, result))
@@ -263,6 +268,10 @@ class Segments(Law):
         if leaf := self._leaves[id(tensor)]:
             part = sampling.part_of(tensor) if is_dtensor(tensor) else None
             self._tangents.draw(values, partial(leaf.directions, part), leaf.segment)
+
+    def _unseed(self, weight: Any) -> None:
+        if leaf := self._leaves.setdefault(id(weight), None):
+            leaf.segment.whole.incomplete = "torch adds up a gradient of this module in 16 bits"
 
     def _leaf(self, tensor: Tensor, values: Tensor) -> _Leaf | None:
         if internals.has_gradient_hooks(tensor):

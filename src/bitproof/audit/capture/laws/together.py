@@ -19,6 +19,7 @@ from bitproof.audit.capture.laws.gradients import Boundaries, Overwriting, Sever
 from bitproof.audit.capture.laws.leaks import Leaks
 from bitproof.audit.capture.laws.recomputation import Recomputation
 from bitproof.audit.capture.laws.segments import Segments
+from bitproof.audit.capture.laws.sums import Sums
 from bitproof.audit.capture.laws.tokens import Tokens
 
 
@@ -41,12 +42,14 @@ class Laws(Law):
         self.applications = Applications(scene, followers)
         self._laws: list[Law] = [
             self.applications,
+            self.compiled,
             tokens,
             Attention(scene, tokens),
             Severing(scene),
             Overwriting(scene),
             Recomputation(scene),
             Casts(scene),
+            Sums(scene),
             Blanks(scene, emptied, name),
         ]
         if full:

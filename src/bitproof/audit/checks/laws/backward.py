@@ -6,7 +6,7 @@ import numpy as np
 
 from bitproof.audit.checks.laws import BLIND, Excesses, limit_of, rms
 from bitproof.audit.checks.ledger import Ledger
-from bitproof.audit.events.laws import Adjoint, AdjointInput, Overwrite, Severed
+from bitproof.audit.events.laws import Adjoint, AdjointInput, LongSum, Overwrite, Severed
 from bitproof.judge.check import Mismatch
 from bitproof.judge.claims import times
 
@@ -62,6 +62,12 @@ class BackwardChecks:
                 f"the backward pass of {name} is not the derivative of its forward pass: the "
                 f"gradient of its {own.name} {_how(own, error, limit)}"
             )
+
+    def long_sum(self, event: LongSum) -> None:
+        error = rms(event.result.astype(np.float64) - event.exact) / (rms(event.exact) or math.inf)
+        if error > limit_of(2.0**-8):
+            text = f"{{:.0%}} in {event.operator}: torch-cpu-sums-in-16-bits"
+            self.ledger.warn_of_most("short-sums", error, text)
 
     def severed(self, event: Severed) -> None:
         problem = (

@@ -117,7 +117,9 @@ class Roundings:
     outward: list[float] = field(default_factory=lambda: [0.0, 0.0])  # their sum, and their count
     forward: float = 0.0  # their sum along the update
     far: int = 0  # how many did not go to the nearest value
-    paired: list[float] = field(default_factory=lambda: [0.0, 0.0])  # products with the step before
+    # Of each error with that of the step before: their products, and the squares of those.
+    paired: Array = field(default_factory=lambda: np.zeros(2))
+    power: float = 0.0  # of the errors that have such a pair
     last: dict[str, Array] = field(default_factory=dict)
 
     def add(self, name: str, step: Step, exact: Array, after: State) -> None:
@@ -141,10 +143,8 @@ class Roundings:
         self.far += int((np.abs(errors) > 0.6).sum())
         steady = errors[: after.samples[WEIGHT].held[0].sum()]
         if (last := self.last.get(name)) is not None and last.shape == steady.shape:
-            self.paired = [
-                self.paired[0] + last @ steady,
-                self.paired[1] + np.count_nonzero(last * steady),
-            ]
+            self.paired += last @ steady, np.square(last * steady).sum()
+            self.power += (last @ last + steady @ steady) / 2
         self.last[name] = steady
 
     def judge(self, ledger: Ledger, optimizer: str) -> None:
@@ -165,11 +165,9 @@ class Roundings:
                         f"steps of their format {where}. Does it truncate, or draw its noise from too narrow a range?"
                     )
             check.measure("bias, in steps of the format", abs(total) / count, limit)
-            product, pairs = self.paired
-            if is_random and pairs >= _LEAST:
+            if is_random and self.power:
                 meaning = "Does its stochastic rounding draw the same random numbers in each step?"
-                bound = 0.02 + _DEVIATIONS * 0.2 / math.sqrt(pairs)
-                check.at_most(
-                    "covariance of the errors of two steps", product / pairs, bound, meaning
-                )
+                bound = _BIAS + _DEVIATIONS * math.sqrt(self.paired[1]) / self.power
+                name = "correlation of the errors of two steps"
+                check.at_most(name, abs(self.paired[0]) / self.power, bound, meaning)
             check.covers.add("values")
