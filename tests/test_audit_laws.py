@@ -33,6 +33,8 @@ QUICK = {
     "compiled": ("compiled", {"sine": "another result than its own graph .* the gradient of"}),
     "compiled_layer": ("layer", {"doubled": "2: y is (1.99|2).* times too large"}),
     "eager_mask": ("causal", {"off-by-one": "sees that token at 100%"}),
+    "compiled_mask": ("causal", {"off-by-one": "sees that token at 100%"}),
+    "hooked_argument": ("recompute", {"removed": "its list of arguments"}),
     "kernel_mask": ("attention", {"floats": "sees that token at 100%"}),
     "prefix": ("causal", {"labelled": "sees that token at 47%"}),
     "labels": ("labels", {
@@ -44,13 +46,17 @@ QUICK = {
     }),
     "stream": ("labels", {"twice": "the token 2 places on"}),
     "positions": ("labels", {"bf16": "count up to 319, .* the last 32 become 17 values"}),
-    "accumulated": ("labels", {"cleared": "cleared before any optimizer gets it"}),
+    "accumulated": ("labels", {
+        "cleared": "cleared before any optimizer gets it",
+        "twice": "by 3 times, the number of micro-batches",
+    }),
     "from_meta": ("labels", {
         "unwritten": "mix.rates: to_empty .* the forward pass reads it",
         "zeroed": "mix.rates: to_empty .* all zeros",
     }),
     "resumed": ("resume", {
         "schedule": "AdamW-schedule: .* its scheduler is at step 0",
+        "weights": "its state was restored, and the weights were not",
         "scale": "the state of a loss scaler, and it was not restored",
     }),
     "lion": ("update", {"shared": "Lion: .* in reverse order"}),
@@ -66,6 +72,9 @@ FULL = {
     "changed_behind_autograd": ("derivative", {"data": f"step ., 1: its backward pass {NOT_THE_DERIVATIVE}"}),
     "convolution": ("leak", {"centred": "head: .* depend on later tokens"}),
     "packed": ("leak", {"ignored": "an earlier document in their row"}),
+    "packed_and_compiled": ("leak", {"ignored": "an earlier document in their row"}),
+    "packed_by_lengths": ("leak", {"off-by-one": "an earlier document in their row"}),
+    "balance_loss": ("recompute", {"reentrant": "computes a tensor that is not returned"}),
     "padded": ("leak", {"ignored": "the padding that the attention mask hides"}),
     "clipped": ("gradient", {"twice": r"norm: .* 1\.\d+ times too large"}),
 }  # fmt: skip
@@ -129,7 +138,9 @@ def test_a_kernel_with_state_is_not_called_again(tmp_path):
     report = report_of(tmp_path, steps.stateful_kernel, level="full")
     assert_passed(report)
     assert len(steps.CALLS) == 6
-    assert any("Counted" in own and "may not be called again" in own for own in report.survey.unseen)
+    assert any(
+        "Counted" in own and "may not be called again" in own for own in report.survey.unseen
+    )
 
 
 def _counts():

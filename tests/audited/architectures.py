@@ -67,7 +67,11 @@ ARCHITECTURES = {
     "t5": (translated, SEQUENCES | {"d_ff": 64, "d_kv": 16, "num_heads": 4, "num_layers": 1}),
     "bart": (translated, SEQUENCES | BART),
     "vit": (pictured, VISION),
-    "swin": (pictured, {"image_size": 16, "patch_size": 2, "embed_dim": 32, "window_size": 4} | {"depths": [2], "num_heads": [2]}),
+    "swin": (
+        pictured,
+        {"image_size": 16, "patch_size": 2, "embed_dim": 32, "window_size": 4}
+        | {"depths": [2], "num_heads": [2]},
+    ),
     "resnet": (pictured, STAGES | {"embedding_size": 32}),
     "convnext": (pictured, STAGES | {"num_stages": 2, "patch_size": 2}),
 }

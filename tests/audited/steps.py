@@ -275,7 +275,9 @@ class Decoder(nn.Module):
         super().__init__()
         self.embed, self.qkv = nn.Embedding(VOCABULARY, WIDTH), nn.Linear(WIDTH, 3 * WIDTH)
         self.head = nn.Linear(WIDTH, VOCABULARY)
-        self.attend = attend or (lambda *qkv, **_: F.scaled_dot_product_attention(*qkv, is_causal=True))
+        self.attend = attend or (
+            lambda *qkv, **_: F.scaled_dot_product_attention(*qkv, is_causal=True)
+        )
         self.mix = mix or (lambda x: x)
 
     def forward(self, ids, **masks):
@@ -292,13 +294,15 @@ def next_token(logits, ids):
     return F.cross_entropy(logits[:, :-1].flatten(0, 1), ids[:, 1:].flatten())
 
 
-def language(loss_of=next_token, masks=dict, length=LENGTH, **parts):
+def language(loss_of=next_token, masks=dict, length=LENGTH, backend=None, **parts):
     torch.manual_seed(0)
     model = Decoder(**parts)
+    torch._dynamo.reset()
+    run = torch.compile(model, backend=backend) if backend else model
 
     def loss():
         ids = text(length=length)
-        return loss_of(model(ids, **masks()), ids)
+        return loss_of(run(ids, **masks()), ids)
 
     return fit(model, loss)
 
@@ -331,7 +335,9 @@ def prefix(fault=None):
         start = 0 if fault else LENGTH // 2
         return next_token(logits[:, start:], ids[:, start:])
 
-    return language(loss_of, attend=by_hand(lambda: causal() | (torch.arange(LENGTH) < LENGTH // 2)))
+    return language(
+        loss_of, attend=by_hand(lambda: causal() | (torch.arange(LENGTH) < LENGTH // 2))
+    )
 
 
 def labels(fault=None):
@@ -341,7 +347,9 @@ def labels(fault=None):
         if fault == "softmax":
             return next_token(logits.softmax(-1), ids)
         targets = ids.roll(-1, 1) if fault == "rolled" else F.pad(ids[:, 1:], (0, 1), value=-100)
-        targets = {"unshifted": ids, "twice": F.pad(ids[:, 2:], (0, 2), value=-100)}.get(fault, targets)
+        targets = {"unshifted": ids, "twice": F.pad(ids[:, 2:], (0, 2), value=-100)}.get(
+            fault, targets
+        )
         return F.cross_entropy(logits.transpose(1, 2), targets, label_smoothing=0.1)
 
     return language(loss_of)
@@ -368,13 +376,66 @@ def convolution(fault=None):
     return language(mix=mix)
 
 
-def packed(fault=None):
+def packed(fault=None, backend=None):
     def seen(positions):
         documents = (positions == 0).cumsum(1)
         return causal() & (bool(fault) | (documents[:, :, None] == documents[:, None]))[:, None]
 
     positions = torch.cat([torch.arange(7), torch.arange(LENGTH - 7)]).expand(4, -1)
-    return language(masks=lambda: {"positions": positions}, attend=by_hand(seen))
+    return language(masks=lambda: {"positions": positions}, attend=by_hand(seen), backend=backend)
+
+
+def packed_and_compiled(fault=None):
+    return packed(fault, "aot_eager")
+
+
+def packed_by_lengths(fault=None):
+    def seen(cu_seqlens):
+        documents = torch.bucketize(torch.arange(4 * LENGTH), cu_seqlens, right=not fault).view(
+            4, -1
+        )
+        return causal() & (documents[:, :, None] == documents[:, None])[:, None]
+
+    return language(masks=lambda: {"cu_seqlens": torch.arange(0, 65, 8)}, attend=by_hand(seen))
+
+
+def compiled_mask(fault=None):
+    return language(attend=by_hand(lambda: causal(1 if fault else 0)), backend="aot_eager")
+
+
+def balance_loss(fault=None):
+    def middle(x, gain):
+        kept.append(x.square().mean())
+        return x * gain
+
+    def wrap(model):
+        def run(x):
+            kept.clear()
+            y = checkpoint(model, x.requires_grad_(), use_reentrant=bool(fault))
+            return y.square().mean() + sum(kept) / 100
+
+        return run
+
+    kept = []
+    return regress(middle, wrap=wrap)
+
+
+def hooked_argument(fault=None):
+    class Masked(nn.Module):
+        def forward(self, x, gain, mask=None):
+            return x * gain * 0
+
+    def wrap(model):
+        def run(x):
+            hook = masked.register_forward_pre_hook(lambda _, args: (*args, torch.ones(1)))
+            y = checkpoint(model, x.requires_grad_(), use_reentrant=True)
+            y.register_hook(lambda _: hook.remove() if fault else None)
+            x.register_hook(lambda _: hook.remove())
+            return y
+
+        return run
+
+    return regress(masked := Masked(), wrap=wrap)
 
 
 def padded(fault=None):
@@ -406,7 +467,7 @@ def accumulated(fault=None):
         for i, length in enumerate(lengths):
             ids = text()
             mean = next_token(model(ids)[:, : length + 1], ids[:, : length + 1])
-            shares = {"means": 1 / 3, "summed": 1}
+            shares = {"means": 1 / 3, "summed": 1, "twice": length / sum(lengths) / 3}
             (mean * shares.get(fault, length / sum(lengths))).backward()
             if fault == "cleared" and not i:
                 optimizer.zero_grad()
@@ -441,7 +502,9 @@ def from_meta(fault=None):
             self.register_buffer("unused", torch.ones(WIDTH), persistent=False)
 
         def forward(self, x):
-            return x + (torch.arange(LENGTH)[:, None] * self.rates + self.offsets).sin().nan_to_num(0)
+            return x + (torch.arange(LENGTH)[:, None] * self.rates + self.offsets).sin().nan_to_num(
+                0
+            )
 
     with torch.device("meta"):
         model = Decoder(mix=Waves())
@@ -478,6 +541,8 @@ def resumed(fault=None):
     for name, own, state in zip(("", "schedule", "scale"), second := parts(), saved, strict=True):
         if name != fault:
             own.load_state_dict(state)
+    if fault == "weights":
+        nn.init.zeros_(model.head.weight)
     steps(*second)
     return model
 

@@ -30,6 +30,7 @@ WARNINGS = {
     "mean-of-means": "each micro-batch or rank averages over its own tokens, so tokens weigh "
     "differently",
     "summed-means": "means over tokens are added up, so the gradient is larger than that of one mean",
+    "divided-twice": "the loss seems to be divided twice, which makes the gradient smaller by",
     "short-sums": "a kernel adds up a weight's gradient in 16 bits, and is off by up to",
     "changed-gradient": "a gradient is changed or withheld where the forward pass changes nothing",
     "gradient-hook": "a hook changes the gradient of a weight here, so its derivative is not checked",

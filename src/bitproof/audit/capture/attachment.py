@@ -23,7 +23,7 @@ from bitproof.audit.capture import internals, losses
 from bitproof.audit.capture.extensions import replaced
 from bitproof.audit.capture.guard import Guard
 from bitproof.audit.capture.history import History
-from bitproof.audit.capture.laws import compiled
+from bitproof.audit.capture.laws import replay
 from bitproof.audit.capture.laws.blanks import Emptied
 from bitproof.audit.capture.laws.modes import Autocast
 from bitproof.audit.capture.loads import Loads
@@ -46,9 +46,12 @@ def _with_graph(graph: Any, function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
     def call(*args: Any) -> Any:
         waiting = [then for listener in _compiled if (then := listener(graph, args))]
-        result = function(*args)
-        for then in waiting:
-            then(result)
+        result = None
+        try:
+            result = function(*args)
+        finally:
+            for then in waiting:
+                then(result)
         return result
 
     return call
@@ -207,7 +210,7 @@ class Attachment:
 
         def compiling(original: Any) -> Callable[..., Any]:
             def wrapper(output: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
-                kept = None if output.export else compiled.captured(graph)
+                kept = None if output.export else replay.captured(graph)
                 function = original(output, graph, *args, **kwargs)
                 return function if kept is None else _with_graph(kept, function)
 
@@ -216,8 +219,11 @@ class Attachment:
         def calling(graph: Any, args: Any) -> Callable[[Any], object] | None:
             if not (self.recorder and self.recorder.active):
                 return None
-            then = self._guard.call(self.recorder.compiled, graph, args, Autocast.now())
-            return then and functools.partial(self._guard.call, then)
+            given = graph, args, Autocast.now()
+            previewed = self._guard.outside(self.recorder.preview, *given)
+            compared = self._guard.call(self.recorder.compiled, *given)
+            waiting = list(filter(None, (previewed, compared)))
+            return lambda result: [self._guard.call(then, result) for then in waiting]
 
         _compiled.append(calling)
         self._patches.callback(_compiled.remove, calling)

@@ -44,19 +44,15 @@ class Guard:
 
         return internals.eager(guarded)
 
-    def outer_hook(self, function: Callable[..., object]) -> Callable[..., None]:
-        """A hook whose operators are seen as the run's own are."""
-
-        def guarded(*args: Any) -> None:
-            try:
-                if self.open and not internals.is_traced():
-                    function(*args)
-            except Exception as error:
-                self.fail(error)
-                if _is_from_signal_handler(error):
-                    raise
-
-        return internals.eager(guarded)
+    def outside(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T | None:
+        """As `call`, for code whose operators are to be seen as the run's own are."""
+        try:
+            return function(*args, **kwargs) if self.open and not internals.is_traced() else None
+        except Exception as error:
+            self.fail(error)
+            if _is_from_signal_handler(error):
+                raise
+            return None
 
     def fail(self, error: BaseException) -> None:
         if self.open:

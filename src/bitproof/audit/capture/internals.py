@@ -328,11 +328,14 @@ def applying(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> Iterat
         return super(base, kind).apply(*args, **kwargs)
 
     # dynamo may compile a Function's own code, and must compile neither of these.
+    before = vars(base).get("apply")
     base.apply = classmethod(eager(wrap(eager(original, recursive=False)), recursive=False))
     try:
         yield
     finally:
         del base.apply
+        if before:
+            base.apply = before
 
 
 def kernels_behind(kind: type) -> list[Callable[..., Any]] | None:

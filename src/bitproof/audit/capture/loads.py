@@ -167,7 +167,10 @@ class Loads:
 def _loaded_into(optimizer: Optimizer, given: StateDict | None) -> LoadedOptimizer:
     states = list(map(optimizer.state.get, parameters_of(optimizer)))
     now = StateDict(len(states), _sample_state(states), "", _weights(optimizer), _sizes(optimizer))
-    return LoadedOptimizer(type(optimizer).__name__, given, now)
+    parameters = list(parameters_of(optimizer))
+    sampled = zip(map(int, lines(len(parameters), _SAMPLED)), now.weights or (), strict=True)
+    matrices = {i: own for i, own in sampled if own and parameters[i].ndim > 1}
+    return LoadedOptimizer(type(optimizer).__name__, given, now, matrices=matrices)
 
 
 def _number(value: Any) -> float | None:

@@ -209,6 +209,10 @@ class Recorder:
             return None
         return self._optimizers.clipping(tensors, max_norm, total)
 
+    def preview(self, graph: Any, args: Any, autocast: Autocast) -> Callable[[Any], None] | None:
+        """Compiled code is about to be called. Unlike all other methods, this runs unguarded."""
+        return self._watcher.laws.preview.run(graph, args, autocast)
+
     def compiled(self, graph: Any, args: Any, autocast: Autocast) -> Callable[[Any], None] | None:
         """Compiled code is called. `graph` is what dynamo captured of it."""
         self._watcher.laws.applications.compiling()

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -124,7 +124,7 @@ class Watcher:
         self._listening = ExitStack()
         self._aliases: dict[int, Tensor] | None = None  # of weights, in a replay of compiled code
         self._replays = False
-        scene = Scene(emit, guard, self._visit, self._budget.turn)
+        scene = Scene(emit, guard, self._visit, self._budget.turn, lambda: self._replays)
         self.laws: Laws = Laws(scene, self, emptied, self._models.name, full=full)
 
     def start(self) -> None:
@@ -193,8 +193,7 @@ class Watcher:
     def replaying(self, aliases: dict[int, Tensor] | None) -> Iterator[None]:
         self._replays, self._aliases = True, aliases
         try:
-            with internals.busy() if aliases is None else nullcontext():
-                yield
+            yield
         finally:
             self._replays, self._aliases = False, None
 

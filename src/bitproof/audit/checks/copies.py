@@ -67,6 +67,7 @@ class Loss:
     other_leaves: bool = False  # it also gave the gradient of something that is no parameter
     trial: bool = False  # the run had no optimizer yet
     number: int = 0
+    parts: int = 0  # how many reductions it adds up
     reached: int = 0  # how many weights it gave a gradient
     weights: int = 0  # a hash of some of their values
 

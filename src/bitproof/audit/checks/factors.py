@@ -20,6 +20,9 @@ _LEAST_SCALE = 1024  # a loss that is multiplied by less may simply be weighted
 class Suspicion:
     text: str
     sure: bool  # if the next step shows the same, it is a fault. Otherwise it may then be meant
+    is_weighting: bool = (
+        False  # the gradient is right for a loss with this weight, so it only warns
+    )
 
 
 def near(a: float, b: float) -> bool:
@@ -70,8 +73,7 @@ def _too_small(divisor: float, losses: Sequence[Loss], world: int) -> Suspicion 
             )
             return Suspicion(text, known and excess > 1.5) if excess > 0.99 else None
     if world > 1 and near(divisor, 1) and near(losses[-1].factor * terms * passes * world, scale):
-        text = f"the gradient is {times(1 / world)}: the loss is divided by the number of ranks, "
-        return Suspicion(text + "and the gradient is averaged over them too", sure=False)
+        return Suspicion(f"{world} times, the number of ranks", sure=False, is_weighting=True)
     return None
 
 

@@ -267,10 +267,13 @@ class GradientJudge:
         ranks = ranks_in(typical.copies)
         described = _describe(reading.factor, ranks, losses, first)
         self.ledger.tally.gradients.setdefault(optimizer, described)
-        if suspicion := factors.suspect(reading.factor, losses, replicas, first.clip):
+        self._factor = None if reading.discarded else typical.unclipped
+        suspicion = factors.suspect(reading.factor, losses, replicas, first.clip)
+        if suspicion and suspicion.is_weighting:
+            self.ledger.warn("divided-twice", suspicion.text)
+        elif suspicion:
             self._suspect(optimizer, some, suspicion)
             return {found.name for found in some}
-        self._factor = None if reading.discarded else typical.unclipped
         suspects = set()
         for found in (found for group in groups[1:] for found in group):
             if found.reading.discarded == reading.discarded:

@@ -89,6 +89,7 @@ class Reader:
             events.Resumed: [partial(resume.check_resume, ledger)],
             laws.Adjoint: [backward.adjoint],
             laws.LongSum: [backward.long_sum],
+            laws.Escaped: [backward.escaped],
             laws.Severed: [backward.severed],
             laws.Overwrite: [backward.overwrite],
             laws.Computed: [recompute.computed],

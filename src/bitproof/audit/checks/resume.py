@@ -108,6 +108,18 @@ def _state_problem(event: Resumed, optimizer: LoadedOptimizer, given: StateDict)
         return differences[-1]
     if not given.samples:
         return _lost_in_file(event)
+    for index, weight in optimizer.matrices.items() if event.stepping else ():
+        moment = given.samples.get((index, "exp_avg"))
+        if (
+            moment
+            and moment.values[moment.held].all()
+            and not weight.values.any()
+            and weight.held.any()
+        ):
+            return (
+                f"its state was restored, and the weights were not: parameter {index} has moments, "
+                "and is all zeros, as a new adapter is"
+            )
     # Once the run has ended, its optimizer may have been emptied to free memory.
     return _difference(given, optimizer.now.samples) if event.stepping else None
 

@@ -106,6 +106,7 @@ class Shares:
 
     def loss_gradient(self, event: events.LossGradient) -> None:
         loss = self._passes[event.number].loss
+        loss.parts += event.reduces
         if math.isfinite(size := abs(event.value.astype(np.float64).item())):
             loss.scale = max(loss.scale, size)
             loss.factor = max(loss.factor, size) if event.reduces else loss.factor

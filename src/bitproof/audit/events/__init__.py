@@ -538,6 +538,7 @@ class LoadedOptimizer:
     given: StateDict | None  # None if nothing was loaded into it
     now: StateDict
     schedule: Schedule | None = None
+    matrices: Mapping[int, Sample] = field(default_factory=dict)  # some of its weights, by index
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from bitproof.audit.events import Array, Event, Sample
 
 # What must not reach a token: later ones, an earlier document of its row, or padding.
 Source = Literal["later", "document", "padding"]
+LOSS = "loss"  # the label of logits that are seen only as the input of cross entropy
 
 
 # Backward passes
@@ -42,6 +43,14 @@ class Severed(Event):
     """A layer's input needs a gradient, and its output has no graph."""
 
     label: str
+
+
+@dataclass(frozen=True)
+class Escaped(Event):
+    """A module computed a tensor under reentrant checkpointing, and another has used it since."""
+
+    label: str
+    reader: str
 
 
 @dataclass(frozen=True)
@@ -206,8 +215,8 @@ class Reach(Event):
 
     ids: Array
     sources: Mapping[Source, Array]  # where each starts, and where it must not arrive
-    # For each output of a module: its shape, and the size of each tangent at each token.
-    sizes: tuple[tuple[str, tuple[int, ...], Array], ...]
+    # For each output of a module, the size of each tangent at each token.
+    sizes: tuple[tuple[str, Array], ...]
     lost: str | None = None
     suspect: str = ""  # what the run passes that is known to turn a library's packing off
 

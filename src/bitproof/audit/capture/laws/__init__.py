@@ -53,6 +53,7 @@ class Scene:
     guard: Guard
     visit: Callable[[], Visit]  # the innermost call that is running
     turn: Callable[[Any], int | None]  # as `Visit.turn`, for the calls of any other site
+    replays: Callable[[], bool]  # whether a compiled graph is being run again, eagerly
 
     def listener(self, listen: Callable[..., Any]) -> Callable[..., Any]:
         """Guards a function that may return what to do with an operator's result."""

@@ -145,7 +145,8 @@ class Applications(Law):
             call.outputs = [own for own in results if isinstance(own, Tensor)]
             if observers:
                 found = (inner(own) for own in call.outputs if own.requires_grad)
-                call.opacity.finish(own for own in found if own is not None)
+                plain = [own for own in found if own is not None]
+                call.opacity.finish(plain, if_smooth=call.visit.is_linear)
             for own in following:
                 own.ended()
 

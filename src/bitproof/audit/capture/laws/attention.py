@@ -118,7 +118,9 @@ class Attention(Law):
 
         return then if texts else None
 
-    def _texts(self, shape: tuple[int, ...], keys: Node | None, columns: tuple[int, ...] = (0,)) -> list[Text]:
+    def _texts(
+        self, shape: tuple[int, ...], keys: Node | None, columns: tuple[int, ...] = (0,)
+    ) -> list[Text]:
         """Those that this attention's queries and keys both come from.
 
         `columns` are how many more keys than queries it may have.

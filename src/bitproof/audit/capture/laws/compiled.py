@@ -4,12 +4,10 @@ It runs twice. The second run has its inputs moved by one rounding, and so shows
 results may be apart. The linear layers of the first are judged as those of an eager model are.
 """
 
-import copy
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
@@ -19,36 +17,16 @@ from bitproof.audit.capture.internals import Node
 from bitproof.audit.capture.laws import Backward, Law, Scene, modes
 from bitproof.audit.capture.laws.applying import Gradients
 from bitproof.audit.capture.laws.modes import Autocast
-from bitproof.audit.capture.laws.opacity import roundoff
-from bitproof.audit.capture.taps import Operation
+from bitproof.audit.capture.laws.replay import (
+    Interpreter,
+    Stage,
+    Unrepeatable,
+    Watch,
+    label_of,
+    layers_of,
+)
 from bitproof.audit.events import Array, Unread
 from bitproof.audit.events.laws import Replayed, Threefold
-
-
-class Stage(Protocol):
-    """The watcher, as a replay needs it."""
-
-    def owner(self, weight: Tensor) -> tuple[nn.Module, str] | None:
-        """The module that has this parameter, and the parameter's name in the model."""
-
-    def replaying(self, aliases: dict[int, Tensor] | None) -> AbstractContextManager[None]:
-        """`aliases` stand in for weights, by their ids. With None, nothing at all is sampled."""
-
-    def enter(self, module: nn.Module, x: Tensor) -> None: ...
-
-    def leave(self, module: nn.Module, x: Tensor, y: Tensor | None) -> None: ...
-
-
-class Unrepeatable(Exception):
-    pass
-
-
-def captured(module: fx.GraphModule) -> fx.GraphModule | None:
-    """A copy, since a backend may rewrite the graph that it is given. No error reaches dynamo."""
-    try:
-        return fx.GraphModule(module, copy.deepcopy(module.graph))
-    except Exception:
-        return None
 
 
 @dataclass(eq=False)
@@ -81,7 +59,7 @@ class Compiled(Law):
             return None
         if self.scene.turn((id(module), internals.in_backward())) is None:
             return None
-        label = self._label(tensors)
+        label = label_of(tensors, self._stage) or self.scene.visit().label
         if not all(map(sampling.has_memory, tensors)):
             return self.scene.emit(Unread("compiled", label, "it takes subclasses of Tensor"))
         # The graph may change its inputs, such as the history of a scale.
@@ -91,19 +69,6 @@ class Compiled(Law):
         ]
         call = _Call(module, label, kept, autocast)
         return partial(self._returned, call, list(args), internals.next_node())
-
-    def _label(self, tensors: list[Tensor]) -> str:
-        """The module that holds all of the graph's weights."""
-        owners = filter(
-            None, (self._stage.owner(t) for t in tensors if isinstance(t, nn.Parameter))
-        )
-        paths = [name.split(".")[:-1] for _, name in owners]
-        if not paths:
-            return self.scene.visit().label
-        shared = next(
-            (i for i, own in enumerate(zip(*paths, strict=False)) if len(set(own)) > 1), None
-        )
-        return ".".join(min(paths, key=len)[:shared]) or "(model)"
 
     def _returned(self, call: _Call, args: list[Any], start: int, result: Any) -> None:
         outputs = {i: own for i, own in enumerate(result or ()) if isinstance(own, Tensor)}
@@ -128,7 +93,9 @@ class Compiled(Law):
             fed = (i for i, arg in enumerate(args) if isinstance(arg, Tensor) and _leads(edge, arg))
             if (i := next(fed, None)) is not None:
                 call.edges.setdefault(i, []).append(at)
-        compiled[0].register_hook(self.scene.guard.outer_hook(partial(self._replay, call)))
+        compiled[0].register_hook(
+            internals.eager(partial(self.scene.guard.outside, self._replay, call))
+        )
         return None
 
     def _replay(self, call: _Call, grads: Gradients, _: Gradients) -> None:
@@ -136,7 +103,7 @@ class Compiled(Law):
         kept, call.kept, dy, call.dy = call.kept, [], call.dy, {}
         if not (kept and dy):
             return
-        watch = _Watch(kept)
+        watch = Watch(own for own in kept if isinstance(own, nn.Parameter))
         try:
             eager = self._run(call, kept, dy, watch, jitter=0)
             jittered = self._run(call, kept, dy, watch, jitter=watch.unit)
@@ -149,7 +116,7 @@ class Compiled(Law):
         self.scene.guard.call(self._compare, call, kept, grads, (eager, jittered), watch)
 
     def _compare(
-        self, call: _Call, kept: list[Any], grads: Gradients, runs: Any, watch: "_Watch"
+        self, call: _Call, kept: list[Any], grads: Gradients, runs: Any, watch: Watch
     ) -> None:
         if watch.is_random:
             reason = "it draws random numbers, and a compiler draws other ones"
@@ -169,7 +136,7 @@ class Compiled(Law):
         return self.scene.emit(Replayed(call.label, tuple(compared), watch.unit))
 
     def _run(
-        self, call: _Call, kept: list[Any], dy: dict[int, Tensor], watch: "_Watch", *, jitter: float
+        self, call: _Call, kept: list[Any], dy: dict[int, Tensor], watch: Watch, *, jitter: float
     ) -> dict[tuple[str, int], Array]:
         with internals.unobserved():
             tensors = [own for own in kept if isinstance(own, Tensor)]
@@ -183,7 +150,7 @@ class Compiled(Law):
             aliases = {
                 id(a): b for a, b in zip(kept, args, strict=True) if isinstance(a, nn.Parameter)
             }
-            layers = {} if jitter else dict(_layers(call.module, kept, self._stage))
+            layers = {} if jitter else dict(layers_of(call.module, kept, self._stage))
         wanted = [i for i in call.edges if args[i].requires_grad]
         with (
             modes.same_random_state(tensors),
@@ -192,7 +159,7 @@ class Compiled(Law):
             taps.observing(watch.observe),
         ):
             with call.autocast.again():
-                outputs = _Interpreter(call.module, layers, self._stage).run(*args)
+                outputs = Interpreter(call.module, layers, self._stage).run(*args)
             roots = [i for i in seeds if outputs[i].requires_grad]
             grads = torch.autograd.grad(
                 [outputs[i] for i in roots],
@@ -204,99 +171,6 @@ class Compiled(Law):
             results = {("y", i): outputs[i] for i in call.outputs}
             results |= {("dx", i): own for i, own in zip(wanted, grads, strict=True)}
             return {key: sums for key, own in results.items() if (sums := _sums(own)) is not None}
-
-
-class _Watch:
-    """Stops a replay before it does what the run could notice."""
-
-    def __init__(self, kept: list[Any]) -> None:
-        self.unit = 0.0
-        self.is_random = False
-        weights = (own for own in kept if isinstance(own, nn.Parameter))
-        self._weights = {own.untyped_storage() for own in weights}
-
-    def observe(self, operation: Operation) -> None:
-        if operation.is_collective:
-            raise Unrepeatable("it has collectives")
-        written = (own for own in operation.written if own.layout == torch.strided)
-        if operation.given.get("generator") or any(
-            t.untyped_storage() in self._weights for t in written
-        ):
-            raise Unrepeatable("it changes its weights or a generator")
-        self.is_random |= operation.is_random
-        self.unit = max(self.unit, roundoff(own for own in operation.inputs if own.itemsize > 1))
-
-
-@dataclass(frozen=True)
-class _Layer:
-    module: nn.Module
-    x: fx.Node
-    y: fx.Node
-
-
-class _Interpreter(fx.Interpreter):
-    """Tells the watcher where each linear layer begins and ends."""
-
-    def __init__(self, module: fx.GraphModule, layers: dict[fx.Node, _Layer], stage: Stage) -> None:
-        super().__init__(module)
-        self.extra_traceback = False
-        self._layers, self._stage = layers, stage
-        self._running: tuple[_Layer, Tensor] | None = None
-
-    def run_node(self, n: fx.Node) -> Any:
-        if (layer := self._layers.get(n)) and not self._running:
-            self._running = layer, self.env[layer.x]
-            self._stage.enter(layer.module, self._running[1])
-        result = None
-        try:
-            result = super().run_node(n)
-        except Exception:
-            self._leave(None)
-            raise
-        if self._running and self._running[0].y is n:
-            self._leave(result)
-        return result
-
-    def _leave(self, y: Tensor | None) -> None:
-        running, self._running = self._running, None
-        if running:
-            self._stage.leave(running[0].module, running[1], y)
-
-
-def _layers(
-    module: fx.GraphModule, args: list[Any], stage: Stage
-) -> Iterator[tuple[fx.Node, _Layer]]:
-    """Each call of a module that has a matrix, one input and one output, by its first node."""
-    given = dict(zip(module.graph.find_nodes(op="placeholder"), args, strict=False))
-    calls: dict[str, list[fx.Node]] = {}
-    for node in module.graph.nodes:
-        if node.op not in ("placeholder", "output", "get_attr"):
-            calls.setdefault(next(reversed(node.meta.get("nn_module_stack") or [""])), []).append(
-                node
-            )
-    for nodes in calls.values():
-        inside = set(nodes)
-        taken = list(
-            dict.fromkeys(n for node in nodes for n in node.all_input_nodes if n not in inside)
-        )
-        weights = [given[n] for n in taken if isinstance(given.get(n), nn.Parameter)]
-        owner = next((stage.owner(own) for own in weights if own.ndim == 2), None)
-        if not owner:
-            continue
-        held = {id(own) for own in (*owner[0].parameters(), *owner[0].buffers())}
-        activations = [n for n in taken if _is_activation(n) and id(given.get(n)) not in held]
-        activations = [n for n in activations if _example(n).shape[-1] in weights[0].shape]
-        returned = [n for n in nodes if _is_activation(n) and not inside.issuperset(n.users)]
-        if len(activations) == len(returned) == 1 and activations[0] < nodes[0]:
-            yield nodes[0], _Layer(owner[0], activations[0], returned[0])
-
-
-def _example(node: fx.Node) -> Any:
-    return node.meta.get("example_value")
-
-
-def _is_activation(node: fx.Node) -> bool:
-    return isinstance(own := _example(node), Tensor) and own.is_floating_point() and own.ndim > 1
 
 
 def _keep(call: _Call, position: int, slot: int, grads: Gradients) -> None:

@@ -1,7 +1,9 @@
 """Turns the laws of the full level on, once all ranks have agreed that those fit in memory."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -9,10 +11,12 @@ from torch import Tensor, nn
 
 from bitproof.audit.capture import internals, taps
 from bitproof.audit.capture.laws import Backward, Law, Scene, Visit, peers
+from bitproof.audit.capture.laws.escapes import Escapes
 from bitproof.audit.capture.laws.jvp import NoDerivative
 from bitproof.audit.capture.laws.leaks import Leaks
 from bitproof.audit.capture.laws.segments import DIRECTIONS, Segments
 from bitproof.audit.capture.laws.tangents import inner
+from bitproof.audit.capture.taps import Operation
 from bitproof.audit.events.laws import Refused
 
 _COPIES = 8  # of the largest tensor, that exist while one operator's tangents are computed
@@ -21,9 +25,10 @@ _COPIES = 8  # of the largest tensor, that exist while one operator's tangents a
 class Full(Law):
     """The first watched step measures what the later ones will need."""
 
-    def __init__(self, scene: Scene, segments: Segments, leaks: Leaks) -> None:
+    def __init__(self, scene: Scene, segments: Segments, leaks: Leaks, escapes: Escapes) -> None:
         super().__init__(scene)
         self._laws = segments, leaks
+        self._observers = segments.observe, leaks.observe, escapes.observe
         self._fits: bool | None = None
         self._kept = self._most = self._largest = 0  # elements
         self._device = torch.device("cpu")
@@ -31,8 +36,17 @@ class Full(Law):
 
     def start(self, hooks: ExitStack) -> None:
         taps.keep_on(True)
-        for law in self._laws:
-            hooks.enter_context(taps.everywhere(self.scene.listener(law.observe)))
+        listener = self.scene.listener(self._observe)
+
+        def observe(operation: Operation) -> Any:
+            """A backward pass and an optimizer's step end here, before the guard."""
+            return listener(operation) if operation.records or internals.in_function() else None
+
+        hooks.enter_context(taps.everywhere(observe))
+
+    def _observe(self, operation: Operation) -> Callable[[Any], object] | None:
+        waiting = [then for observe in self._observers if (then := observe(operation))]
+        return (lambda result: [then(result) for then in waiting]) if waiting else None
 
     def entered(self, visit: Visit, module: nn.Module, inputs: list[Tensor]) -> None:
         if visit.is_outermost:

@@ -38,7 +38,7 @@ class _Input:
 
 class Functions(Law):
     def applying(self, call: Application) -> Following | None:
-        if call.is_torchs:
+        if call.is_torchs or (self.scene.replays() and not internals.in_backward()):
             return None
         # A size may change with each call, as that of an expert's tokens does.
         signature = [
@@ -124,12 +124,12 @@ class _Trial:
     def _ended(self) -> None:
         call = self._call
         if (node := call.node) is None or call.calls_modules:
-            return
+            return None
         opacity = call.opacity
         outputs = [own for own in call.outputs if own.grad_fn is node]
         reason = self._lost or opacity.hidden
         if call.visit.is_linear and (reason or not opacity.is_smooth):
-            return  # the check of its layer has it
+            return None  # the check of its layer has it
         if opacity.communicates:
             return self._unread("it exchanges tensors with other ranks. --level full judges that")
         slopes: Sequence[Directions]

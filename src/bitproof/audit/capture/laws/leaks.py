@@ -9,20 +9,21 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain, count
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from bitproof.audit.capture import host, internals
-from bitproof.audit.capture.laws import Law, Scene, Visit, tangents
+from bitproof.audit.capture.laws import Backward, Law, Scene, Visit, intent, tangents
 from bitproof.audit.capture.laws.applying import Application, Following
 from bitproof.audit.capture.laws.flow import Flow
 from bitproof.audit.capture.laws.jvp import NoDerivative
 from bitproof.audit.capture.laws.tangents import Forgotten, Held, Tangents, inner
 from bitproof.audit.capture.taps import Operation
 from bitproof.audit.events import Array
-from bitproof.audit.events.laws import Reach, Source
+from bitproof.audit.events.laws import LOSS, Reach, Source
 
 # Sums over ranks keep each token in its place, and so does a rank's own part of one.
 _IN_PLACE = "allreduce_", "all_reduce", "all_reduce_"
@@ -37,10 +38,10 @@ class _Trial:
     table: Tensor
     sources: dict[Source, tuple[Tensor, Tensor]]  # where each starts, and where it must not arrive
     tangents: Tangents[None]
-    sizes: list[tuple[str, tuple[int, ...], Array]] = field(default_factory=list)
+    sizes: list[tuple[str, Array]] = field(default_factory=list)
     lost: str | None = None
     suspect: str = ""
-    layer: tuple[Visit, Held[None] | None] | None = None  # that is not followed, and its input
+    layer: tuple[nn.Module, Held[None] | None] | None = None  # that is not followed, and its input
 
 
 class Leaks(Law):
@@ -53,60 +54,94 @@ class Leaks(Law):
         self._arguments: dict[str, Any] | None = None  # of the model, until its first embedding
         self._trial: _Trial | None = None
         self._done = False
+        self.paused = False  # while compiled code runs whose graph has been followed
 
     def new_step(self, step: int) -> None:
         self._step, self._done, self._trial = step, False, None
 
+    @property
+    def is_following(self) -> bool:
+        return bool(self._trial and not self._trial.lost)
+
     def entered(self, visit: Visit, module: nn.Module, inputs: list[Tensor]) -> None:
         if internals.in_backward() or not self.active:
             return
-        if visit.is_outermost and internals.run_records_graph() and not self._done:
-            self._arguments = {}
-        if self._arguments is not None:  # a wrapper passes them on without their names
-            code = getattr(
-                inspect.unwrap(inspect.getattr_static(type(module), "forward")), "__code__", None
-            )
-            names = code.co_varnames[1 : code.co_argcount] if code else ()
-            given = internals.arguments_of_call()
-            self._arguments = dict(zip(names, given[0], strict=False)) | given[1] | self._arguments
+        if visit.is_outermost or self._arguments is not None:
+            forward = inspect.unwrap(inspect.getattr_static(type(module), "forward"))
+            code = getattr(forward, "__code__", None)
+            args, keywords = internals.arguments_of_call()
+            names = chain(code.co_varnames[1 : code.co_argcount] if code else (), map(str, count()))
+            self.given(dict(zip(names, args, strict=False)) | keywords)
         if trial := self._trial:
             trial.tangents.enter()
-            # A scale for the whole tensor would tie all tokens together.
-            if visit.is_linear and inputs and not trial.layer and hasattr(module, "in_features"):
-                trial.layer = visit, trial.tangents.get(inner(inputs[0]))
+            if visit.is_linear and inputs:
+                self.enter_layer(module, inputs[0])
 
     def left(
         self, visit: Visit, module: nn.Module, inputs: list[Tensor], outputs: list[Tensor]
     ) -> None:
-        if (trial := self._trial) and not internals.in_backward():
-            if trial.layer and trial.layer[0] is visit:
-                held, trial.layer = trial.layer[1], None
-                self._try(partial(self._row_by_row, held, outputs[:1]))
-            for output in outputs[:4]:
-                self._try(partial(self._measure, visit.label, output))
+        if internals.in_backward():
+            return
+        if trial := self._trial:
+            self.leave_layer(module, outputs[0] if outputs else None)
+            self.returned(visit.label, outputs)
             trial.tangents.leave(outputs + inputs, forget=self._forgets)
-        if visit.is_outermost and not internals.in_backward():
-            self._end()
+        if visit.is_outermost:
+            self.end()
+
+    def backward(self, begun: Backward) -> None:
+        self.end()  # a model that is compiled as a whole calls no hook
+
+    def given(self, arguments: dict[str, Any]) -> None:
+        """The model or a part of it is called. A wrapper passes arguments on without their names."""
+        if self.active and internals.run_records_graph() and not self._done:
+            self._arguments = arguments | (self._arguments or {})
+
+    def enter_layer(self, module: nn.Module, x: Tensor) -> None:
+        """Its operators are not followed: a scale for the whole tensor would tie tokens together."""
+        if (trial := self._trial) and not trial.layer and hasattr(module, "in_features"):
+            trial.layer = module, trial.tangents.get(inner(x))
+
+    def leave_layer(self, module: nn.Module, y: Tensor | None) -> None:
+        if (trial := self._trial) and trial.layer and trial.layer[0] is module:
+            held, trial.layer = trial.layer[1], None
+            self._try(partial(self._row_by_row, held, inner(y)))
+
+    def returned(self, label: str, outputs: list[Tensor]) -> None:
+        for output in outputs[:4] if self._trial else ():
+            self._try(partial(self._measure, label, output))
+
+    def hand_over(self, source: Tensor, target: Tensor) -> None:
+        """Two runs of one graph gave these."""
+        if (trial := self._trial) and (held := trial.tangents.get(source)):
+            if source.shape == target.shape and (own := inner(target)) is not None:
+                self._try(lambda: trial.tangents.put(own, held.views(), None))
 
     def observe(self, operation: Operation) -> Callable[[Any], None] | None:
         trial, flow = self._trial, self._flow
+        if self.paused:
+            return None
         if operation.name == "aten::embedding":
             ids, table = operation.given["indices"], operation.given["weight"]
             # A decoder embeds tokens of its own with the table of its encoder.
-            is_decoder = trial and table is trial.table and ids is not trial.ids
+            is_decoder = trial and table is trial.table and ids.data_ptr() != trial.ids.data_ptr()
             if self._arguments is not None or is_decoder:
                 return partial(self._begin, ids, table)
         if not trial or trial.lost or trial.layer or internals.in_backward():
             return None
         if not flow.follows(operation) or (flow.call and operation.is_foreign):
             return None
+        if operation.name == "aten::nll_loss_forward":
+            self.returned(LOSS, [operation.given["self"]])
         # The embedding may be frozen, so what needs no gradient is no constant here.
         live = trial.tangents.live(operation, lambda _: True)
         if operation.is_collective:
             if live and not operation.name.endswith(_IN_PLACE):
                 trial.lost = "the model moves tokens between ranks"
             elif live and "functional" in operation.name:
-                return lambda result: trial.tangents.put(result, [*live.values()][0].views(), None)
+                return lambda result: trial.tangents.put(
+                    result, next(iter(live.values())).views(), None
+                )
             return None
         if live and any(t.itemsize == 1 and t.is_floating_point() for t in operation.inputs):
             trial.lost = (
@@ -121,7 +156,7 @@ class Leaks(Law):
 
     def applying(self, call: Application) -> Following | None:
         trial = self._trial
-        if not trial or trial.layer or internals.in_backward():
+        if not trial or trial.layer or self.paused or internals.in_backward():
             return None
         held = [own for tensor in call.tensors if (own := trial.tangents.get(inner(tensor)))]
         self._flow.calls.append(call)
@@ -145,6 +180,8 @@ class Leaks(Law):
 
     def _begin(self, ids: Tensor, table: Tensor, embedded: Tensor) -> None:
         arguments, self._arguments = self._arguments or {}, None
+        if ids.ndim == 1:  # documents that are packed into one row
+            ids, embedded = ids[None], embedded[None]
         if ids.ndim != 2 or ids.shape[1] < 4:
             return
         self._done = True
@@ -152,10 +189,10 @@ class Leaks(Law):
         # It is odd, so that it lies inside a tile of any kernel.
         cut = min((ids.shape[1] * (2 + self._step % 3) // 5) | 1, ids.shape[1] - 1)
         sources: dict[Source, tuple[Tensor, Tensor]] = {"later": (places >= cut, places < cut)}
-        real = _real_tokens(arguments, ids)
+        real = intent.real_tokens(arguments, ids)
         if real is not None and not real.all():
             sources["padding"] = ~real, real
-        if (later := _later_documents(arguments, ids, real)) is not None:
+        if (later := intent.later_documents(arguments, ids, real)) is not None:
             sources["document"] = ~later, later
         self._trial = trial = _Trial(ids, table, sources, Tangents(len(sources)))
         if "transformers" in sys.modules and "position_ids" in arguments:
@@ -167,10 +204,9 @@ class Leaks(Law):
         trial.tangents.put(embedded, [own * start[..., None] for own, (start, _) in pairs], None)  # type: ignore[operator]
         trial.tangents.enter()
 
-    def _row_by_row(self, held: Held[None] | None, outputs: list[Tensor]) -> None:
+    def _row_by_row(self, held: Held[None] | None, y: Tensor | None) -> None:
         """Each token of a linear layer's output depends on that token alone."""
         assert self._trial
-        y = inner(outputs[0]) if outputs else None
         if held is None or y is None:
             return
         if held.place.shape[:-1] != y.shape[:-1]:
@@ -185,13 +221,17 @@ class Leaks(Law):
     def _measure(self, label: str, output: Tensor) -> None:
         trial = self._trial
         assert trial
-        if output.ndim == 3 and (held := trial.tangents.get(inner(output))):
-            if held.place.shape[:2] == trial.ids.shape and not held.place.is_complex:
-                zeros = torch.zeros(trial.ids.shape, device=output.device)
-                sizes = [zeros if own is None else own.norm(dim=-1) for own in held.views()]
-                trial.sizes.append((label, held.place.shape, host.download(torch.stack(sizes))))
+        batch, length = trial.ids.shape
+        layouts = [own for n in (length, length - 1) for own in ((batch, n), (batch * n,))]
+        if output.shape[:-1] in layouts and (held := trial.tangents.get(inner(output))):
+            zeros = torch.zeros(held.place.shape[:-1], device=output.device)
+            views = [zeros if own is None else own.norm(dim=-1) for own in held.views()]
+            if all(own.shape == output.shape[:-1] for own in views):
+                sizes = torch.stack(views).view(len(views), batch, -1)
+                sizes = nn.functional.pad(sizes, (0, length - sizes.shape[-1]))
+                trial.sizes.append((label, host.download(sizes)))
 
-    def _end(self) -> None:
+    def end(self) -> None:
         trial, self._trial, self._arguments = self._trial, None, None
         if trial:
             masks = {name: host.download(torch.stack(own)) for name, own in trial.sources.items()}
@@ -200,34 +240,3 @@ class Leaks(Law):
                     host.download(trial.ids), masks, tuple(trial.sizes), trial.lost, trial.suspect
                 )
             )
-
-
-def _like(arguments: dict[str, Any], ids: Tensor) -> dict[str, Tensor]:
-    found = arguments.items()
-    return {
-        n: t for n, t in found if isinstance(t, Tensor) and t.shape == ids.shape and t is not ids
-    }
-
-
-def _real_tokens(arguments: dict[str, Any], ids: Tensor) -> Tensor | None:
-    """Only its name says which way a mask points."""
-    for name, mask in _like(arguments, ids).items():
-        if name in ("attention_mask", "attn_mask") or name.endswith("padding_mask"):
-            return (mask == 0) if name.endswith("padding_mask") else (mask != 0)
-    return None
-
-
-def _later_documents(arguments: dict[str, Any], ids: Tensor, real: Tensor | None) -> Tensor | None:
-    """The tokens after the first document of each row, if the positions of some row restart."""
-    for positions in _like(arguments, ids).values():
-        if positions.is_floating_point() or positions.dtype == torch.bool:
-            continue
-        before, now = positions[:, :-1], positions[:, 1:]
-        counted = (
-            torch.ones_like(now, dtype=torch.bool) if real is None else real[:, 1:] & real[:, :-1]
-        )
-        restarts = (now == 0) & counted
-        counts_up = ((now == before + 1) | restarts | ~counted).all() and positions.max() > 1
-        if counts_up and (restarts & (before > 0)).any():
-            return nn.functional.pad(restarts, (1, 0)).cumsum(1) > 0
-    return None

@@ -84,12 +84,15 @@ class Opacity:
             return lambda result: self._wrote(operation, result, derived=derived)
         return lambda result: self._remember(tensors_in(result))
 
-    def finish(self, outputs: Iterable[Tensor]) -> None:
-        """The forward pass has returned these. This may wait for the device."""
+    def finish(self, outputs: Iterable[Tensor], *, if_smooth: bool) -> None:
+        """The forward pass has returned these. This may wait for the device.
+
+        With `if_smooth`, nobody will use the tangents of a Function that rounds.
+        """
         self._check(outputs := list(outputs))
         if any(t.numel() and t.untyped_storage() not in self._seen for t in outputs):
             self.hidden = self.hidden or KERNEL
-        if self._changed and not self.hidden:
+        if self._changed and not self.hidden and (self.is_smooth or not if_smooth):
             changed = [host.download(flag) for flag in _by_device(self._changed)]
             host.wait()
             self.hidden = KERNEL if any(changed) else None

@@ -3,6 +3,7 @@
 from collections import Counter
 from itertools import count
 
+import torch
 from torch import Tensor, nn
 
 from bitproof.audit.capture import internals, sampling
@@ -34,6 +35,7 @@ class Recomputation(Law):
         self, visit: Visit, module: nn.Module, inputs: list[Tensor], outputs: list[Tensor]
     ) -> None:
         if internals.in_backward() or internals.in_function() or internals.has_saved_tensor_hooks():
+            self._note(visit, module, [_summary(inputs)], "list of arguments")
             self._note(visit, module, outputs, "output")
 
     def _note(self, visit: Visit, module: nn.Module, tensors: list[Tensor], role: str) -> None:
@@ -50,3 +52,8 @@ class Recomputation(Law):
             element = sampling.element_of(values.dtype)
             found = visit.label, number, role, matrix.projections(), element
             self.scene.emit(Computed(*found, again=internals.in_backward()))
+
+
+def _summary(arguments: list[Tensor]) -> Tensor:
+    """A hook that passed a tensor in the forward pass may be gone by the second run."""
+    return torch.tensor([len(arguments) + 1.0], device="cpu")

@@ -39,7 +39,7 @@ def watch(
     matrices = [
         (group, p)
         for group, p in pairs
-        if p.ndim == 2 and 1 < min(p.shape) and p.numel() <= _WHOLE
+        if p.ndim == 2 and min(p.shape) > 1 and p.numel() <= _WHOLE
         if facts.base or _orthogonalizes(facts, group)
     ]
     whole = _whole(optimizer, facts, names, *matrices[step % len(matrices)]) if matrices else None

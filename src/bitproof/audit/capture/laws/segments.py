@@ -114,8 +114,10 @@ class Segments(Law):
     @property
     def _is_on(self) -> bool:
         """What checkpointing computes again has a graph of its own only if it is reentrant."""
-        if not (self.active and internals.in_backward()):
-            return self.active
+        if not self.active or self.scene.replays():
+            return False
+        if not internals.in_backward():
+            return True
         node = internals.running_node()
         is_wrapper = node is not None and self in node.metadata
         return is_wrapper and not internals.has_saved_tensor_hooks()
@@ -168,7 +170,9 @@ class Segments(Law):
         carried = self._try(segment, carry)
 
         def then(result: Any) -> None:
-            if flow.call and any(t.itemsize == 1 and t.is_floating_point() for t in tensors_in(result)):
+            if flow.call and any(
+                t.itemsize == 1 and t.is_floating_point() for t in tensors_in(result)
+            ):
                 return  # it will be cut out
             segment.whole.unit = max(segment.whole.unit, roundoff(tensors_in(result)))
             if carried:
@@ -451,7 +455,7 @@ class Segments(Law):
             found: list[Directions] = [[None] * len(targets)] * DIRECTIONS
             if collective.is_linear:
                 views = [
-                    own and self._try(segment, own.views) or [None] * DIRECTIONS for own in sources
+                    (own and self._try(segment, own.views)) or [None] * DIRECTIONS for own in sources
                 ]
                 found = [
                     collective.repeat(targets, [v[k] for v in views]) for k in range(DIRECTIONS)

@@ -25,7 +25,10 @@ class Sums(Law):
 
     def _ran(self, name: str, given: dict[str, Any]) -> Callable[[Any], None] | None:
         dy = given.get("grad_out", given.get("grad_output"))
-        if not (is_short(dy) and sampling.has_memory(dy) and dy.numel()) or self.scene.turn(name) is None:
+        if (
+            not (is_short(dy) and sampling.has_memory(dy) and dy.numel())
+            or self.scene.turn(name) is None
+        ):
             return None
 
         def norm(result: Any) -> None:

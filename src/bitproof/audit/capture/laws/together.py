@@ -12,12 +12,15 @@ from bitproof.audit.capture.laws.applying import Applications, Follower
 from bitproof.audit.capture.laws.attention import Attention
 from bitproof.audit.capture.laws.blanks import Blanks, Emptied
 from bitproof.audit.capture.laws.casts import Casts
-from bitproof.audit.capture.laws.compiled import Compiled, Stage
+from bitproof.audit.capture.laws.compiled import Compiled
+from bitproof.audit.capture.laws.escapes import Escapes
 from bitproof.audit.capture.laws.full import Full
 from bitproof.audit.capture.laws.functions import Functions
 from bitproof.audit.capture.laws.gradients import Boundaries, Overwriting, Severing
 from bitproof.audit.capture.laws.leaks import Leaks
+from bitproof.audit.capture.laws.preview import Preview
 from bitproof.audit.capture.laws.recomputation import Recomputation
+from bitproof.audit.capture.laws.replay import Stage
 from bitproof.audit.capture.laws.segments import Segments
 from bitproof.audit.capture.laws.sums import Sums
 from bitproof.audit.capture.laws.tokens import Tokens
@@ -37,7 +40,8 @@ class Laws(Law):
         self.compiled = Compiled(scene, stage)
         self._full: Full | None = None
         self._boundaries = Boundaries(scene)
-        tokens = Tokens(scene)
+        tokens, leaks = Tokens(scene), Leaks(scene)
+        self.preview = Preview(scene, stage, tokens, leaks)
         followers: list[Follower] = [Functions(scene)]
         self.applications = Applications(scene, followers)
         self._laws: list[Law] = [
@@ -53,10 +57,10 @@ class Laws(Law):
             Blanks(scene, emptied, name),
         ]
         if full:
-            segments, leaks = Segments(scene), Leaks(scene)
-            self._full = Full(scene, segments, leaks)
-            self._laws += [self._full, segments, leaks]
-            followers += [segments, leaks]
+            segments, escapes = Segments(scene), Escapes(scene)
+            self._full = Full(scene, segments, leaks, escapes)
+            self._laws += [self._full, segments, leaks, escapes]
+            followers += [segments, leaks, escapes]
 
     def start(self, hooks: ExitStack) -> None:
         for law in self._laws:

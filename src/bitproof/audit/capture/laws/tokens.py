@@ -17,7 +17,7 @@ from bitproof.audit.capture.internals import Node
 from bitproof.audit.capture.laws import Backward, Law, Scene, Visit
 from bitproof.audit.capture.laws.applying import Gradients
 from bitproof.audit.events import Array
-from bitproof.audit.events.laws import Batch, Labels, Read, TokenWeights, TwoSoftmaxes
+from bitproof.audit.events.laws import LOSS, Batch, Labels, Read, TokenWeights, TwoSoftmaxes
 
 _TEXTS = 8  # embeddings of one forward pass that are kept
 _LEAST = 8  # entries of a vocabulary
@@ -94,13 +94,16 @@ class Tokens(Law):
             return
         if visit.is_outermost and inputs and any(True for _ in module.parameters()):
             self._batch(inputs)
+        self.returned(visit.label, outputs)
+
+    def returned(self, label: str, outputs: list[Tensor]) -> None:
         for output in outputs[:4] if self.texts else ():
             node, slot = output.grad_fn, output.output_nr
             if node and output.ndim in (2, 3) and sampling.has_memory(output):
                 texts = [text for text in self.texts if _may_predict(output.shape, text)]
                 if texts and (self, slot) not in node.metadata:
                     node.metadata[self, slot] = True
-                    reached = partial(self._logits, visit.label, texts, slot)
+                    reached = partial(self._logits, label, texts, slot)
                     node.register_prehook(self.scene.guard.hook(reached))
 
     def backward(self, begun: Backward) -> None:
@@ -133,8 +136,18 @@ class Tokens(Law):
         self.texts.append(Text(ids, weight, after_attention=self.attended > 0))
 
     def _loss(self, name: str, given: dict[str, Any]) -> None:
-        if internals.in_function() and sampling.has_memory(targets := given["target"]):
-            self._counts.append(host.download((targets != given["ignore_index"]).sum()))
+        """The logits of a fused or a compiled loss have no node, so this reads its labels."""
+        targets, is_fused = given["target"], internals.in_function()
+        if internals.in_backward() or not sampling.has_memory(targets):
+            return
+        labelled = targets != given["ignore_index"]
+        if is_fused:
+            self._counts.append(host.download(labelled.sum()))
+        texts = tuple(text.read() for text in self.texts if _may_predict(given["self"].shape, text))
+        if texts and (is_fused or self.scene.replays()):
+            self.scene.emit(
+                Labels(LOSS, texts, host.download(targets), host.download(labelled / 2))
+            )
 
     def _weighed(self, number: int, dim: int | None, grads: Gradients) -> None:
         if (gradient := sampling.plain(grads[0])) is not None and gradient.ndim:

@@ -6,7 +6,7 @@ import numpy as np
 
 from bitproof.audit.checks.laws import BLIND, Excesses, limit_of, rms
 from bitproof.audit.checks.ledger import Ledger
-from bitproof.audit.events.laws import Adjoint, AdjointInput, LongSum, Overwrite, Severed
+from bitproof.audit.events.laws import Adjoint, AdjointInput, Escaped, LongSum, Overwrite, Severed
 from bitproof.judge.check import Mismatch
 from bitproof.judge.claims import times
 
@@ -73,6 +73,14 @@ class BackwardChecks:
         problem = (
             "its input needs a gradient, and its output has no graph, so no gradient passes through "
             "this layer. Does its kernel lack a backward pass?"
+        )
+        self.ledger.fail("backward", event.label, problem)
+
+    def escaped(self, event: Escaped) -> None:
+        problem = (
+            "under reentrant checkpointing it computes a tensor that is not returned, and that "
+            f"{event.reader} then uses. Such a tensor has no graph, so its gradient is lost. Return "
+            "it, or pass use_reentrant=False"
         )
         self.ledger.fail("backward", event.label, problem)
 

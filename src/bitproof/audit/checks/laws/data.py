@@ -37,6 +37,9 @@ class Diet:
     passes: int = 0  # of one rank
     is_simple: bool = True  # each pass has one cross entropy, with one weight
 
+    is_alone: bool = True  # and that is all of its loss
+    is_summed: bool = True  # each loss is a sum, so that a half is no weight that it was given
+
     @classmethod
     def joining(cls, parts: Iterable["Diet"]) -> "Diet":
         whole = cls()
@@ -46,6 +49,8 @@ class Diet:
             whole.weighed += part.weighed
             whole.passes = max(whole.passes, part.passes)
             whole.is_simple &= part.is_simple
+            whole.is_alone &= part.is_alone
+            whole.is_summed &= part.is_summed
         whole.batches = {key: whole.batches[key] for key in sorted(whole.batches)[:_MOST]}
         if len(whole.weighed) > _MOST:
             whole.weighed, whole.is_simple = Counter(dict(whole.weighed.most_common(_MOST))), False
@@ -60,6 +65,7 @@ class DataChecks:
         self._weights: dict[int, list[TokenWeights]] = defaultdict(list)
         self._diet = Diet()
         self._losses: list[float] = []
+        self._divided_in: int | None = None
         self._shared_in: int | None = None  # the last step in which two ranks had one batch
 
     def batch(self, event: Batch) -> None:
@@ -77,6 +83,8 @@ class DataChecks:
         if loss.exists and loss.finite and not loss.trial:
             self._diet.weighed.update(found)
             self._diet.passes += 1
+            self._diet.is_alone &= loss.parts == 1
+            self._diet.is_summed &= loss.terms > 1
             self._diet.is_simple &= len(events) == len(found) == 1 and events[0].weights is not None
 
     def end_step(self) -> Diet:
@@ -102,19 +110,38 @@ class DataChecks:
             self.ledger.warn_of_most(
                 "mean-of-means", max(weights) / min(weights), "by up to {:.3g} times"
             )
-        total = sum(own.count * own.weight * n for own, n in weighed.items()) * (factor or 0)
-        counts = {diet.passes: "micro-batches", weighed.total() // max(diet.passes, 1): "ranks"}
-        for count, what in ({weighed.total(): "micro-batches and ranks"} | counts).items():
-            is_sum = all(
-                math.isclose(weight * (factor or 0), 1, rel_tol=_APART) for weight in weights
+        is_sum = factor and all(math.isclose(own * factor, 1, rel_tol=_APART) for own in weights)
+        if factor and factor > 0 and diet.is_simple and not is_sum:
+            total = factor * sum(own.count * own.weight * n for own, n in weighed.items())
+            self._check_total(diet, total, weighed.total() // max(diet.passes, 1))
+
+    def _check_total(self, diet: Diet, total: float, ranks: int) -> None:
+        """The weights of a step's tokens add up to 1 in a mean."""
+        counts = {"micro-batches": diet.passes, "ranks": ranks}
+        counts |= (
+            {"micro-batches times ranks": diet.passes * ranks} if min(counts.values()) > 1 else {}
+        )
+        for ratio in (total, 1 / total):
+            causes = [
+                what
+                for what, n in counts.items()
+                if n > 1 and math.isclose(ratio, n, rel_tol=_APART / 2)
+            ]
+            cause = f"{round(ratio)} times, the number of {' and of '.join(causes)}"
+            if causes and total > 1:
+                self.ledger.warn("summed-means", cause)
+            elif causes and diet.is_alone and (len(causes) == 1 or ratio > 2.5 or diet.is_summed):
+                self._divided_twice(cause)
+            elif causes:
+                self.ledger.warn("divided-twice", cause)
+
+    def _divided_twice(self, cause: str) -> None:
+        step, before, self._divided_in = self.ledger.step, self._divided_in, self.ledger.step
+        if before == step - 1:
+            problem = f"the gradient is smaller than that of the mean over its tokens by {cause}"
+            self.ledger.fail(
+                "gradient", "loss", Fault(f"{problem}. It is divided by that twice", step=before)
             )
-            if (
-                diet.is_simple
-                and count > 1
-                and not is_sum
-                and math.isclose(total, count, rel_tol=_APART / 2)
-            ):
-                self.ledger.warn("summed-means", f"{count} times, the number of {what}")
 
     def _check_batches(self, diet: Diet) -> None:
         pair = next((ranks for ranks in diet.batches.values() if len(ranks) > 1), None)

@@ -107,7 +107,7 @@ class DerivativeChecks:
         then, now = event.then.astype(np.float64), event.now.astype(np.float64)
         factor = float(now @ then / (then @ then)) if then.any() else 1
         if abs(factor - 1) < 0.02 or rms(now - factor * then) > 0.02 * rms(then):
-            return
+            return None
         if not event.at_root:
             return self.ledger.warn("changed-gradient", f"before {event.label}")
         problem = (

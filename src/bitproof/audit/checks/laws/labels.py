@@ -10,7 +10,7 @@ import numpy as np
 
 from bitproof.audit.checks.ledger import Ledger
 from bitproof.audit.events import Array
-from bitproof.audit.events.laws import Labels, Reach, Read, Source, TwoSoftmaxes
+from bitproof.audit.events.laws import LOSS, Labels, Reach, Read, Source, TwoSoftmaxes
 from bitproof.judge.claims import require
 
 _SHIFTS = 1, 0, 2, 3, 4, -1
@@ -20,7 +20,7 @@ _ONE_HOT = 0.3  # the least share of a row's gradient that its label has. Smooth
 _LEAK = 1e-4  # of a tangent's size where it belongs. Sound attention gives exactly 0
 _SOURCES: dict[Source, str] = {
     "later": "later tokens. Is the causal mask off by one, or does a layer mix over the whole row?",
-    "document": "an earlier document in their row, though the positions restart",
+    "document": "an earlier document in their row",
     "padding": "the padding that the attention mask hides",
 }
 TRANSFORMERS_LEAK = "transformers-packing-leaks"
@@ -68,7 +68,7 @@ class LabelChecks:
         problem = (
             "cross entropy is given the result of a softmax, and applies its own. Pass the logits"
         )
-        self.ledger.fail("labels", "loss", problem)
+        self.ledger.fail("labels", LOSS, problem)
 
     def end_step(self) -> None:
         heads, reaches, self._heads, self._reaches = self._heads, self._reaches, [], []
@@ -78,8 +78,11 @@ class LabelChecks:
             if head.shift > 0 and head.is_batch_first:
                 self._check_causal(head)
         for reach in reaches:
+            reached = {label for label, _ in reach.sizes}
             own = (h for h in heads if h.is_batch_first and np.array_equal(h.text.ids, reach.ids))
-            if head := max(own, key=lambda head: head.shift > 0, default=None):
+            if head := max(
+                own, key=lambda head: (head.shift > 0, head.label in reached), default=None
+            ):
                 self._check_leaks(reach, head)
 
     def _check_shift(self, head: _Head, shifts: set[int]) -> None:
@@ -119,7 +122,7 @@ class LabelChecks:
                 require(check, "it does not see the next token", share == 0, problem)
 
     def _check_leaks(self, reach: Reach, head: _Head) -> None:
-        logits = [sizes for label, _, sizes in reach.sizes if label == head.label][-1:]
+        logits = [sizes for label, sizes in reach.sizes if label == head.label][-1:]
         if reach.lost or not logits:
             self.ledger.skip("leak", head.label, reach.lost or "no tangent reached its logits")
             return
@@ -127,7 +130,7 @@ class LabelChecks:
             read = spared & (head.targets >= 0)
             if not (read.any() and (source != "later" or head.shift > 0)):
                 continue
-            shares = [(label, _share(sizes[k], start, read)) for label, _, sizes in reach.sizes]
+            shares = [(label, _share(sizes[k], start, read)) for label, sizes in reach.sizes]
             share = _share(logits[0][k], start, read)
             first = next((label for label, own in shares if own > _LEAK), head.label)
             with self.ledger.case("leak", first if share > _LEAK else head.label, source) as check:

@@ -70,7 +70,10 @@ class CompiledChecks:
                     check.covers.add("values")
                     ledger.detects("compiled", limit)
                 # One rounding may route a token elsewhere, so one step is never enough.
-                elif not error <= limit and self._wrong_in.setdefault(subject, ledger.step) < ledger.step:
+                elif (
+                    not error <= limit
+                    and self._wrong_in.setdefault(subject, ledger.step) < ledger.step
+                ):
                     raise Mismatch(
                         f"compiled code gives another result than its own graph does eagerly: "
                         f"{own.name} is off by {error:.1%}, where rounding explains {limit:.1%}. "
