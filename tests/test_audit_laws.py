@@ -30,11 +30,12 @@ QUICK = {
     "frozen_layer": ("layer", {"no-graph": "its output has no graph"}),
     "recomputed": ("recompute", {"other-mask": "0.last: when activation checkpointing"}),
     "recomputed_reentrant": ("recompute", {"other-mask": "0.last: when activation checkpointing"}),
+    "recomputed_dropout": ("recompute", {"other-mask": "it draws other random numbers"}),
     "compiled": ("compiled", {"sine": "another result than its own graph .* the gradient of"}),
     "compiled_layer": ("layer", {"doubled": "2: y is (1.99|2).* times too large"}),
     "eager_mask": ("causal", {"off-by-one": "sees that token at 100%"}),
     "compiled_mask": ("causal", {"off-by-one": "sees that token at 100%"}),
-    "hooked_argument": ("recompute", {"removed": "its list of arguments"}),
+    "hooked_argument": ("recompute", {"removed": "it is given other arguments"}),
     "kernel_mask": ("attention", {"floats": "sees that token at 100%"}),
     "prefix": ("causal", {"labelled": "sees that token at 47%"}),
     "labels": ("labels", {
@@ -69,6 +70,7 @@ QUICK = {
 }  # fmt: skip
 FULL = {
     "hooked_activation": ("derivative", {"halved": f"step 2, 1: its backward pass {NOT_THE_DERIVATIVE}"}),
+    "fake_quantized": ("derivative", {"halved": NOT_THE_DERIVATIVE}),
     "changed_behind_autograd": ("derivative", {"data": f"step ., 1: its backward pass {NOT_THE_DERIVATIVE}"}),
     "convolution": ("leak", {"centred": "head: .* depend on later tokens"}),
     "packed": ("leak", {"ignored": "an earlier document in their row"}),

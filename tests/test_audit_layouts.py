@@ -17,6 +17,7 @@ FAULTS = {
     ("experts", "kept"): IMBALANCE,
     ("pipeline", "order"): "another gradient than the next stage made",
     ("pipeline", "detached"): "a part of it is detached: .* 2 times too small",
+    ("clipped", "own-norm"): "it has another factor",
     ("replicas", "one-seed"): "ranks 0 and 1 train on the same samples",
 }
 SCRIPTS = sorted({name for name, _ in FAULTS})

@@ -111,6 +111,21 @@ def pipeline(fault=None):
     return stage
 
 
+def clipped(fault=None):
+    """The ranks' norms are a thousandth apart."""
+    torch.manual_seed(0)
+    model = nn.parallel.DistributedDataParallel(Decoder())
+    optimizer = torch.optim.AdamW(model.parameters())
+    torch.manual_seed(dist.get_rank())
+    for _ in range(3):
+        next_token(model(ids := text()), ids).backward()
+        for weight in model.parameters():
+            weight.grad *= 0.3 * (1 + 0.001 * dist.get_rank() * bool(fault))
+        optimizer.step()
+        optimizer.zero_grad()
+    return model
+
+
 def replicas(fault=None):
     torch.manual_seed(0)
     model = nn.parallel.DistributedDataParallel(Decoder())

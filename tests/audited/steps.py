@@ -238,6 +238,23 @@ def recomputed_reentrant(fault=None):
     return recomputed(fault, reentrant=True)
 
 
+def recomputed_dropout(fault=None):
+    """The second run ends inside the dropout."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Dropout(0.2))
+    options = {"use_reentrant": False, "preserve_rng_state": not fault}
+    return fit(model, lambda: checkpoint(model, torch.randn(8, WIDTH), **options).square().mean())
+
+
+def fake_quantized(fault=None):
+    def middle(x, gain):
+        y = x + (x.to(torch.float8_e4m3fn).float() - x).detach()
+        y.register_hook(lambda dy: dy / 2 if fault else None)
+        return y * gain
+
+    return regress(middle)
+
+
 def compiled(fault=None):
     from torch._dynamo.backends.common import aot_autograd
 

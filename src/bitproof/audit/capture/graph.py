@@ -97,6 +97,11 @@ def function_name(node: Node) -> str | None:
     return name.removesuffix("Backward") if isinstance(node, BackwardCFunction) else None
 
 
+def gives_codes(node: Node) -> bool:
+    """Whether it is of a cast to 8 bits."""
+    return node.name().startswith("ToCopy") and internals.input_dtype(node, 0).itemsize == 1
+
+
 def is_compiled(node: Node) -> bool:
     return function_name(node) == "CompiledFunction"
 

@@ -365,6 +365,10 @@ def input_shape(node: Node, slot: int) -> tuple[int, ...]:
     return tuple(node._input_metadata[slot].shape)
 
 
+def input_dtype(node: Node, slot: int) -> torch.dtype:
+    return node._input_metadata[slot].dtype
+
+
 def function_of(node: Node) -> type:
     return node._forward_cls
 

@@ -86,6 +86,7 @@ class Loads:
     def optimizer_loaded(self, optimizer: Optimizer, state: Mapping[str, Any]) -> None:
         # Megatron has a new optimizer load its own state dict, to apply new groups.
         is_own = self._empty and self._empty[0] == id(optimizer) and self._empty[1] is state
+        is_own = is_own and not state["state"]
         if _is_state_dict(state) and not (self.suspended or (is_own and not self._in_files)):
             given = replace(_read(state, "that was loaded"), sizes=_sizes(optimizer))
             self._loaded[id(optimizer)] = weakref.ref(optimizer), given

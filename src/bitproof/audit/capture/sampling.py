@@ -300,6 +300,12 @@ def sample_local(tensor: object, turn: int = 0) -> Sample | None:
     return None if part is None else part.own().sample(turn)
 
 
+def row_sums(values: Tensor) -> Array:
+    """A few sums with random signs, of an activation whose rows are along its last dimension."""
+    matrix = values.flatten(0, -2) if values.ndim > 1 else values
+    return Part(matrix, tuple(matrix.shape)).projections()
+
+
 def extremes(values: Tensor) -> Array:
     """The least and the greatest element. Both are NaN if any element is."""
     return host.download(torch.stack(values.aminmax())) if values.numel() else np.zeros(2)

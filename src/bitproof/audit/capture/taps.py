@@ -91,7 +91,7 @@ def observing(*observers: Observer) -> Iterator[None]:
     if not _tapped:
         register()
     _thread.observers += observers
-    internals.set_tapped(True)
+    internals.set_tapped(bool(_thread.observers) or _stays_on)
     try:
         yield
     finally:

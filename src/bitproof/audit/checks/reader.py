@@ -93,6 +93,7 @@ class Reader:
             laws.Severed: [backward.severed],
             laws.Overwrite: [backward.overwrite],
             laws.Computed: [recompute.computed],
+            laws.Diverged: [recompute.diverged],
             laws.Replayed: [CompiledChecks(ledger).replayed],
             laws.Head: [partial(check_head, ledger)],
             laws.Labels: [labels.labels],

@@ -109,13 +109,14 @@ class StepJudge:
             pairs = [(own.grid, gradient.grid)]
             if own.sketch is not None and theirs.sketch is not None:
                 pairs.append((own.sketch, theirs.sketch))
-            if all(distance(a, b) <= norm(b) * AGREEMENT for a, b in pairs):
+            agree = all(distance(a, b) <= norm(b) * AGREEMENT for a, b in pairs)
+            if agree and not _is_multiple(own.grid, gradient.grid):
                 continue
             first = holders[0][0] if first is copy else first
             problem = f"its gradient differs from that of its replica on rank {first.rank}"
             if copy.count > 1:
                 problem += f", on some of the {copy.count} ranks from this one on"
-            if all(Sum(g, [c]).error_of_total <= 1 for c, g in holders):
+            if not agree and all(Sum(g, [c]).error_of_total <= 1 for c, g in holders):
                 problem += ": it is this rank's own, and was not reduced over the replicas"
                 fault = Fault(problem, rank=copy.rank, step=self.ledger.step)
                 self._unless_averaged.setdefault(("gradient", name), fault)
@@ -220,6 +221,13 @@ def _in_one_turn(copies: list[Copy]) -> list[Copy]:
         replace(c, weight=c.weight.steady(), gradient=c.gradient and c.gradient.steady(), read=None)
         for c in copies
     ]
+
+
+def _is_multiple(a: Array, b: Array) -> bool:
+    """Whether a is b times a factor other than 1, which no rounding makes of many elements."""
+    both = np.isfinite(a) & np.isfinite(b) & (b != 0)
+    ratios = a[both].astype(np.float64) / b[both] - 1
+    return len(ratios) >= 16 and abs(ratios.mean()) > max(8 * ratios.std(), 1e-5)
 
 
 def _rounds(read: Array, weight: Array, element: str) -> bool:

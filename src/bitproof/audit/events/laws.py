@@ -85,6 +85,14 @@ class Computed(Event):
 
 
 @dataclass(frozen=True)
+class Diverged(Event):
+    """Activation checkpointing runs a module again, and not as the forward pass did."""
+
+    label: str
+    how: str
+
+
+@dataclass(frozen=True)
 class Threefold:
     """The same sums of one tensor: compiled, eager, and eager from inputs one rounding away."""
 

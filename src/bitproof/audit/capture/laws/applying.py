@@ -108,21 +108,30 @@ class Applications(Law):
     def _wrap(self, original: Callable[..., Any]) -> Callable[..., Any]:
         guard = self.scene.guard
 
-        def apply(kind: Any, *args: Any, **kwargs: Any) -> Any:
+        @internals.eager
+        def begin(kind: Any, args: Any, kwargs: Any) -> Callable[[Any], None] | None:
             again = partial(original, kind, **kwargs)
-            begun = (
-                None
-                if internals.is_busy()
-                else guard.call(self._begin, kind, args, again, Autocast.now())
-            )
-            if not begun:
-                return again(*args)
-            result = None
-            try:
-                with taps.observing(*begun[0]):
-                    result = again(*args)
-            finally:
+            if internals.is_busy():
+                return None
+            if not (begun := guard.call(self._begin, kind, args, again, Autocast.now())):
+                return None
+            watching = ExitStack()
+            guard.call(watching.enter_context, taps.observing(*begun[0]))
+
+            @internals.eager
+            def end(result: Any) -> None:
+                watching.close()
                 guard.call(begun[1], result)
+
+            return end
+
+        def apply(kind: Any, *args: Any, **kwargs: Any) -> Any:
+            end, result = begin(kind, args, kwargs), None
+            try:
+                result = original(kind, *args, **kwargs)
+            finally:
+                if end:
+                    end(result)
             return result
 
         return apply

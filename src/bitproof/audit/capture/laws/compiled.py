@@ -209,7 +209,4 @@ def _sums(tensor: Any) -> Array | None:
     values = sampling.plain(tensor)
     if values is None or not values.numel():
         return None
-    values = values.flatten(0, -2) if values.ndim > 1 else values.reshape(-1)
-    if values.numel() <= 64:
-        return host.download(values.flatten())
-    return sampling.Part(values, tuple(values.shape)).projections()
+    return host.download(values.flatten()) if values.numel() <= 64 else sampling.row_sums(values)

@@ -101,6 +101,7 @@ class Segments(Law):
         self._only_weights = False
         self._hooked: set[int] = set()
         self._lost: str | None = None
+        self._quantizing: list[Segment] = []
 
     def end_step(self) -> None:
         for own in self._segments:
@@ -170,10 +171,10 @@ class Segments(Law):
         carried = self._try(segment, carry)
 
         def then(result: Any) -> None:
-            if flow.call and any(
-                t.itemsize == 1 and t.is_floating_point() for t in tensors_in(result)
-            ):
-                return  # it will be cut out
+            if any(own.itemsize == 1 and own.is_floating_point() for own in tensors_in(result)):
+                # A Function that does so is cut out. Elsewhere such codes are seldom in the graph.
+                self._quantizing += [segment] * (not flow.call)
+                return
             segment.whole.unit = max(segment.whole.unit, roundoff(tensors_in(result)))
             if carried:
                 self._try(segment, partial(carried, result))
@@ -204,6 +205,9 @@ class Segments(Law):
             self._incomplete = _SOME if begun.restricted else None
         if begun.differentiable:
             self._lost = "the run takes second derivatives"
+        if self._quantizing and any(map(graph.gives_codes, begun.nodes)):
+            for segment in self._quantizing:
+                segment.whole.incomplete = "autograd casts one of its gradients to 8 bits"
         for root, seed in zip(begun.roots, begun.seeds, strict=False):
             if isinstance(root, Tensor) and root.grad_fn:
                 self._root(root, seed, nested=begun.nested)

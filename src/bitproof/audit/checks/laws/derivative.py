@@ -166,7 +166,7 @@ def _problem(pool: Pool, excess: float, ranks: int) -> str:
         causes = f"a collective that lacks its counterpart in the backward pass, or {causes}"
     return (
         "its backward pass is not the derivative of its forward pass: the gradients are off by "
-        f"about {excess * pool.limit:.1%}, where rounding explains {pool.limit:.1%}. Look for {causes}"
+        f"about {excess * pool.limit:.1%}, where rounding explains {pool.limit:.1%}. Look for {causes}. If a hook is meant to do that, pass --allow for this case"
     )
 
 

@@ -9,9 +9,14 @@ from bitproof.audit.checks.laws import BLIND, FLOOR, rms
 from bitproof.audit.checks.ledger import Ledger
 from bitproof.audit.checks.rounding import ROUNDOFF
 from bitproof.audit.events import Array
-from bitproof.audit.events.laws import Computed, Replayed
+from bitproof.audit.events.laws import Computed, Diverged, Replayed
 from bitproof.judge.check import Mismatch
 
+_AGAIN = "when activation checkpointing runs it again"
+_SO = (
+    "so the gradient is of other values than the loss. Are the random state, autocast and hooks the "
+    "same in both runs, and does a scale or other state move twice?"
+)
 _JITTERS = 6  # a compiler may be this many times as far from eager code as one rounding takes it
 
 
@@ -24,6 +29,11 @@ class RecomputeChecks:
     def end_step(self) -> None:
         self._first.clear()
         self._has_failed = False
+
+    def diverged(self, event: Diverged) -> None:
+        if not self._has_failed:
+            self._has_failed = True
+            self.ledger.fail("recompute", event.label, f"{_AGAIN}, {event.how}, {_SO}")
 
     def computed(self, event: Computed) -> None:
         first = self._first[event.module, event.role]
@@ -39,9 +49,7 @@ class RecomputeChecks:
             if error > limit:
                 self._has_failed = True
                 raise Mismatch(
-                    f"when activation checkpointing runs it again, its {event.role} is {error:.1%} "
-                    "from that of the forward pass, so the gradient is of other values than the "
-                    "loss. Is the random state restored, and does a scale or other state move twice?"
+                    f"{_AGAIN}, its {event.role} is {error:.1%} from that of the forward pass, {_SO}"
                 )
             check.covers.add("values")
             self.ledger.detects("recompute", limit)
