@@ -69,9 +69,9 @@ QUICK = {
     }),
 }  # fmt: skip
 FULL = {
-    "hooked_activation": ("derivative", {"halved": f"step 2, 1: its backward pass {NOT_THE_DERIVATIVE}"}),
+    "hooked_activation": ("derivative", {"halved": f"step 2, 1: .* {NOT_THE_DERIVATIVE}"}),
     "fake_quantized": ("derivative", {"halved": NOT_THE_DERIVATIVE}),
-    "changed_behind_autograd": ("derivative", {"data": f"step ., 1: its backward pass {NOT_THE_DERIVATIVE}"}),
+    "changed_behind_autograd": ("derivative", {"data": f"step ., 1: .* {NOT_THE_DERIVATIVE}"}),
     "convolution": ("leak", {"centred": "head: .* depend on later tokens"}),
     "packed": ("leak", {"ignored": "an earlier document in their row"}),
     "packed_and_compiled": ("leak", {"ignored": "an earlier document in their row"}),

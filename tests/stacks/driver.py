@@ -1,4 +1,4 @@
-"""Audits the named runs of one script in turn: python SCRIPT RESULTS NAME...
+"""Audits the named runs of one script in turn, at the full level: python SCRIPT RESULTS NAME...
 
 A run returns its weights. Unless its name begins with "fault", it also runs with no audit, and each
 rank leaves a file that says whether it got the same bits.
@@ -33,7 +33,7 @@ def main(runs):
     for name in names:
         want = None if name.startswith("fault") else values(runs[name])
         gc.collect()  # the audit would wait for the optimizer of that run
-        with suppress(Failed, CannotRun), bitproof.audited(Path(results, name)):
+        with suppress(Failed, CannotRun), bitproof.audited(Path(results, name), level="full"):
             got = values(runs[name])
         if want:
             same = len(got) == len(want) and all(map(torch.equal, got, want))

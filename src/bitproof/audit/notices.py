@@ -29,11 +29,11 @@ WARNINGS = {
     "rate-ignored": "these optimizers take the same step at twice the learning rate",
     "mean-of-means": "each micro-batch or rank averages over its own tokens, so tokens weigh "
     "differently",
-    "summed-means": "means over tokens are added up, so the gradient is larger than that of one mean",
+    "summed-means": "means over tokens are added up, so the gradient is larger than a mean's by",
     "divided-twice": "the loss seems to be divided twice, which makes the gradient smaller by",
     "short-sums": "a kernel adds up a weight's gradient in 16 bits, and is off by up to",
     "changed-gradient": "a gradient is changed or withheld where the forward pass changes nothing",
-    "gradient-hook": "a hook changes the gradient of a weight here, so its derivative is not checked",
+    "gradient-hook": "a weight here has a gradient hook, so its derivative is not checked",
     "no-bitproof": "these interpreters have no bitproof, so their processes were not audited",
     "other-node": "gradients and replicas are judged in the report of the node with rank 0",
     "allowed": "these failed or were not judged, and --allow lets them pass",

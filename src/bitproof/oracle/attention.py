@@ -25,7 +25,7 @@ def forward(q: Array, k: Array, v: Array, mask: Array, scale: float) -> Sized:
 def backward(
     q: Array, k: Array, v: Array, mask: Array, scale: float, dy: Array, y: Array, logsumexp: Array
 ) -> dict[str, Sized]:
-    """dk and dv are what these rows add. Under ring attention, y and logsumexp are over more keys."""
+    """dk and dv are what these rows add. In ring attention, y and logsumexp cover more keys."""
     weights = np.exp(q @ k.T * scale + mask - logsumexp.reshape(-1, 1))
     along, mean = dy @ v.T, (dy * y).sum(axis=1, keepdims=True)
     scores, size = (

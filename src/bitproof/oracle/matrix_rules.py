@@ -14,7 +14,7 @@ _STRONG = 0.02  # of the norm. Along a weaker singular vector, bf16's roundings 
 def adafactor(
     state: State, g: Array, settings: Mapping[str, Any], smallest: float
 ) -> tuple[dict[str, Array], Array]:
-    """The new state and the change of the weight. `smallest` is the epsilon of the weight's dtype."""
+    """The new state and the change of the weight. `smallest` is the epsilon of its dtype."""
     w, lr, count = state[WEIGHT], float(settings["lr"]), float(state.get("step", 0)) + 1
     g = -g if settings["maximize"] else g
     floor, least = (smallest if own is None else own for own in settings["eps"])

@@ -78,6 +78,12 @@ class GemmWatcher:
         self.called.add(name)
         return name
 
+    def running(self, call: Call[Name], inputs: list[Tensor]) -> None:
+        pass
+
+    def returning(self, call: Call[Name], inputs: list[Tensor], outputs: list[Tensor]) -> None:
+        pass
+
     def claims(self, state: Name) -> bool:
         return state is not None
 

@@ -404,7 +404,7 @@ TAP_KEY = "Fake"  # torch keeps it for other projects. It is below autograd and 
 @cache
 def _tap_key() -> tuple[Any, Any, Any]:
     """The key, the set of it alone, and the set of all below it."""
-    key = torch._C._parse_dispatch_key(TAP_KEY)
+    key: Any = torch._C._parse_dispatch_key(TAP_KEY)
     return key, torch._C.DispatchKeySet(key), torch._C._dispatch_keyset_full_after(key)
 
 
@@ -422,6 +422,11 @@ def is_composite(name: str) -> bool:
     """Whether it has no kernel but one that calls other operators."""
     has = partial(torch._C._dispatch_has_kernel_for_dispatch_key, name)
     return has("CompositeImplicitAutograd") and not (has("CPU") or has("CUDA"))
+
+
+def add_tap(library: Any, name: str, kernel: Callable[..., Any]) -> None:
+    """It goes past the checks of `Library.impl`, since thousands of operators get one."""
+    library.m.impl(name, TAP_KEY, kernel, True)
 
 
 def untapped() -> AbstractContextManager[Any]:
@@ -467,7 +472,7 @@ def process_group(group: Any) -> Any:
     """From what an operator is given for it."""
     require("torch.distributed")
     if isinstance(group, str):
-        return torch.distributed.distributed_c10d._resolve_process_group(group)  # type: ignore[arg-type]
+        return torch.distributed.distributed_c10d._resolve_process_group(group)  # type: ignore[attr-defined,arg-type]
     is_boxed = isinstance(group, torch.ScriptObject)
     return torch.distributed.ProcessGroup.unbox(group) if is_boxed else group
 

@@ -90,7 +90,7 @@ class Loads:
         if _is_state_dict(state) and not (self.suspended or (is_own and not self._in_files)):
             given = replace(_read(state, "that was loaded"), sizes=_sizes(optimizer))
             self._loaded[id(optimizer)] = weakref.ref(optimizer), given
-            first = next(iter(state["param_groups"]), {})
+            first: Mapping[str, Any] = next(iter(state["param_groups"]), {})
             self._rates[id(optimizer)] = _number(first.get("lr")), _number(first.get("initial_lr"))
 
     def scaler_loaded(self) -> None:

@@ -142,7 +142,7 @@ def register() -> None:
             namespace = name.partition("::")[0]
             if namespace not in _libraries:
                 _libraries[namespace] = torch.library.Library(namespace, "IMPL")
-            _libraries[namespace].m.impl(name, internals.TAP_KEY, partial(_kernel, name), True)
+            internals.add_tap(_libraries[namespace], name, partial(_kernel, name))
 
 
 @cache

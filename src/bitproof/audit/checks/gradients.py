@@ -96,8 +96,8 @@ class GradientJudge:
         self._wasted_in = step if is_wasted else None
         if is_wasted and before == step - 1:
             problem = (
-                "in each step, the gradient of a backward pass is cleared before any optimizer gets "
-                "it. Is zero_grad called between the passes?"
+                "in each step, the gradient of a backward pass is cleared before any optimizer "
+                "gets it. Is zero_grad called between the passes?"
             )
             self.ledger.fail("gradient", "passes", Fault(problem, step=before))
 

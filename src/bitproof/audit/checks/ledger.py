@@ -101,7 +101,7 @@ class Ledger:
             self.warn(warning, text.format(size))
 
     def detects(self, kind: Kind, limit: float) -> None:
-        """A case of this kind has passed. An error of less than this share would have passed too."""
+        """A case of this kind has passed. A smaller relative error would have passed too."""
         self.tally.detects[kind] = max(limit, self.tally.detects.get(kind, 0))
 
     def withdraw(self, warning: str, subject: str) -> None:

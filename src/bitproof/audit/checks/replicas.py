@@ -35,7 +35,7 @@ class StepJudge:
         self._unless_averaged: dict[tuple[Kind, str], Fault] = {}
 
     def judge(self, block: Block) -> float | None:
-        """`block` is of all ranks. Returns the factor on the sum of their passes, before clipping."""
+        """`block` is of all ranks. Returns the unclipped factor on the sum of their passes."""
         follows, self._step = self.ledger.step == self._step + 1, self.ledger.step
         if not follows:
             self._earlier.clear()

@@ -66,15 +66,15 @@ def _schedule_problem(event: Resumed, own: Schedule) -> str | None:
         is_first = math.isclose(own.now, own.initial) or own.now < own.loaded / 100
         if is_scheduled(own.loaded) and is_first and not is_loaded:
             return (
-                f"its rate of {own.loaded:g} was restored, and is now {own.now:g}. Was the scheduler "
-                "built after the optimizer had loaded its state?"
+                f"its rate of {own.loaded:g} was restored, and is now {own.now:g}. Was the "
+                "scheduler built after the optimizer had loaded its state?"
             )
         return None
     has_moved = not (math.isclose(own.loaded, own.initial) and is_scheduled(own.loaded))
     if own.scheduled and has_moved and (is_loaded or "schedule" in event.others_in_files):
         return (
-            f"its state was restored with a rate of {own.loaded:g}, and its scheduler is at step 0, "
-            "so the schedule starts anew. Save and load the scheduler's state dict too"
+            f"its state was restored with a rate of {own.loaded:g}, and its scheduler is at "
+            "step 0, so the schedule starts anew. Save and load the scheduler's state dict too"
         )
     return None
 

@@ -45,7 +45,7 @@ def rule_of(
         numbers = {
             k: own.item() if isinstance(own, np.ndarray) else own for k, own in group.items()
         }
-        return Elementwise(event.base, numbers, count + 1, scalars)
+        return Elementwise(str(event.base), numbers, count + 1, scalars)
     names = "".join(event.classes)
     is_adam = event.base == "Adam" or names.endswith(("Adam", "AdamW"))
     is_adam &= not names.endswith(("NAdam", "RAdam", "SparseAdam"))

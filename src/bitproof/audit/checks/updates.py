@@ -178,8 +178,8 @@ class UpdateChecks:
         assert update.after
         old, new = _count(update.before), _count(update.after)
         scalars = {name: float(own.item()) for name, own in update.before.scalars.items()}
-        rule = update.gradient and rules.rule_of(event, update.settings, step, old or 0, scalars)
-        if rule is None:
+        rule = rules.rule_of(event, update.settings, step, old or 0, scalars)
+        if rule is None or not update.gradient:
             steps = new - old if old is not None and new is not None else 1
             require(check, "the step counts once", steps <= 1, f"it counts {steps:g} steps for one")
             reason = "its steps are not replayed, and are only checked for what holds for any rule"

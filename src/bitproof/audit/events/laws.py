@@ -16,7 +16,7 @@ LOSS = "loss"  # the label of logits that are seen only as the input of cross en
 
 @dataclass(frozen=True)
 class AdjointInput:
-    """For each direction v of one input of a Function. Sums are as `tangents.products` gives them."""
+    """For each direction v of one input of a Function, the sums of `tangents.products`."""
 
     name: str
     expected: Array  # <dy, J·v>
@@ -187,7 +187,7 @@ class Blank(Event):
 
 @dataclass(frozen=True)
 class Balance(Event):
-    """The gradients that entered one segment of the graph, with a sign of 1, and those that left."""
+    """The gradients that entered a segment of the graph, with a sign of 1, and those that left."""
 
     label: str
     order: int  # it grows towards the loss

@@ -41,8 +41,8 @@ def audited(
     `steps` is how many optimizer steps to judge, or the first and the last. With `every`, as many
     are judged again after each so many. `allow` has globs of the cases that are meant, and ids of
     warnings. `fail_under` is the least coverage that passes, in percent. With `strict`, warnings
-    fail. `level` is "quick" or "full". Every rank must enter the block. Unless the audit passed, leaving it raises on rank 0.
-    Under `bitproof audit` this does nothing.
+    fail. `level` is "quick" or "full". Every rank must enter the block. Unless the audit passed,
+    leaving it raises on rank 0. Under `bitproof audit` this does nothing.
     """
     global _open
     if startup.is_armed():

@@ -70,7 +70,8 @@ class Attention(Law):
         (batch, heads, length, _), width = query.shape, key.shape[2]
         if given.get("dropout_p") or (given.get("is_causal") and length != width):
             reason = "it has dropout" if given.get("dropout_p") else "its causal mask is not square"
-            return self.scene.emit(Unread("attention", label, reason))
+            self.scene.emit(Unread("attention", label, reason))
+            return None
         b, h = turn % batch, turn // 2 % heads
         shared = h * key.shape[1] // heads
         is_whole = length * width <= _WHOLE and key.shape[1] == heads

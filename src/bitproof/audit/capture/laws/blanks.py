@@ -4,7 +4,6 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -49,8 +48,7 @@ class Emptied:
         self._patience = _PATIENCE * len(self.spots)
         if self.spots and not self._listening:
             self._listening = ExitStack()
-            filling = partial(self._guard.call, self._filling)
-            self._listening.enter_context(taps.observing(filling))
+            self._listening.enter_context(taps.observing(self._guard.hook(self._filling)))
 
     def take(self) -> list[_Spot]:
         spots, self.spots = self.spots, {}
@@ -60,7 +58,7 @@ class Emptied:
         return list(spots.values())
 
     def _filling(self, operation: Operation) -> None:
-        """A write may leave fresh memory as it was, and one through `data` leaves no other trace."""
+        """A write may leave fresh memory as it was. Through `data` it leaves no other trace."""
         for target in filter(sampling.has_memory, operation.written):
             if spot := self.spots.get(target.untyped_storage().data_ptr()):
                 spot.filled = True

@@ -61,7 +61,8 @@ class Compiled(Law):
             return None
         label = label_of(tensors, self._stage) or self.scene.visit().label
         if not all(map(sampling.has_memory, tensors)):
-            return self.scene.emit(Unread("compiled", label, "it takes subclasses of Tensor"))
+            self.scene.emit(Unread("compiled", label, "it takes subclasses of Tensor"))
+            return None
         # The graph may change its inputs, such as the history of a scale.
         kept = [
             a if not isinstance(a, Tensor) or isinstance(a, nn.Parameter) else _copy(a)
@@ -91,10 +92,10 @@ class Compiled(Law):
                 own.grad_fn.register_prehook(hook(partial(_keep, call, i, own.output_nr)))  # type: ignore[union-attr]
         for at, edge in enumerate(compiled[0].next_functions):
             fed = (i for i, arg in enumerate(args) if isinstance(arg, Tensor) and _leads(edge, arg))
-            if (i := next(fed, None)) is not None:
-                call.edges.setdefault(i, []).append(at)
+            if (place := next(fed, None)) is not None:
+                call.edges.setdefault(place, []).append(at)
         compiled[0].register_hook(
-            internals.eager(partial(self.scene.guard.outside, self._replay, call))
+            internals.eager(lambda dx, dy: self.scene.guard.outside(self._replay, call, dx, dy))
         )
         return None
 

@@ -11,10 +11,11 @@ from torch import Tensor, nn
 
 from bitproof.audit.capture import internals, taps
 from bitproof.audit.capture.laws import Backward, Law, Scene, Visit, peers
+from bitproof.audit.capture.laws.cuts import DIRECTIONS
 from bitproof.audit.capture.laws.escapes import Escapes
 from bitproof.audit.capture.laws.jvp import NoDerivative
 from bitproof.audit.capture.laws.leaks import Leaks
-from bitproof.audit.capture.laws.segments import DIRECTIONS, Segments
+from bitproof.audit.capture.laws.segments import Segments
 from bitproof.audit.capture.laws.tangents import inner
 from bitproof.audit.capture.taps import Operation
 from bitproof.audit.events.laws import Refused

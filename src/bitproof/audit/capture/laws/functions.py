@@ -167,7 +167,7 @@ class _Trial:
         self._scene.emit(Unread("backward", self._call.visit.label, reason, self._call.name))
 
     def _by_difference(self, outputs: list[Tensor]) -> tuple[list[Directions], list[Directions]]:
-        """For each output and direction: a quotient, and its distance from that of a double step."""
+        """By output and direction: a quotient, and its distance from that of a double step."""
         call, copies = self._call, self._copies or []
         chosen = [i for i, own in enumerate(call.outputs) if any(own is other for other in outputs)]
         places = [i for i, arg in enumerate(call.args) if isinstance(arg, Tensor)]

@@ -18,8 +18,10 @@ from bitproof.audit.capture.laws.applying import Gradients
 from bitproof.audit.events.laws import Boundary, Overwrite, Severed
 
 # Nodes whose backward pass returns a view of its gradient.
-_PASSING = ("Add", "View", "UnsafeView", "ReshapeAlias", "Transpose", "TBack", "Permute", "Clone")
-_PASSING += ("Squeeze", "Unsqueeze", "Alias")
+_PASSING = (
+    *("Add", "View", "UnsafeView", "ReshapeAlias", "Transpose", "TBack", "Permute", "Clone"),
+    *("Squeeze", "Unsqueeze", "Alias"),
+)
 
 
 class Severing(Law):

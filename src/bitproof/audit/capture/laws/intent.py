@@ -48,7 +48,7 @@ def later_documents(
 
 
 def _beginnings(arguments: Mapping[str, Any], ids: Tensor, paired: Tensor) -> Iterator[Tensor]:
-    """By each argument that may tell: whether a document begins, at each token but a row's first."""
+    """From each argument that may tell: whether a document begins, at a row's later tokens."""
     batch, length = ids.shape
     for name, own in _like(arguments, ids):
         before, now = own[:, :-1], own[:, 1:]

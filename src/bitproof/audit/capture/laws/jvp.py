@@ -17,9 +17,9 @@ from bitproof.audit.capture.taps import Operation, tensors_in
 _STEP = 1e-6  # of a difference quotient, relative to the size of the inputs
 _SCORES = 2**24  # of attention, that exist at a time
 ATTENTION = tuple(
-    f"aten::_scaled_dot_product_{kernel}"
-    for kernel in ("flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention")
-)  # fmt: skip
+    f"aten::_scaled_dot_product_{kernel}_attention{device}"
+    for kernel, device in (("flash", "_for_cpu"), ("flash", ""), ("efficient", ""), ("cudnn", ""))
+)
 Given = Mapping[str, Any]
 
 

@@ -1,7 +1,7 @@
 """Whether a token's logits depend on later tokens, on another packed document, or on padding.
 
-A tangent starts at the embeddings of such tokens, and runs through the whole model. At the logits of
-the other tokens it must be zero.
+A tangent starts at the embeddings of such tokens, and runs through the whole model. At the logits
+of the other tokens it must be zero.
 """
 
 import inspect
@@ -93,12 +93,12 @@ class Leaks(Law):
         self.end()  # a model that is compiled as a whole calls no hook
 
     def given(self, arguments: dict[str, Any]) -> None:
-        """The model or a part of it is called. A wrapper passes arguments on without their names."""
+        """The model or a part of it is called. A wrapper passes arguments on with no names."""
         if self.active and internals.run_records_graph() and not self._done:
             self._arguments = arguments | (self._arguments or {})
 
     def enter_layer(self, module: nn.Module, x: Tensor) -> None:
-        """Its operators are not followed: a scale for the whole tensor would tie tokens together."""
+        """Its operators are not followed, since one scale for all tokens would tie them."""
         if (trial := self._trial) and not trial.layer and hasattr(module, "in_features"):
             trial.layer = module, trial.tangents.get(inner(x))
 
@@ -113,9 +113,9 @@ class Leaks(Law):
 
     def hand_over(self, source: Tensor, target: Tensor) -> None:
         """Two runs of one graph gave these."""
-        if (trial := self._trial) and (held := trial.tangents.get(source)):
-            if source.shape == target.shape and (own := inner(target)) is not None:
-                self._try(lambda: trial.tangents.put(own, held.views(), None))
+        trial, own = self._trial, inner(target) if source.shape == target.shape else None
+        if trial and own is not None and (held := trial.tangents.get(source)):
+            self._try(lambda: trial.tangents.put(own, held.views(), None))
 
     def observe(self, operation: Operation) -> Callable[[Any], None] | None:
         trial, flow = self._trial, self._flow

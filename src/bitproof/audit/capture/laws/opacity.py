@@ -12,7 +12,7 @@ from bitproof.audit.capture.laws import jvp
 from bitproof.audit.capture.laws.tangents import OVERWRITING
 from bitproof.audit.capture.taps import Operation, tensors_in
 
-KERNEL = "it has values from a kernel that torch's dispatcher does not see, or from outside its arguments"
+KERNEL = "it has values from a kernel that torch does not see, or from outside its arguments"
 _PROBES = 512  # bytes of a storage that are compared, to notice such a kernel
 _STEPS = {"round", "floor", "ceil", "trunc", "sign", "sgn", "bucketize", "searchsorted", "frexp"}
 _STEPS |= {"floor_divide", "heaviside"}
@@ -77,7 +77,7 @@ class Opacity:
             return None
         elif not (name.endswith("_like") or name.startswith("new_")):
             skipped = operation.written if operation.name in OVERWRITING else []
-            skipped = [*skipped, operation.given.get("out")]
+            skipped = [*skipped, *tensors_in(operation.given.get("out"))]
             self._check([t for t in inputs if all(t is not other for other in skipped)])
             is_step = name.rstrip("_") in _STEPS or bool(operation.given.get("rounding_mode"))
             self.rounds |= derived and is_step

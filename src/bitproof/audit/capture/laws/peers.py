@@ -4,6 +4,8 @@ No collective of the audit's can then be mistaken for one of the run's. If ranks
 time and the check, and the run goes on.
 """
 
+import zlib
+from collections import Counter
 from collections.abc import Sequence
 from datetime import timedelta
 from functools import cache
@@ -36,6 +38,7 @@ _KINDS = {
     "_c10d_functional::all_to_all_single": ("exchange", "input", ""),
 }
 _broken: set[tuple[int, ...]] = set()
+_counts: Counter[tuple[int, ...]] = Counter()  # of the collectives of each group
 
 
 class Collective:
@@ -47,6 +50,7 @@ class Collective:
         self.sources = tensors_in(given[source])
         group = internals.process_group(given.get("process_group", given.get("group_name")))
         self._ranks = tuple(dist.get_process_group_ranks(group))
+        self._number = _counts[self._ranks] = _counts[self._ranks] + 1
         reduction = given.get("reduce_op", "sum")
         self._reduction = (
             {"sum": _SUM, "avg": _AVERAGE}.get(reduction)
@@ -61,6 +65,15 @@ class Collective:
 
     def targets(self, result: Any) -> list[Tensor]:
         return tensors_in(self._given[self._target] if self._target else result)
+
+    def agree(self) -> None:
+        """gloo kills a process that is sent more than it expects, so ranks first compare notes."""
+        size = 0 if self.kind == "exchange" else sum(source.numel() for source in self.sources)
+        own = zlib.crc32(f"{self.kind} {size} {self._number}".encode()) % 2**20
+        notes = torch.tensor([own, own**2], dtype=torch.int64, device="cpu")
+        if not torch.equal(summed(self._ranks, notes), notes * len(self._ranks)):
+            _broken.add(self._ranks)
+            raise NoDerivative("its ranks do not run the same collectives on tangents")
 
     def repeat(self, targets: list[Tensor], tangents: Sequence[Tensor | None]) -> list[Tensor]:
         """The tangents of `targets`, from those of the sources."""

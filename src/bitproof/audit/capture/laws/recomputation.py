@@ -38,15 +38,15 @@ class Recomputation(Law):
         if (began := self._began.pop(key := id(module), None)) is None:
             return
         ended, draws = _random_state(), self._draws[key]
+        is_repeated = any(began == before or ended == after for before, after in draws)
         if not internals.in_backward():
             draws += [(began, ended)] * (began != ended)
             self._arguments[key].add(len(inputs))
         elif outputs and len(inputs) not in self._arguments[key]:
             self.scene.emit(Diverged(visit.label, "it is given other arguments"))
         # torch ends the second run at the last tensor that it needs, such as a dropout's mask.
-        elif not outputs and draws and began != ended:
-            if not any(began == before or ended == after for before, after in draws):
-                self.scene.emit(Diverged(visit.label, "it draws other random numbers"))
+        elif not outputs and draws and began != ended and not is_repeated:
+            self.scene.emit(Diverged(visit.label, "it draws other random numbers"))
         self._note(visit, module, outputs, "output")
 
     def _is_kept(self, module: nn.Module) -> bool:

@@ -7,9 +7,7 @@ give the same change of the loss. That holds for each segment alone, so an error
 a deep model as in a shallow one, and has a place.
 """
 
-import zlib
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
 from typing import Any
@@ -21,66 +19,27 @@ from bitproof.audit.capture import graph, host, internals, sampling
 from bitproof.audit.capture.internals import Node
 from bitproof.audit.capture.laws import Backward, Law, Scene, Visit, sums, tangents
 from bitproof.audit.capture.laws.applying import Application, Following, Gradients, watch_backward
+from bitproof.audit.capture.laws.cuts import (
+    DIRECTIONS,
+    Kept,
+    Leaf,
+    Segment,
+    digest_of,
+    signs_for,
+    spots_of,
+)
 from bitproof.audit.capture.laws.flow import Flow
 from bitproof.audit.capture.laws.jvp import NoDerivative
 from bitproof.audit.capture.laws.opacity import Opacity, roundoff
 from bitproof.audit.capture.laws.peers import Collective
 from bitproof.audit.capture.laws.tangents import Directions, Forgotten, Held, Tangents, inner
 from bitproof.audit.capture.placements import is_dtensor
-from bitproof.audit.capture.sampling import Part
 from bitproof.audit.capture.taps import Operation, tensors_in
 from bitproof.audit.events import Noticed
 from bitproof.audit.events.laws import Balance, Rescaled
 
-DIRECTIONS = 2
 _IN, _OUT = 1, -1  # a gradient enters a segment at its end, and leaves at its beginning
 _SOME = "a backward pass was asked for some gradients only, or began at an unknown tensor"
-
-
-@dataclass(eq=False)
-class Segment:
-    path: list[str] | None = None  # of the module that holds all of its operators
-    beside: list[str] = field(default_factory=list)  # where it began, in case it has none
-    order: int = 0  # of its last operator
-    unit: float = 0.0
-    terms: list[Tensor] = field(default_factory=list)
-    signs: list[int] = field(default_factory=list)
-    lost: str | None = None  # why it cannot be judged
-    incomplete: str | None = None  # why terms may be missing, so that only a balance shows anything
-    began: "tuple[Tensor, Held[Segment]] | None" = None  # a sample of its last cut, and that
-    merged: "Segment | None" = None
-
-    @property
-    def whole(self) -> "Segment":
-        own = self
-        while own.merged:
-            own = own.merged
-        self.merged = own if own is not self else None
-        return own
-
-    def absorb(self, other: "Segment") -> None:
-        if other is not self:
-            self.ran_in(other.path)
-            self.unit, self.began = max(self.unit, other.unit), self.began or other.began
-            self.terms, self.signs = self.terms + other.terms, self.signs + other.signs
-            self.lost, self.incomplete = (
-                self.lost or other.lost,
-                self.incomplete or other.incomplete,
-            )
-            other.merged, other.terms, other.began = self, [], None
-
-    def ran_in(self, path: list[str] | None) -> None:
-        if path is not None:
-            own = path if self.path is None else self.path
-            pairs = zip(own, path, strict=False)
-            self.path = own[: next((i for i, (a, b) in enumerate(pairs) if a != b), len(path))]
-
-
-@dataclass(frozen=True)
-class _Leaf:
-    tensor: Tensor
-    directions: Callable[[Part | None], Directions]  # for a part of it
-    segment: Segment
 
 
 class Segments(Law):
@@ -95,7 +54,7 @@ class Segments(Law):
         self._step = step
         self._tangents: Tangents[Segment] = Tangents(DIRECTIONS)
         self._segments: list[Segment] = []
-        self._leaves: dict[int, _Leaf | None] = {}
+        self._leaves: dict[int, Leaf | None] = {}
         self._clock = count()
         self._incomplete: str | None = None  # of the running pass
         self._only_weights = False
@@ -281,7 +240,7 @@ class Segments(Law):
         if leaf := self._leaves.setdefault(id(weight), None):
             leaf.segment.whole.incomplete = "torch adds up a gradient of this module in 16 bits"
 
-    def _leaf(self, tensor: Tensor, values: Tensor) -> _Leaf | None:
+    def _leaf(self, tensor: Tensor, values: Tensor) -> Leaf | None:
         if internals.has_gradient_hooks(tensor):
             self.scene.emit(Noticed("gradient-hook", self.scene.visit().label))
             return None
@@ -291,12 +250,12 @@ class Segments(Law):
         if is_dtensor(tensor) and sampling.part_of(tensor) is None:
             return None
         if isinstance(tensor, nn.Parameter) or is_dtensor(tensor):
-            own = partial(_signs, tuple(tensor.shape), values.device, self._step)
-            return _Leaf(tensor, own, self._new())
-        drawn = tangents.noise(values, _digest(values), DIRECTIONS)
-        return _Leaf(tensor, lambda _: drawn(), self._new())
+            own = partial(signs_for, tuple(tensor.shape), values.device, self._step)
+            return Leaf(tensor, own, self._new())
+        drawn = tangents.noise(values, digest_of(values), DIRECTIONS)
+        return Leaf(tensor, lambda _: drawn(), self._new())
 
-    def _reached(self, leaf: _Leaf, gradient: Tensor | None) -> None:
+    def _reached(self, leaf: Leaf, gradient: Tensor | None) -> None:
         if gradient is not None:
             gradient = gradient.to_dense() if gradient.is_sparse else gradient
             part = sampling.part_of(gradient) if is_dtensor(gradient) else None
@@ -333,17 +292,18 @@ class Segments(Law):
         tensor = output if base is None else base
         if tensor.grad_fn:
             fresh = self._cut(tensor, self._tangents.get(tensor))
-            fresh.tangent.tag.began = _spots(tensor), fresh
-            output.grad_fn.metadata[self, output.output_nr] = self._tangents.get(output)
+            fresh.tangent.tag.began = spots_of(tensor), fresh
+            node: Node = output.grad_fn
+            node.metadata[self, output.output_nr] = self._tangents.get(output)
 
     def _cut(self, tensor: Tensor, old: Held[Segment] | None) -> Held[Segment]:
         """Replicas of a tensor get the same directions, and all other tensors get their own."""
         values, node, slot = inner(tensor), tensor.grad_fn, tensor.output_nr
         assert values is not None
         assert node
-        drawn = tangents.noise(values, _digest(values), DIRECTIONS)
+        drawn = tangents.noise(values, digest_of(values), DIRECTIONS)
         fresh = self._tangents.draw(values, drawn, self._new())
-        kept, segment = _Kept(old), fresh.tangent.tag
+        kept, segment = Kept(old), fresh.tangent.tag
 
         def reached(grads: Gradients) -> None:
             if grads[slot] is not None and not self._only_weights:
@@ -372,7 +332,7 @@ class Segments(Law):
         self, call: Application, node: Node, held: dict[int, Held[Segment]], outputs: list[Tensor]
     ) -> None:
         """Its own backward pass is left to the checks of Functions, layers and compiled code."""
-        kept = {edge: _Kept(own) for edge, own in held.items()}
+        kept = {edge: Kept(own) for edge, own in held.items()}
         inputs = {own.untyped_storage() for own in map(inner, call.tensors) if own is not None}
         for output, values in zip(outputs, map(inner, outputs), strict=True):
             assert values is not None
@@ -444,9 +404,7 @@ class Segments(Law):
         is_carried = is_carried or (
             "functional" in operation.name and any(map(self._tangents.get, floats))
         )
-        if not (floats and is_carried) or (flow.call and not flow.call.opacity.is_smooth):
-            return None
-        if operation.name.endswith(("send", "recv_")):
+        if not (floats and is_carried) or operation.name.endswith(("send", "recv_")):
             return None
         live = [own for tensor in floats if (own := self._tangents.get(tensor))]
         segment = self._joined(live, floats)
@@ -458,9 +416,9 @@ class Segments(Law):
             targets = collective.targets(result)
             found: list[Directions] = [[None] * len(targets)] * DIRECTIONS
             if collective.is_linear:
-                views = [
-                    (own and self._try(segment, own.views)) or [None] * DIRECTIONS for own in sources
-                ]
+                collective.agree()
+                known = (own and self._try(segment, own.views) for own in sources)
+                views = [own or [None] * DIRECTIONS for own in known]
                 found = [
                     collective.repeat(targets, [v[k] for v in views]) for k in range(DIRECTIONS)
                 ]
@@ -481,51 +439,9 @@ class Segments(Law):
         spots, fresh = segment.began
         if fresh.tangent.stop != values.numel() or spots.device != values.device:
             return
-        if not torch.allclose(_spots(values).to(spots.dtype), spots, 4 * roundoff([values]), 0):
+        if not torch.allclose(spots_of(values).to(spots.dtype), spots, 4 * roundoff([values]), 0):
             return
         then, now = fresh.views()[0], (self._try(segment, held.views) or [None])[0]
         if then is not None and now is not None:
-            samples = (host.download(_spots(own)) for own in (then, now))
-            self.scene.emit(Rescaled(label, *samples, at_root))
-
-
-class _Kept:
-    """A tangent that waits for its gradient. The graph may outlive its use by a whole step."""
-
-    def __init__(self, held: Held[Segment] | None) -> None:
-        self.segment = held and held.tangent.tag
-        self._held = held
-
-    def take(self) -> Directions:
-        held, self._held = self._held, self._held if internals.keeps_graph() else None
-        if held is None:
-            raise NoDerivative("its graph is used again")
-        return held.views()
-
-
-def _spots(values: Tensor) -> Tensor:
-    return torch.take(values.detach(), sampling.lines_on(values.device, values.numel(), 64))
-
-
-def _digest(values: Tensor) -> int:
-    spots = _spots(values)
-    spots = torch.view_as_real(spots) if spots.is_complex() else spots
-    total = values.detach().sum(dtype=torch.complex64 if values.is_complex() else torch.float32)
-    found = host.download(spots), host.download(total)
-    host.wait()
-    return zlib.crc32(b"".join(own.tobytes() for own in found))
-
-
-def _signs(
-    shape: tuple[int, ...], device: torch.device, step: int, part: Part | None
-) -> Directions:
-    """Directions of rank one for a weight. They depend on its shape alone, so all ranks agree."""
-    length, width = sampling.as_matrix(shape)
-    rows, columns = (sampling.signs(n, 2 * step + i, device) for i, n in enumerate((length, width)))
-    size = (width if len(shape) > 1 else 8) ** -0.5
-    found = [torch.outer(rows[:, k] * size, columns[:, k]).view(shape) for k in range(DIRECTIONS)]
-    for dim, held in enumerate(part.indices or () if part else ()):
-        if held is not None:
-            index = torch.tensor(list(held), dtype=torch.long, device=device)
-            found = [own.index_select(dim, index) for own in found]
-    return found
+            then_spots, now_spots = (host.download(spots_of(own)) for own in (then, now))
+            self.scene.emit(Rescaled(label, then_spots, now_spots, at_root))

@@ -24,7 +24,7 @@ class Sums(Law):
         hooks.enter_context(dispatch.listening([_NORM, _EMBEDDING], self.scene.listener(self._ran)))
 
     def _ran(self, name: str, given: dict[str, Any]) -> Callable[[Any], None] | None:
-        dy = given.get("grad_out", given.get("grad_output"))
+        dy: Any = given.get("grad_out", given.get("grad_output"))
         if (
             not (is_short(dy) and sampling.has_memory(dy) and dy.numel())
             or self.scene.turn(name) is None

@@ -164,7 +164,7 @@ class Tangents(Generic[T]):
         self._recent.append(WeakKeyDictionary())
 
     def leave(self, returned: Iterable[Tensor], *, forget: bool) -> None:
-        """A module has returned. What else it made lives on for autograd, which needs no tangent."""
+        """A module has returned. What else it made lives on for autograd alone."""
         made = self._recent.pop() if self._recent else WeakKeyDictionary()
         kept = {own.untyped_storage() for own in map(inner, returned) if own is not None}
         for storage, tangent in list(made.items()):

@@ -98,7 +98,8 @@ class Tokens(Law):
 
     def returned(self, label: str, outputs: list[Tensor]) -> None:
         for output in outputs[:4] if self.texts else ():
-            node, slot = output.grad_fn, output.output_nr
+            node: Node = output.grad_fn
+            slot = output.output_nr
             if node and output.ndim in (2, 3) and sampling.has_memory(output):
                 texts = [text for text in self.texts if _may_predict(output.shape, text)]
                 if texts and (self, slot) not in node.metadata:

@@ -41,8 +41,8 @@ def check_head(ledger: Ledger, event: Head) -> None:
             check.measure(f"error of {name}", error, limit)
             if not error <= limit:
                 raise Mismatch(
-                    f"the attention kernel's {name} is {error:.1%} from its definition, where rounding "
-                    f"explains {limit:.1%}. Try another backend of scaled_dot_product_attention"
+                    f"the attention kernel's {name} is {error:.1%} from its definition, where "
+                    f"rounding explains {limit:.1%}. Try another of torch's attention backends"
                 )
             check.covers.add("values")
             ledger.detects("attention", limit)

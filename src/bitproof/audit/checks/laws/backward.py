@@ -71,24 +71,24 @@ class BackwardChecks:
 
     def severed(self, event: Severed) -> None:
         problem = (
-            "its input needs a gradient, and its output has no graph, so no gradient passes through "
-            "this layer. Does its kernel lack a backward pass?"
+            "its input needs a gradient, and its output has no graph, so no gradient passes "
+            "through this layer. Does its kernel lack a backward pass?"
         )
         self.ledger.fail("backward", event.label, problem)
 
     def escaped(self, event: Escaped) -> None:
         problem = (
             "under reentrant checkpointing it computes a tensor that is not returned, and that "
-            f"{event.reader} then uses. Such a tensor has no graph, so its gradient is lost. Return "
-            "it, or pass use_reentrant=False"
+            f"{event.reader} then uses. Such a tensor has no graph, so its gradient is lost. "
+            "Return it, or pass use_reentrant=False"
         )
         self.ledger.fail("backward", event.label, problem)
 
     def overwrite(self, event: Overwrite) -> None:
         if not np.array_equal(event.before.dense(), event.after.dense(), equal_nan=True):
             problem = (
-                "its backward pass overwrites the gradient that it is given, and another node, such "
-                "as that of a residual connection, reads that tensor afterwards"
+                "its backward pass overwrites the gradient that it is given, and another node, "
+                "such as that of a residual connection, reads that tensor afterwards"
             )
             self.ledger.fail("backward", event.function, problem)
 

@@ -1,4 +1,4 @@
-"""`derivative/MODULE`: in each segment of the graph, the gradients that leave match those that enter.
+"""`derivative/MODULE`: the gradients that leave a segment of the graph match those that enter.
 
 A segment with a collective balances only over all ranks. Stacks count in one of two ways. Either
 each rank's gradient is its part of a sum, or ranks that hold one activation all get its whole
@@ -24,7 +24,7 @@ _PAIRS = 256  # of activations between stages, that are compared in a step
 
 @dataclass(frozen=True)
 class Pool:
-    """The segments of one module, on some ranks. A term is [its sign, its variance, its products]."""
+    """The segments of one module, on some ranks. A term is [sign, variance, *products]."""
 
     order: int
     limit: float
@@ -111,8 +111,8 @@ class DerivativeChecks:
         if not event.at_root:
             return self.ledger.warn("changed-gradient", f"before {event.label}")
         problem = (
-            "the stage's output leaves the model with its values, and a part of it is detached: the "
-            f"gradient that enters the model is {times(float(f'{factor:.2g}'))}"
+            "the stage's output leaves the model with its values, and a part of it is detached: "
+            f"the gradient that enters the model is {times(float(f'{factor:.2g}'))}"
         )
         return self.ledger.fail("derivative", "(pipeline)", problem)
 
@@ -142,8 +142,8 @@ class DerivativeChecks:
             sums = [*made, np.sum(made, axis=0)]
             matches = all(any(rms(own - s) <= 2.0**-6 * rms(s) for s in sums) for own in used)
             problem = (
-                "a stage starts its backward pass from another gradient than the next stage made for "
-                "that activation. Are micro-batches out of order, or is the gradient scaled on its way?"
+                "a stage starts its backward pass from another gradient than the next stage made "
+                "for that activation. Are micro-batches out of order, or is it scaled on its way?"
             )
             with self.ledger.case("derivative", "(pipeline)") as check:
                 require(check, "a stage gets the next one's gradient", matches, Fault(problem))
@@ -166,7 +166,8 @@ def _problem(pool: Pool, excess: float, ranks: int) -> str:
         causes = f"a collective that lacks its counterpart in the backward pass, or {causes}"
     return (
         "its backward pass is not the derivative of its forward pass: the gradients are off by "
-        f"about {excess * pool.limit:.1%}, where rounding explains {pool.limit:.1%}. Look for {causes}. If a hook is meant to do that, pass --allow for this case"
+        f"about {excess * pool.limit:.1%}, where rounding explains {pool.limit:.1%}. Look for "
+        f"{causes}. If a hook is meant to do that, pass --allow for this case"
     )
 
 

@@ -20,8 +20,8 @@ _ONE_HOT = 0.3  # the least share of a row's gradient that its label has. Smooth
 _LEAK = 1e-4  # of a tangent's size where it belongs. Sound attention gives exactly 0
 _SOURCES: dict[Source, str] = {
     "later": "later tokens. Is the causal mask off by one, or does a layer mix over the whole row?",
-    "document": "an earlier document in their row",
-    "padding": "the padding that the attention mask hides",
+    "document": "an earlier document in their row.",
+    "padding": "the padding that the attention mask hides.",
 }
 TRANSFORMERS_LEAK = "transformers-packing-leaks"
 
@@ -80,10 +80,10 @@ class LabelChecks:
         for reach in reaches:
             reached = {label for label, _ in reach.sizes}
             own = (h for h in heads if h.is_batch_first and np.array_equal(h.text.ids, reach.ids))
-            if head := max(
+            if found := max(
                 own, key=lambda head: (head.shift > 0, head.label in reached), default=None
             ):
-                self._check_leaks(reach, head)
+                self._check_leaks(reach, found)
 
     def _check_shift(self, head: _Head, shifts: set[int]) -> None:
         is_causal = bool(head.text.sees_next) and not any(
@@ -94,7 +94,7 @@ class LabelChecks:
         if head.shift > 1 and len(shifts) > 1:  # several heads predict several tokens
             return
         problems = {
-            -1: "each position is trained to predict the token before its own: the labels are shifted the wrong way",
+            -1: "each position is trained to predict the token before its own",
             0: "each position is trained to predict its own token: the labels are not shifted",
         }
         problem = problems.get(head.shift) or (
@@ -115,8 +115,8 @@ class LabelChecks:
         for label, seen in head.text.sees_next:
             share = np.broadcast_to(seen, counted.shape)[counted].mean()
             problem = (
-                f"the model is trained to predict the next token, and this attention sees that token "
-                f"at {share:.0%} of the positions. Is its causal mask missing, or off by one?"
+                f"the model is trained to predict the next token, and this attention sees that "
+                f"token at {share:.0%} of the positions. Is its causal mask missing, or off by one?"
             )
             with self.ledger.case("causal", label) as check:
                 require(check, "it does not see the next token", share == 0, problem)
@@ -136,8 +136,8 @@ class LabelChecks:
             with self.ledger.case("leak", first if share > _LEAK else head.label, source) as check:
                 check.measure("share of a change that arrives", share, _LEAK)
                 problem = (
-                    f"its output is the first in which tokens depend on {_SOURCES[source]}"
-                    f"{'' if source == 'later' else '.'} At the logits, {share:.2%} of a change arrives"
+                    f"its output is the first in which tokens depend on {_SOURCES[source]} "
+                    f"At the logits, {share:.2%} of a change arrives"
                 )
                 if source == "document" and reach.suspect:
                     problem += f". {reach.suspect}: {TRANSFORMERS_LEAK}"

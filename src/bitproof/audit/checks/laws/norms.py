@@ -39,8 +39,8 @@ class NormJudge:
                 self._wrong_in = step
                 continue
             problem = (
-                f"gradients are clipped by a norm of {given:.4g}, and their norm is {true:.4g}: it is "
-                f"{times(given / true)}. Are replicas counted twice, or are some gradients left out?"
+                f"gradients are clipped by a norm of {given:.4g}, and their norm is {true:.4g}: "
+                f"it is {times(given / true)}. Are replicas counted twice, or gradients left out?"
             )
             with self.ledger.case("gradient", "norm") as check:
                 check.measure("error of the norm", error, _LIMIT)

@@ -78,9 +78,9 @@ def _check_flat(
     values = np.linalg.svd(update, compute_uv=False)
     values = values[values > 0.02 * values[0]]
     problem = (
-        f"it is Muon by its name or settings, and its update of {event.name} is not orthogonalized: "
-        f"that is a multiple of the gradient or the momentum, with singular values {values[0] / values[-1]:.0f} "
-        "times apart"
+        f"it is Muon by its name or settings, and its update of {event.name} is not "
+        "orthogonalized: that is a multiple of the gradient or the momentum, with singular values "
+        f"{values[0] / values[-1]:.0f} times apart"
     )
     with ledger.case("update", event.optimizer, "orthogonal") as check:
         require(
@@ -161,8 +161,9 @@ class Roundings:
             ):
                 if abs(size) / count > limit:
                     raise Mismatch(
-                        f"its rounding of the weights is biased: on average they end {size / count:+.2f} "
-                        f"steps of their format {where}. Does it truncate, or draw its noise from too narrow a range?"
+                        "its rounding of the weights is biased: on average they end "
+                        f"{size / count:+.2f} steps of their format {where}. Does it truncate, or "
+                        "draw its noise from too narrow a range?"
                     )
             check.measure("bias, in steps of the format", abs(total) / count, limit)
             if is_random and self.power:

@@ -1,4 +1,4 @@
-"""`recompute/MODULE` and `compiled/MODULE`: the same code gives the same values when it runs again."""
+"""`recompute/MODULE` and `compiled/MODULE`: code gives the same values when it runs again."""
 
 import math
 from collections import defaultdict
@@ -14,8 +14,8 @@ from bitproof.judge.check import Mismatch
 
 _AGAIN = "when activation checkpointing runs it again"
 _SO = (
-    "so the gradient is of other values than the loss. Are the random state, autocast and hooks the "
-    "same in both runs, and does a scale or other state move twice?"
+    "so the gradient is of other values than the loss. Are the random state, autocast and hooks "
+    "the same in both runs, and does a scale or other state move twice?"
 )
 _JITTERS = 6  # a compiler may be this many times as far from eager code as one rounding takes it
 
@@ -49,7 +49,7 @@ class RecomputeChecks:
             if error > limit:
                 self._has_failed = True
                 raise Mismatch(
-                    f"{_AGAIN}, its {event.role} is {error:.1%} from that of the forward pass, {_SO}"
+                    f"{_AGAIN}, its {event.role} is {error:.1%} from that of the first run, {_SO}"
                 )
             check.covers.add("values")
             self.ledger.detects("recompute", limit)
