@@ -41,7 +41,7 @@ def facts(survey: Survey) -> dict[str, str]:
     if survey.lost_updates is not None:
         found["updates lost to rounding"] = f"{survey.lost_updates:.1%}"
     limits = (f"{100 * limit:.2g}% {kind}" for kind, limit in sorted(survey.detects.items()))
-    found["smallest error that fails"] = ", ".join(limits)
+    found["least error that fails"] = ", ".join(limits)
     if survey.coverage and not survey.coverage.derivative:
         found["--level full would add"] = _FULL
     return {name: text for name, text in found.items() if text}

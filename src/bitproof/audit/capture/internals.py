@@ -35,7 +35,7 @@ NAMES: dict[str, dict[str, str]] = {
         "_functorch.is_functorch_wrapped_tensor _parse_dispatch_key _ExcludeDispatchKeyGuard "
         "_SetExcludeDispatchKeyGuard _dispatch_tls_set_dispatch_key_included "
         "_set_fwd_grad_enabled _dispatch_get_all_op_names "
-        "_dispatch_has_kernel_for_dispatch_key "
+        "_dispatch_has_kernel_for_dispatch_key _dispatch_tls_is_dispatch_key_excluded "
         "_autograd._top_saved_tensors_default_hooks _autograd._get_current_graph_task_keep_graph",
         "torch:_C._functions.AccumulateGrad": "_sequence_nr _input_metadata",
         "torch:_C._functions.MseLossBackward0": "_saved_reduction",
@@ -161,7 +161,9 @@ def unobserved() -> Iterator[None]:
 def forward_mode() -> Iterator[int]:
     """Gives a level of forward-mode AD. It works inside an operator and inside a Function too."""
     own, was = torch._C, torch._C._is_fwd_grad_enabled()
-    keys = own.DispatchKey.AutogradFunctionality, own.DispatchKey.ADInplaceOrView
+    # A subclass may have turned all of these off. The formulas use tensors that have no memory.
+    names = "AutogradFunctionality", "ADInplaceOrView", "ZeroTensor", "Conjugate", "Negative"
+    keys = [getattr(own.DispatchKey, name) for name in names]
     with ExitStack() as stack:
         for key in keys:
             stack.enter_context(own._SetExcludeDispatchKeyGuard(key, False))
@@ -427,6 +429,11 @@ def is_composite(name: str) -> bool:
 def add_tap(library: Any, name: str, kernel: Callable[..., Any]) -> None:
     """It goes past the checks of `Library.impl`, since thousands of operators get one."""
     library.m.impl(name, TAP_KEY, kernel, True)
+
+
+def in_python_dispatch() -> bool:
+    """Whether a tensor subclass or a dispatch mode is running. Those have this key off."""
+    return torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.ZeroTensor)
 
 
 def untapped() -> AbstractContextManager[Any]:

@@ -25,6 +25,7 @@ class Operation:
         self.operator, self.args, self.kwargs = operator, args, kwargs
         self.name, self._names = internals.schema_of(operator)
         self.records = torch.is_grad_enabled()  # the audit's own code runs without
+        self.is_inner = internals.in_python_dispatch()
 
     @cached_property
     def given(self) -> dict[str, Any]:

@@ -184,7 +184,7 @@ class Shares:
             if trace.terms:  # then what `autograd.grad` returned went into a loss, or a log
                 used = {term.backward for term in trace.returned}
                 trace.losses = {n: loss for n, loss in trace.losses.items() if n not in used}
-        losses = dict(sorted(item for trace in traces for item in trace.losses.items()))
+        losses = dict(sorted({n: own for t in traces for n, own in t.losses.items()}.items()))
         clips = [_clip(found, scale) for found in event.gradients]
         common = next(filter(None, clips), None)
         for found, trace, clip in zip(event.gradients, traces, clips, strict=True):

@@ -1,12 +1,20 @@
 """Decides which inputs of an operator pass their tangents on, as autograd would."""
 
 import threading
+from typing import Any
+from weakref import WeakSet
 
 from torch import Tensor
 
-from bitproof.audit.capture import sampling
+from bitproof.audit.capture import internals, sampling
 from bitproof.audit.capture.laws.applying import Application
 from bitproof.audit.capture.taps import Operation
+
+
+def needs_gradient(tensor: Tensor) -> bool:
+    """A view that a Function made claims to, and is in no graph. DTensor holds such views."""
+    base = internals.base_of(tensor) if tensor.requires_grad else None
+    return tensor.requires_grad and not (base is not None and base.requires_grad and tensor.is_leaf)
 
 
 class Flow(threading.local):
@@ -18,6 +26,8 @@ class Flow(threading.local):
 
     def __init__(self) -> None:
         self.calls: list[Application] = []
+        # Storages inside subclasses that need a gradient. An operator may mix them with plain ones.
+        self.wrapped: WeakSet[Any] = WeakSet()
 
     @property
     def call(self) -> Application | None:
@@ -30,9 +40,10 @@ class Flow(threading.local):
 
     def is_recorded(self, operation: Operation) -> bool:
         recording = operation.records and not self.calls
-        return recording and any(tensor.requires_grad for tensor in operation.inputs)
+        return recording and any(map(needs_gradient, operation.inputs))
 
     def is_live(self, operation: Operation, tensor: Tensor) -> bool:
         if self.call:
             return self.call.opacity.is_derived(tensor)
-        return tensor.requires_grad or not self.is_recorded(operation)
+        is_wrapped = operation.is_inner and tensor.untyped_storage() in self.wrapped
+        return is_wrapped or needs_gradient(tensor) or not self.is_recorded(operation)

@@ -28,7 +28,7 @@ from bitproof.audit.capture.laws.cuts import (
     signs_for,
     spots_of,
 )
-from bitproof.audit.capture.laws.flow import Flow
+from bitproof.audit.capture.laws.flow import Flow, needs_gradient
 from bitproof.audit.capture.laws.jvp import NoDerivative
 from bitproof.audit.capture.laws.opacity import Opacity, roundoff
 from bitproof.audit.capture.laws.peers import Collective
@@ -88,7 +88,7 @@ class Segments(Law):
             return
         for owner in module.modules() if visit.is_outermost else [module]:
             for weight in internals.own_parameters(owner).values():
-                is_short = isinstance(owner, nn.LayerNorm | nn.Embedding) and sums.is_short(weight)
+                is_short = isinstance(owner, nn.LayerNorm | nn.Embedding) and weight.is_cpu
                 if type(weight) is not nn.Parameter and not is_short:
                     self._seed(weight)  # operators will see only what it wraps
         if inputs and (held := self._tangents.get(inner(inputs[0]))) and inputs[0].requires_grad:
@@ -111,9 +111,8 @@ class Segments(Law):
         if flow.call and (operation.is_foreign or not flow.call.opacity.is_smooth):
             return None
         recorded = flow.is_recorded(operation)
-        if recorded and operation.name in sums.FORWARD:  # `sums` compares those gradients
-            for weight in filter(sums.is_short, map(operation.given.get, ("weight", "bias"))):
-                self._unseed(weight)
+        for weight in sums.weights_of(operation) if recorded else ():
+            self._unseed(weight)
         for tensor in operation.inputs if recorded else ():
             if tensor.is_leaf:
                 self._seed(tensor)
@@ -135,6 +134,10 @@ class Segments(Law):
                 self._quantizing += [segment] * (not flow.call)
                 return
             segment.whole.unit = max(segment.whole.unit, roundoff(tensors_in(result)))
+            if operation.is_inner and not recorded:
+                flow.wrapped.update(
+                    own.untyped_storage() for own in tensors_in(result) if sampling.has_memory(own)
+                )
             if carried:
                 self._try(segment, partial(carried, result))
 
@@ -227,16 +230,19 @@ class Segments(Law):
 
     def _seed(self, tensor: Tensor) -> None:
         """A leaf's tangent is drawn anew for each use, since its storage may be another by then."""
-        values = inner(tensor) if tensor.requires_grad else None
+        values = inner(tensor) if needs_gradient(tensor) else None
         if values is None or not values.numel() or 0 in values.stride():
             return
         if id(tensor) not in self._leaves:
             self._leaves[id(tensor)] = self._leaf(tensor, values)
         if leaf := self._leaves[id(tensor)]:
             part = sampling.part_of(tensor) if is_dtensor(tensor) else None
+            if values is not tensor:
+                self._flow.wrapped.add(values.untyped_storage())
             self._tangents.draw(values, partial(leaf.directions, part), leaf.segment)
 
-    def _unseed(self, weight: Any) -> None:
+    def _unseed(self, weight: Tensor) -> None:
+        """`sums` compares its gradient."""
         if leaf := self._leaves.setdefault(id(weight), None):
             leaf.segment.whole.incomplete = "torch adds up a gradient of this module in 16 bits"
 
@@ -322,6 +328,8 @@ class Segments(Law):
             node.metadata[self] = "it runs its modules again"
         outputs = [own for own in call.outputs if own.grad_fn is node and inner(own) is not None]
         found = [self._tangents.get(inner(own)) for own in outputs]
+        wrapped = (inner(own) for own in outputs if not sampling.has_memory(own))
+        self._flow.wrapped.update(own.untyped_storage() for own in wrapped if own is not None)
         passes = [any(f and f.tangent is own.tangent for own in held.values()) for f in found]
         if not call.opacity.is_smooth or (held and not any(found)):
             self._cut_around(call, node, held, outputs)

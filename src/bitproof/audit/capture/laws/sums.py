@@ -1,4 +1,4 @@
-"""Samples two gradients that torch's CPU kernels add up in the 16 bits of their weight."""
+"""Samples two gradients that torch's CPU kernels add up in the 16 bits of their operands."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -9,14 +9,22 @@ from torch import Tensor
 
 from bitproof.audit.capture import dispatch, host, sampling
 from bitproof.audit.capture.laws import Law
+from bitproof.audit.capture.taps import Operation, tensors_in
 from bitproof.audit.events.laws import LongSum
 
-FORWARD = "aten::native_layer_norm", "aten::embedding"
+_FORWARD = {"aten::native_layer_norm": "input", "aten::embedding": "weight"}
 _NORM, _EMBEDDING = "aten::native_layer_norm_backward", "aten::embedding_dense_backward"
 
 
 def is_short(weight: Tensor | None) -> bool:
     return weight is not None and weight.is_cpu and weight.itemsize == 2
+
+
+def weights_of(operation: Operation) -> list[Tensor]:
+    """Those whose gradients will be such sums."""
+    if not is_short(operation.given.get(_FORWARD.get(operation.name, ""))):
+        return []
+    return tensors_in([operation.given.get(name) for name in ("weight", "bias")])
 
 
 class Sums(Law):
@@ -32,7 +40,7 @@ class Sums(Law):
             return None
 
         def norm(result: Any) -> None:
-            if is_short(result[2]):
+            if result[2] is not None:
                 exact = dy.reshape(-1, result[2].numel()).sum(0, dtype=torch.float32)
                 self._emit("layer norm", result[2].flatten(), exact)
 
