@@ -72,7 +72,8 @@ def _too_small(divisor: float, losses: Sequence[Loss], world: int) -> Suspicion 
                 "never applied"
             )
             return Suspicion(text, known and excess > 1.5) if excess > 0.99 else None
-    if world > 1 and near(divisor, 1) and near(losses[-1].factor * terms * passes * world, scale):
+    total = losses[-1].factor * terms * passes  # what all that one rank adds up weighs
+    if world > 1 and near(divisor, 1) and near(total * world, scale) and not near(total, 1):
         return Suspicion(f"{world} times, the number of ranks", sure=False, is_weighting=True)
     return None
 

@@ -67,7 +67,7 @@ class Application:
     def is_torchs(self) -> bool:
         """Those only checkpoint, hook or move tensors, or run compiled code."""
         own = self.kind.__module__.startswith("torch.") and self.name != "ApplyTemplate"
-        return own and self.kind.__name__ == self.name
+        return own and (self.kind.__name__ == self.name or self.name.startswith("_c10d"))
 
 
 @dataclass

@@ -19,6 +19,7 @@ from bitproof.audit.capture.laws.applying import Application, Following, Gradien
 from bitproof.audit.capture.laws.jvp import NoDerivative
 from bitproof.audit.capture.laws.opacity import Opacity, roundoff
 from bitproof.audit.capture.laws.tangents import Directions, Tangents, inner
+from bitproof.audit.capture.stacks import megatron
 from bitproof.audit.capture.taps import Operation, tensors_in
 from bitproof.audit.events import Unread
 from bitproof.audit.events.laws import Adjoint, AdjointInput
@@ -60,6 +61,7 @@ class _Trial:
         self._copies: list[Any] | None = None
         self._lost: str | None = None
         live = [(i, t) for i, t in enumerate(call.tensors) if t.requires_grad and t.numel()]
+        live = [(i, tensor) for i, tensor in live if not megatron.has_buffer(tensor)]
         self._tangents: Tangents[None] = Tangents(DIRECTIONS * len(live))
         if not all(sampling.has_memory(tensor) for _, tensor in live):
             self._lost = "it takes a subclass of Tensor"
@@ -83,7 +85,7 @@ class _Trial:
             # A weight of zeros must move too.
             like = tensor.detach().abs() + 1e-3 if isinstance(tensor, nn.Parameter) else tensor
             own = tangents.noise(like, zlib.crc32(f"{turn} {edge}".encode()), DIRECTIONS)
-            needs = edge == 0 or (isinstance(tensor, nn.Parameter) and not _has_buffer(tensor))
+            needs = edge == 0 or isinstance(tensor, nn.Parameter)
             self._inputs.append(_Input(edge, f"argument {place + 1}", own, needs))
 
             def padded(own: Any = own, start: int = at * DIRECTIONS) -> Directions:
@@ -259,11 +261,6 @@ class _Test:
                 communicates=opacity.communicates,
             )
         )
-
-
-def _has_buffer(weight: Tensor) -> bool:
-    """Its kernel may add the gradient to that, and give autograd none."""
-    return hasattr(weight, "main_grad")
 
 
 def _is_alias(a: Tensor, b: Tensor) -> bool:

@@ -34,6 +34,7 @@ from bitproof.audit.capture.laws.opacity import Opacity, roundoff
 from bitproof.audit.capture.laws.peers import Collective
 from bitproof.audit.capture.laws.tangents import Directions, Forgotten, Held, Tangents, inner
 from bitproof.audit.capture.placements import is_dtensor
+from bitproof.audit.capture.stacks import megatron
 from bitproof.audit.capture.taps import Operation, tensors_in
 from bitproof.audit.events import Noticed
 from bitproof.audit.events.laws import Balance, Rescaled
@@ -116,6 +117,9 @@ class Segments(Law):
         for tensor in operation.inputs if recorded else ():
             if tensor.is_leaf:
                 self._seed(tensor)
+        for tensor in operation.written if recorded else ():
+            if not flow.is_live(operation, tensor):  # all of its storage is a constant so far
+                self._tangents.drop(tensor)
         live = self._tangents.live(operation, partial(flow.is_live, operation))
         if not live:
             stale = [
@@ -250,8 +254,7 @@ class Segments(Law):
         if internals.has_gradient_hooks(tensor):
             self.scene.emit(Noticed("gradient-hook", self.scene.visit().label))
             return None
-        # A kernel may add a matrix's gradient to that buffer, and give autograd a dummy.
-        if (hasattr(tensor, "main_grad") and tensor.ndim > 1) or tensor.is_complex():
+        if megatron.has_buffer(tensor) or tensor.is_complex():
             return None
         if is_dtensor(tensor) and sampling.part_of(tensor) is None:
             return None
@@ -327,6 +330,9 @@ class Segments(Law):
         if call.calls_modules:
             node.metadata[self] = "it runs its modules again"
         outputs = [own for own in call.outputs if own.grad_fn is node and inner(own) is not None]
+        for values in map(inner, outputs):  # it may return a constant that it was given
+            if values is not None and not call.opacity.is_derived(values):
+                self._tangents.drop(values)
         found = [self._tangents.get(inner(own)) for own in outputs]
         wrapped = (inner(own) for own in outputs if not sampling.has_memory(own))
         self._flow.wrapped.update(own.untyped_storage() for own in wrapped if own is not None)
@@ -347,7 +353,7 @@ class Segments(Law):
             is_shared = values.untyped_storage() in inputs and not any(
                 output is t for t in call.tensors
             )
-            for own in held.values() if is_shared else ():
+            for own in held.values() if is_shared and call.opacity.is_derived(values) else ():
                 own.tangent.tag.whole.incomplete = "a fused function returns a view of its input"
             if is_shared or is_dtensor(output) or not tangents.is_whole(values):
                 self._tangents.drop(values)

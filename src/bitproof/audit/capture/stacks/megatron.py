@@ -101,6 +101,11 @@ def accumulator(weight: Tensor) -> Tensor | None:
     return buffer if isinstance(buffer, Tensor) else weight.grad
 
 
+def has_buffer(weight: Tensor) -> bool:
+    """Whether a kernel may add its gradient to `main_grad`, and give autograd a dummy."""
+    return hasattr(weight, "main_grad") and weight.ndim > 1
+
+
 def gets_dummy(weight: Tensor) -> bool:
     """Whether a kernel has added to `main_grad`, and has given autograd uninitialised memory."""
     added = getattr(weight, "grad_added_to_main_grad", False)

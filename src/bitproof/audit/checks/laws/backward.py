@@ -26,6 +26,9 @@ class BackwardChecks:
             reason = "it exchanges gradients with other ranks. --level full judges that"
             return self.ledger.skip("backward", event.label, reason, event.function)
         largest = max(map(_size, event.inputs), default=0)
+        if not any(own.moves for own in event.inputs):
+            reason = "torch's operators do not compute its outputs smoothly from its inputs"
+            return self.ledger.skip("backward", event.label, reason, event.function)
         with self.ledger.case("backward", *place) as check:
             for own in event.inputs if 0 < largest < math.inf else ():
                 size = max(_size(own), _SHARE * largest * (event.unit > 2.0**-12), 1e-3 * largest)

@@ -133,6 +133,7 @@ class DataChecks:
             elif causes and diet.is_alone and (len(causes) == 1 or ratio > 2.5 or diet.is_summed):
                 self._divided_twice(cause)
             elif causes:
+                self.ledger.warnings["divided-twice"].clear()  # this names all causes
                 self.ledger.warn("divided-twice", cause)
 
     def _divided_twice(self, cause: str) -> None:
