@@ -10,6 +10,7 @@ from audits import report_of
 from ranks import on_ranks
 from torch.utils._pytree import tree_leaves
 
+from bitproof.audit.capture import taps
 from bitproof.audit.capture.guard import Guard
 
 DTYPES = torch.float32, torch.bfloat16, torch.complex64
@@ -66,7 +67,10 @@ def compare(results, operators, most):
     def script():
         for case in cases:
             torch.optim.SGD([torch.zeros(1)])  # it has the audit watch again, if that had paused
-            watched.append(outcome(*case))
+            with taps.observing(
+                lambda operation: None
+            ):  # as inside a Function, or at the full level
+                watched.append(outcome(*case))
 
     errors = []
     with patch.object(Guard, "fail", lambda _, error: errors.append(error)):

@@ -15,7 +15,8 @@ SMALL = SMALL_SHAPES | {"hidden_size": 256, "intermediate_size": 1024, "num_hidd
 # An audit keeps samples for each layer, so depth costs it more than width does.
 SHAPES = {"small": SMALL, "ten-times": SMALL | {"num_hidden_layers": 41}, "smollm2": REAL_SHAPES}
 ROUNDS = {"small": 5, "ten-times": 3, "smollm2": 3}
-STEPS = "audited first", "audited"  # in the first, the audit finds the model
+# In its first step the audit finds the model, and the full level measures its memory.
+STEPS = {"quick": ("audited first", "audited"), "full": (None, "audited in full")}
 
 
 def training(size, device, seed):
@@ -65,8 +66,10 @@ def test_audit(check, backend, size, options, tmp_path):
 
     def one_round(measure):
         found = {OURS: measure(step, device)}
-        with bitproof.audited(tmp_path, steps=len(STEPS)):
-            return found | {name: measure(step, device) for name in STEPS}
+        for level, names in STEPS.items():
+            with bitproof.audited(tmp_path, steps=len(names), level=level):
+                found |= {name: measure(step, device) if name else step() for name in names}
+        return {name: value for name, value in found.items() if name}
 
     rounds = [one_round(seconds) for _ in range(ROUNDS[size])]
     peaks = one_round(peak)
