@@ -96,7 +96,7 @@ if IN_CHECKOUT:
         """The tests that CI has no time for. Needs an engine, docker-registry and the image."""
         others = (f"--ignore=tests/{name}" for name in ("hunt", "exporters", "stacks"))
         session.run("pytest", "-m", "slow and not xla", *others)
-        files = "tests/test_faults.py", "tests/test_train.py"
+        files = "tests/faults/test_faults.py", "tests/train/test_train.py"
         session.run("images/tpu/local", "pytest", "-m", "slow and xla", *files)
 
     @nox.session

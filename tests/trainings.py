@@ -17,7 +17,7 @@ from bitproof.harness import forks
 IMPORTS = [
     "bitproof.cli",
     "bitproof.train.command",
-    "bitproof.train.identity",
+    "bitproof.train.output.identity",
     "bitproof.train.launch",
     "bitproof.backends.runtime",
     "transformers.models.auto.tokenization_auto",

@@ -1,6 +1,6 @@
 """Records GEMMs of a GPU: a corner of each result, with the rows of the operands that made it.
 
-tests/test_recorded_gemms.py replays them against the oracle's tensor cores.
+tests/oracle/test_recorded_gemms.py replays them against the oracle's tensor cores.
 """
 
 import argparse

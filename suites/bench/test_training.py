@@ -8,7 +8,7 @@ from timing import OURS, record
 
 from bitproof.backends import Unsupported
 from bitproof.judge.check import Mismatch
-from bitproof.train.state import SUMMARY, Summary
+from bitproof.train.output.state import SUMMARY, Summary
 
 ROUNDS = 2  # runs of each contender, in turns
 STEPS = 3  # in each run; the first is not timed

@@ -18,10 +18,10 @@ from bitproof.backends import Unsupported
 from bitproof.harness import forks
 from bitproof.judge.check import Mismatch
 from bitproof.report.model import Report
-from bitproof.train.optimizer_names import PACKAGES
-from bitproof.train.resolve import load_config
-from bitproof.train.stand_ins import UNSET, steps_of
-from bitproof.train.state import SUMMARY, Summary
+from bitproof.train.config.optimizer_names import PACKAGES
+from bitproof.train.config.resolve import load_config
+from bitproof.train.config.stand_ins import UNSET, steps_of
+from bitproof.train.output.state import SUMMARY, Summary
 
 AUDITED_STEPS = 2  # a stale weight shows only in the second
 HIGH_PRECISION = {"fp8": False, "recipe": None}

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
+from bitproof.train.data.samples import load_tokenizer
 from bitproof.train.model import groups, load_model
-from bitproof.train.samples import load_tokenizer
 
 
 @dataclass(frozen=True)

@@ -19,9 +19,9 @@ from bitproof.backends import Unsupported
 from bitproof.errors import BadInput
 from bitproof.judge.check import Mismatch
 from bitproof.oracle import bounds
-from bitproof.train.batches import IGNORED
+from bitproof.train.data.batches import IGNORED
+from bitproof.train.data.samples import prepare
 from bitproof.train.model import check_isolation, load_model
-from bitproof.train.samples import prepare
 
 PER_RANK = 4
 ONE_STEP = HIGH_PRECISION | {

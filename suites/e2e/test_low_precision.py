@@ -10,7 +10,7 @@ from bitproof.audit.checks.rounding import precision_name
 from bitproof.backends import Unsupported
 from bitproof.judge.check import Mismatch
 from bitproof.recipes import transposes
-from bitproof.train.state import UNUSED
+from bitproof.train.output.state import UNUSED
 
 
 @pytest.mark.experts

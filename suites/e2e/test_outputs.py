@@ -8,7 +8,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from bitproof.backends import Unsupported
 from bitproof.errors import brief
 from bitproof.judge.check import Mismatch
-from bitproof.train.state import STATE
+from bitproof.train.output.state import STATE
 
 MIN_STEPS = 20
 

@@ -13,8 +13,8 @@ from runs import check_gap
 from bitproof.backends import Unsupported
 from bitproof.judge.check import Mismatch
 from bitproof.recipes import DelayedScaling
-from bitproof.train.output import STAGING
-from bitproof.train.state import STATE, checkpoints
+from bitproof.train.output.folder import STAGING
+from bitproof.train.output.state import STATE, checkpoints
 
 
 def send(process, number):

@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from exports import assert_sound, failures, judge, make_original, tensors_of
+from exporting import assert_sound, failures, judge, make_original, tensors_of
 from helpers import ENV
 from huggingface_hub import snapshot_download
 

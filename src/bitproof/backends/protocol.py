@@ -209,10 +209,6 @@ class HasRoundsBeforeBias(Protocol):
         """Whether the GEMM's result is rounded to the activation dtype before bias is added."""
 
 
-# The public name for the least that the numerics suite needs.
-Backend = SupportsQuantize
-
-
 def member_of(capability: type) -> str:
     """The name of the one member that a protocol of this module declares."""
     (name,) = (name for name in vars(capability) if not name.startswith("_"))

@@ -89,7 +89,7 @@ class PackedSamplesAttend(_Patching):
 class CountsThePrompt(_Patching):
     """The loss is divided by all tokens, and not by the labelled ones."""
 
-    target = "batches.Batches.labels"
+    target = "data.batches.Batches.labels"
 
     def instead(self, *args: Any) -> Any:
         batches, rows = args
@@ -166,7 +166,7 @@ class StepsOtherParameters(_Patching):
 class SavesWrapperNames(_Patching):
     """The saved names keep the prefix of the compile wrapper, so a lenient load skips them."""
 
-    target = "checkpoint.Saver._write_model"
+    target = "output.checkpoint.Saver._write_model"
 
     def instead(self, *args: Any) -> Any:
         saver = args[0]
@@ -215,7 +215,7 @@ class ScalesNotRestored(_Patching):
 class ResumesTheFirstShuffle(_Patching):
     """On resuming, the sampler goes back to the order of the first epoch."""
 
-    target = "batches.Batches.steps"
+    target = "data.batches.Batches.steps"
 
     def instead(self, *args: Any) -> Iterator[Any]:
         return self.sound(args[0], replace(args[1], epoch=0))

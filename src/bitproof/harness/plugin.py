@@ -32,8 +32,8 @@ from bitproof.judge.verdicts import conclude, worst_mismatch
 from bitproof.printable import clean
 from bitproof.report.stack import describe_device, versions_of
 from bitproof.train.command import require_packages
-from bitproof.train.resolve import load_config
-from bitproof.train.stand_ins import stand_ins
+from bitproof.train.config.resolve import load_config
+from bitproof.train.config.stand_ins import stand_ins
 
 # Quick cases that a runner claims at a time. Neighbouring cases use the same kernels and imports.
 _BATCH = 24

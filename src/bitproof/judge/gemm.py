@@ -36,8 +36,7 @@ class Judged:
     # Why a pass shows nothing, such as that zeros would pass too. None if it is a real check.
     blind: str | None = None
     want: Estimate | None = None  # None if the shape was wrong, or only a sample was compared
-    own_error: float = 0.0  # the relative error of the mode's worst schedule on these operands
-    own_gain: float = 0.0  # -0.07 if that schedule loses 7% of the product
+    own_gain: float = 0.0  # -0.07 if the mode's worst schedule loses 7% of the product
 
 
 def skip_if_blind(judged: Iterable[Judged]) -> None:
@@ -118,7 +117,7 @@ def check_gemm(
         check.covers.add("gemm")
     if blind:
         check.covers &= covered
-    return Judged(blind, None if taken else want, limits.own_norm, limits.own_gain)
+    return Judged(blind, None if taken else want, limits.own_gain)
 
 
 def _check_sample(check: Check, name: str, got: Array, limits: Limits, mode: Mode) -> None:

@@ -10,7 +10,7 @@ from bitproof.formats import Format, element_format
 from bitproof.quant import plain
 from bitproof.quant.elements import FLOAT32_MAX, check_input, random_bytes
 from bitproof.quant.kernels import kernels_for, kernels_for_format, kernels_for_spec
-from bitproof.quant.scales import divide, float_scales, mx_scales, nvfp4_scales
+from bitproof.quant.scales import float_scales, mx_scales, nvfp4_scales
 from bitproof.quant.subnormals import warn_if_flushing
 from bitproof.quant.tiles import WHOLE, as_matrix
 from bitproof.quant.xla import ieee
@@ -26,7 +26,7 @@ from bitproof.recipes import (
     skips_nan,
 )
 
-__all__ = ["amax_of", "cast", "divide", "hadamard", "quantize_matrix"]
+__all__ = ["amax_of", "cast", "hadamard", "quantize_matrix"]
 # Takes the amax of each tile of a shard, and returns the amax of those tiles in the whole matrix.
 ShareAmax = Callable[[Tensor, Tile], Tensor]
 

@@ -18,14 +18,14 @@ from bitproof.cluster import Cluster
 from bitproof.errors import BadInput, CannotRun
 from bitproof.files import expand_user, real_path
 from bitproof.recipes import RECIPES
-from bitproof.train import flags, notes
 from bitproof.train.backend import load_backend, recipe_of, spelling_warnings
-from bitproof.train.config import Config
-from bitproof.train.document import read_document
-from bitproof.train.lock import LOCK, lock
-from bitproof.train.optimizer_names import PACKAGES
-from bitproof.train.resolve import Resolver
-from bitproof.train.resume import Resume, differences, find_resume, settings_of
+from bitproof.train.config import flags, notes
+from bitproof.train.config.document import read_document
+from bitproof.train.config.optimizer_names import PACKAGES
+from bitproof.train.config.resolve import Resolver
+from bitproof.train.config.schema import Config
+from bitproof.train.output.lock import LOCK, lock
+from bitproof.train.output.resume import Resume, differences, find_resume, settings_of
 
 _DEVICES = ("cpu", "cuda", "xla")
 
@@ -258,9 +258,9 @@ def _train(
     for name in ("torchao", "torch.utils._pytree"):  # on import, they warn of GPU libraries
         logging.getLogger(name).setLevel(logging.CRITICAL)
     from bitproof.train import launch
-    from bitproof.train.identity import identify, require_same_base
+    from bitproof.train.data.samples import prepare
     from bitproof.train.loop import Job
-    from bitproof.train.samples import prepare
+    from bitproof.train.output.identity import identify, require_same_base
 
     if ":" in args.device:
         raise BadInput("ranks take --device cpu, cuda or xla: choose with CUDA_VISIBLE_DEVICES")

@@ -19,9 +19,9 @@ from bitproof.devices import open_device
 from bitproof.errors import BadInput, BitproofError, brief
 from bitproof.train import bfloat16
 from bitproof.train import model as models
-from bitproof.train.batches import MicroBatch
-from bitproof.train.config import Config
-from bitproof.train.disk import os_error
+from bitproof.train.config.schema import Config
+from bitproof.train.data.batches import MicroBatch
+from bitproof.train.output.disk import os_error
 
 T = TypeVar("T")
 

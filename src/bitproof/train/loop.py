@@ -18,23 +18,24 @@ from torch import Tensor
 from bitproof.devices import manual_seed
 from bitproof.errors import BadInput, Failed
 from bitproof.parallel.grad_norm import to_local_if_dtensor
-from bitproof.train import earlier, freezing
+from bitproof.train import freezing
 from bitproof.train import model as models
-from bitproof.train.batches import Batches, MicroBatch, Position, Row
-from bitproof.train.checkpoint import Saver
-from bitproof.train.config import Config
-from bitproof.train.disk import writing
+from bitproof.train.config.schema import Config
+from bitproof.train.data.batches import Batches, MicroBatch, Position, Row
+from bitproof.train.data.samples import Data
 from bitproof.train.engine import Engine
-from bitproof.train.lock import lock
-from bitproof.train.log import Log
 from bitproof.train.loss import summed_loss
 from bitproof.train.optimizer import make_optimizer
-from bitproof.train.output import Output
+from bitproof.train.output import earlier
+from bitproof.train.output.checkpoint import Saver
+from bitproof.train.output.disk import writing
+from bitproof.train.output.folder import Output
+from bitproof.train.output.lock import lock
+from bitproof.train.output.log import Log
+from bitproof.train.output.resume import Resume, settings_of
+from bitproof.train.output.state import STATE_VERSION, Identity, Observed, State, Step, Summary
 from bitproof.train.precision import Precision
-from bitproof.train.resume import Resume, settings_of
-from bitproof.train.samples import Data
 from bitproof.train.schedule import Schedule
-from bitproof.train.state import STATE_VERSION, Identity, Observed, State, Step, Summary
 from bitproof.train.xla import XlaEngine
 
 

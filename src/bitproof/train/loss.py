@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bitproof.train.batches import IGNORED
-from bitproof.train.config import Config
+from bitproof.train.config.schema import Config
+from bitproof.train.data.batches import IGNORED
 
 
 def summed_loss(logits: Tensor, targets: Tensor, config: Config) -> Tensor:

@@ -14,8 +14,8 @@ from torch.distributed.tensor import DTensor
 
 from bitproof.errors import CannotRun, brief
 from bitproof.parallel.grad_norm import to_local_if_dtensor
-from bitproof.train.config import Config
-from bitproof.train.optimizer_names import PACKAGES
+from bitproof.train.config.optimizer_names import PACKAGES
+from bitproof.train.config.schema import Config
 
 
 class LowBitAdamW(torch.optim.Optimizer):

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from bitproof.errors import BadInput, brief, unknown
 from bitproof.quant.experts import is_router
 from bitproof.train import freezing
-from bitproof.train.batches import MicroBatch
-from bitproof.train.config import Config
-from bitproof.train.samples import transformers_class
+from bitproof.train.config.schema import Config
+from bitproof.train.data.batches import MicroBatch
+from bitproof.train.data.samples import transformers_class
 
 
 def load_model(config: Config, tokenizer: Any, weights: Path | None, *, empty: bool = False) -> Any:

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from bitproof.train.config import Config
+from bitproof.train.config.optimizer_names import PACKAGES
+from bitproof.train.config.schema import Config
 from bitproof.train.low_bit import LowBitAdamW
-from bitproof.train.optimizer_names import PACKAGES
 
 
 def make_optimizer(model: nn.Module, config: Config) -> torch.optim.Optimizer:

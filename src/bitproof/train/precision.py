@@ -21,9 +21,9 @@ from bitproof.quant import experts, shares
 from bitproof.train import model as models
 from bitproof.train import qat
 from bitproof.train.backend import recipe_of
-from bitproof.train.config import Config
+from bitproof.train.config.schema import Config
 from bitproof.train.gemm_watcher import GemmWatcher
-from bitproof.train.state import STATE_VERSION, UNUSED, LayerUse
+from bitproof.train.output.state import STATE_VERSION, UNUSED, LayerUse
 
 
 class Precision:

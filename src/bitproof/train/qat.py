@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from bitproof.errors import BadInput
 from bitproof.train import bfloat16
-from bitproof.train.config import Qat
+from bitproof.train.config.schema import Qat
 
 Rounding = Callable[[Tensor], Tensor]
 

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from bitproof.train.config import Config
+from bitproof.train.config.schema import Config
 
 
 @dataclass(frozen=True)

@@ -15,9 +15,9 @@ from bitproof.parallel.xla import launch as xla_launch
 from bitproof.parallel.xla import state as xla_state
 from bitproof.parallel.xla_fsdp import XLAFSDPStrategy
 from bitproof.train import model as models
-from bitproof.train.batches import MicroBatch
-from bitproof.train.config import Config
-from bitproof.train.disk import writing
+from bitproof.train.config.schema import Config
+from bitproof.train.data.batches import MicroBatch
+from bitproof.train.output.disk import writing
 
 T = TypeVar("T")
 

@@ -7,12 +7,12 @@ import torch
 import bitproof
 import bitproof.parallel
 from bitproof import Quantized
-from bitproof.backends import Backend, Unsupported
+from bitproof.backends import Unsupported
 from bitproof.backends.runtime import Runtime
 from bitproof.recipes import MXScaling
 
 
-class Plain(Backend):
+class Plain:
     """Its own names for the parameters, helpers beside the methods, and a definition of its own."""
 
     rounds_before_bias = False
