@@ -1,11 +1,16 @@
 """Paths as users type them, and the small files that they hand in, such as reports."""
 
+import io
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from bitproof.errors import BadInput
+
+MAX_JSON_BYTES = 2**26
 
 
 def expand_user(text: str | Path) -> Path:
@@ -18,36 +23,47 @@ def real_path(path: str | Path) -> Path:
     return Path(os.path.realpath(expand_user(path)))
 
 
-def read_bytes(path: Path, limit: int) -> bytes:
-    """The whole file, unless it has more than `limit` bytes. It may be a pipe."""
+@contextmanager
+def open_text(path: Path) -> Iterator[TextIO]:
+    """UTF-8, or the UTF-16 or UTF-32 that a byte order mark announces. Line ends become LF."""
     try:
-        with path.open("rb") as file:
-            data = file.read(limit + 1)
+        with (
+            path.open("rb") as raw,
+            io.TextIOWrapper(raw, json.detect_encoding(raw.peek(4))) as file,
+        ):
+            yield file
     except OSError as error:
         raise BadInput(f"cannot read {path}: {error.strerror}") from error
-    if len(data) > limit:
+    except UnicodeDecodeError as error:
+        near = error.object[max(error.start - 20, 0) : error.end + 20]
+        raise BadInput(f"{path} is not UTF-8 text, near {near!r}. Save it as UTF-8") from error
+
+
+def read_text(path: Path, limit: int) -> str:
+    """The whole file, unless it has more than `limit` characters. It may be an endless pipe."""
+    with open_text(path) as file:
+        text = file.read(limit + 1)
+    if len(text) > limit:
         raise BadInput(f"{path} is over the limit of {limit >> 20} MB")
-    return data
+    return text
 
 
-def read_json(path: Path, limit: int) -> Any:
-    """Given bytes, `json` itself reads UTF-8, UTF-16 and UTF-32, and skips a byte order mark."""
-    data = read_bytes(path, limit)
+def read_json(path: Path, limit: int = MAX_JSON_BYTES) -> Any:
+    text = read_text(path, limit)
     try:
-        return json.loads(data)
+        return json.loads(text)
     except RecursionError as error:
         raise BadInput(f"{path} is nested too deeply") from error
     except ValueError as error:
         raise BadInput(f"{path} is not valid JSON: {error}") from error
 
 
-def read_text(path: Path, limit: int) -> str:
-    """UTF-8, or the UTF-16 that Windows tools write."""
-    data = read_bytes(path, limit)
-    try:
-        return data.decode(json.detect_encoding(data))
-    except UnicodeError as error:
-        raise BadInput(f"{path} is not UTF-8 text") from error
+def read_weight_map(index: Path) -> dict[str, str]:
+    """From the index of a sharded model: the name of the file that holds each tensor."""
+    match read_json(index):
+        case {"weight_map": dict(files)} if all(isinstance(name, str) for name in files.values()):
+            return files
+    raise BadInput(f"{index} has no usable weight_map")
 
 
 def wrong_version(found: object, readable: int) -> str | None:

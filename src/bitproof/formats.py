@@ -1,6 +1,6 @@
 """Element formats, as plain data."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from bitproof.errors import unknown
 
@@ -20,11 +20,14 @@ class Format:
     emax: int  # exponent of the largest finite value
     max: float  # the largest finite value
     nan_code: int | None  # None if the format has no NaN
-    # How codes are packed: this many neighbours in a row share a byte, the first in the low bits.
-    codes_per_byte: int = field(default=1, compare=False)
 
     def __repr__(self) -> str:
         return self.name.upper()
+
+    @property
+    def codes_per_byte(self) -> int:
+        """This many neighbours in a row share a byte, with the first in the low bits."""
+        return 8 // self.bits
 
     def packed_bytes(self, columns: int) -> int:
         """The bytes that one packed row of this many codes takes."""
@@ -33,9 +36,7 @@ class Format:
 
 E4M3 = Format("e4m3", bits=8, mantissa_bits=3, emin=-6, emax=8, max=448.0, nan_code=0x7F)
 E5M2 = Format("e5m2", bits=8, mantissa_bits=2, emin=-14, emax=15, max=57344.0, nan_code=0x7F)
-E2M1 = Format(
-    "e2m1", bits=4, mantissa_bits=1, emin=0, emax=2, max=6.0, nan_code=None, codes_per_byte=2
-)
+E2M1 = Format("e2m1", bits=4, mantissa_bits=1, emin=0, emax=2, max=6.0, nan_code=None)
 # Only scales use this format. Its values are unsigned powers of two, and it has no zero.
 E8M0 = Format("e8m0", bits=8, mantissa_bits=0, emin=-127, emax=127, max=2.0**127, nan_code=0xFF)
 

@@ -16,3 +16,8 @@ def clean(text: str, limit: int = MAX_MESSAGE) -> str:
         keep = max(limit - 40, 2) // 2
         text = f"{text[:keep]} [{len(text) - 2 * keep} characters cut] {text[-keep:]}"
     return _UNPRINTABLE.sub("\ufffd", text)
+
+
+def gist(message: str) -> str:
+    """The first line without its numbers. Failures that share a gist are of one kind."""
+    return re.sub(r"[-+]?\d[\w.+-]*", "#", message.partition("\n")[0][:300])

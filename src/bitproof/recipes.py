@@ -56,11 +56,8 @@ _NVFP4_TENSOR_SCALES = {
 
 
 def _detail(default: Any) -> Any:
-    """A field that tells the oracle how another library computes. It changes no layout.
-
-    It is in `key` only if it is set, so that older keys stay the same.
-    """
-    return field(default=default, metadata={"optional": True, "detail": True})
+    """A field that tells the oracle how another library computes. It changes no layout."""
+    return field(default=default, metadata={"detail": True})
 
 
 def _require(holds: bool, message: str) -> None:
@@ -96,11 +93,10 @@ class _Spec:
                 )
                 value = tuple(value)
             object.__setattr__(self, item.name, value)
-            if value != item.default or not item.metadata.get("optional"):
-                values[item.name] = value.name if isinstance(value, Format) else value
+            values[item.name] = value.name if isinstance(value, Format) else value
         object.__setattr__(self, "key", json.dumps(values))
-        details = (item.name for item in fields(self) if item.metadata.get("detail"))
-        object.__setattr__(self, "details", tuple(name for name in details if name in values))
+        details = (f.name for f in fields(self) if f.metadata and values[f.name] != f.default)
+        object.__setattr__(self, "details", tuple(details))
 
     @property
     def scales(self) -> tuple[Scale, ...]:
@@ -201,8 +197,7 @@ class NVFP4Scaling(_Spec):
     stochastic: bool = False  # round the elements at random, and not to nearest
     convention: Literal["te", "torchao", "compressed_tensors"] = "te"
     # Under torchao's convention: divide by a constant as CUDA does, through its float32 reciprocal.
-    # An optional field is in `key` only if it is set, so that older keys stay the same.
-    reciprocal: bool = field(default=False, metadata={"optional": True})
+    reciprocal: bool = False
     order: Literal["multiply", "divide"] = _detail("multiply")  # how the scales are applied
     precision: Precision = _detail("float32")
     floor: float | None = _detail(None)  # the least block scale, in place of the convention's
@@ -323,8 +318,6 @@ RECIPES = {
         Recipe("mxfp4", _MXFP4, _MXFP4, _MXFP4),
     )
 }
-# Recipes that a backend may never have heard of. They are asked of it only by name.
-ON_REQUEST = ("mxfp4",)
 
 
 def as_recipe(recipe: Recipe | str) -> Recipe:

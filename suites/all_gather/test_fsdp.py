@@ -18,9 +18,11 @@ from bitproof.backends.protocol import SupportsConvert, SupportsShard
 from bitproof.harness.ranks.meshes import line, two_rows
 from bitproof.judge.arrays import DTYPES, to_numpy, torch_dtype
 from bitproof.judge.check import Mismatch, holds
-from bitproof.judge.gemm import Operand, skip_if_blind, tolerance
+from bitproof.judge.gemm import skip_if_blind
 from bitproof.judge.step import check_step
 from bitproof.oracle.bounds import Estimate
+from bitproof.oracle.limits import tolerance
+from bitproof.oracle.operand import Operand
 from bitproof.oracle.steps import Parameters
 from bitproof.parallel.traffic import Traffic
 

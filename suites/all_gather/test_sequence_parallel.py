@@ -12,9 +12,11 @@ from bitproof import oracle
 from bitproof.backends.protocol import SupportsParallelLinear
 from bitproof.harness.ranks.meshes import line
 from bitproof.judge.arrays import to_numpy
-from bitproof.judge.gemm import Operand, check_gemm, skip_if_blind, tolerance
+from bitproof.judge.gemm import check_gemm, skip_if_blind
 from bitproof.oracle import BF16
 from bitproof.oracle.bounds import Estimate
+from bitproof.oracle.limits import tolerance
+from bitproof.oracle.operand import Operand
 
 
 def pieces(style, x, w, dy, world):

@@ -6,8 +6,9 @@ from timing import OURS, race
 
 from bitproof.backends.protocol import grouped_linear_of
 from bitproof.judge.arrays import to_numpy
-from bitproof.judge.gemm import Operand, check_gemm
+from bitproof.judge.gemm import check_gemm
 from bitproof.oracle import quantize
+from bitproof.oracle.operand import Operand
 from bitproof.recipes import RECIPES
 
 TOKENS, HIDDEN, OUT = 4096, 512, 256

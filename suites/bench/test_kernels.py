@@ -10,9 +10,10 @@ from torch import nn
 
 from bitproof import oracle
 from bitproof.judge.arrays import DTYPES, to_numpy
-from bitproof.judge.gemm import Operand, check_gemm, skip_if_blind
+from bitproof.judge.gemm import check_gemm, skip_if_blind
 from bitproof.judge.quantizer import check_quantizer
 from bitproof.oracle.clipping import NORM_ERROR
+from bitproof.oracle.operand import Operand
 from bitproof.quant.ops import flatten
 
 COMPILED = "torchao, compiled"

@@ -6,11 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from bitproof.backends.protocol import SupportsGroupedMm
-from bitproof.judge.gemm import Operand, check_gemm
+from bitproof.judge.gemm import check_gemm
 from bitproof.judge.grouped import check_grouped_step
 from bitproof.judge.step import GEMMS, check_step
 from bitproof.oracle import BF16
 from bitproof.oracle.grouped import GroupedLinear
+from bitproof.oracle.operand import Operand
 from bitproof.oracle.steps import Parameters
 from bitproof.recipes import DelayedScaling
 

@@ -9,7 +9,8 @@ from bitproof import oracle
 from bitproof.backends.protocol import Unsupported, has_fast_gemm
 from bitproof.judge.arrays import DTYPES
 from bitproof.judge.backend import BackendUnderTest
-from bitproof.judge.gemm import Operand, check_gemm
+from bitproof.judge.gemm import check_gemm
+from bitproof.oracle.operand import Operand
 from bitproof.recipes import Recipe
 
 

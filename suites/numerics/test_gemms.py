@@ -7,11 +7,12 @@ from operands import draw, exactly_summable, repeated
 
 from bitproof import oracle
 from bitproof.judge.arrays import DTYPES
-from bitproof.judge.gemm import AS_BF16, Operand, check_gemm, skip_if_blind
+from bitproof.judge.gemm import AS_BF16, check_gemm, skip_if_blind
 from bitproof.oracle import BF16
 from bitproof.oracle.bounds import FLOAT32_BITS
 from bitproof.oracle.matching import matching_schedule
 from bitproof.oracle.modes import LONGEST_INTERVAL
+from bitproof.oracle.operand import Operand
 
 SIZES = {
     "aligned": (160, 144, 384),

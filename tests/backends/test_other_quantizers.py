@@ -115,11 +115,17 @@ def test_the_figures_of_a_tensor():
     )
 
 
+@pytest.mark.parametrize("backend", ["mine:Backend", "torchao"])
 @pytest.mark.parametrize(
-    ("words", "is_asked"),
-    [("", False), ("--require", False), ("--recipe mxfp4", True), ("--require mxfp4", True)],
+    ("suite", "words", "runs"),
+    [
+        ("numerics", "", True),
+        ("numerics", "--recipe current", False),
+        ("all-gather", "--require", False),
+        ("all-gather", "--recipe mxfp4", True),
+        ("all-gather", "--require mxfp4", True),
+    ],
 )
-def test_a_backend_of_the_users_gets_mxfp4_only_by_name(words, is_asked):
-    options, _ = parse("numerics", ["--backend=mine:Backend", *words.split()])
-    assert ("mxfp4" in options.recipes_of("mine:Backend")) == is_asked
-    assert "mxfp4" in options.recipes_of("torchao")
+def test_every_backend_gets_the_suites_recipes(backend, suite, words, runs):
+    options, _ = parse(suite, [f"--backend={backend}", *words.split()])
+    assert ("mxfp4" in options.recipes) == runs

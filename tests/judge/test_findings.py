@@ -20,10 +20,12 @@ from bitproof.formats import E4M3
 from bitproof.judge.backend import BackendUnderTest
 from bitproof.judge.check import Check, Mismatch
 from bitproof.judge.findings import findings_for, with_own
-from bitproof.judge.gemm import Mode, Operand, check_gemm
+from bitproof.judge.gemm import check_gemm
 from bitproof.judge.quantizer import check_cast, check_quantized, check_quantizer
 from bitproof.judge.results import Case
 from bitproof.judge.verdicts import conclude
+from bitproof.oracle.modes import Mode
+from bitproof.oracle.operand import Operand
 from bitproof.recipes import MXScaling
 from bitproof.stored.findings import read_findings, stock_findings
 
@@ -233,7 +235,7 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
         (OWN.replace("my_clipping:clip", "torchoa"), "Did you mean 'torchao'"),
         (OWN.replace("version = 1", "version = 2"), "schema_version is 2"),
         (OWN.replace("version = 1", 'version = "1"'), "schema_version is in quotes"),
-        (OWN.replace("id =", "id\u00a0="), "U+00A0 NO-BREAK SPACE"),
+        (OWN.replace("id =", "id\u00a0="), r"id\xa0="),
         (OWN + 'versions = "==1"', "versions needs a package"),
         (OWN + 'package = "torch"\nversions = "two"', "Invalid specifier"),
         (OWN + OWN.partition("\n")[2], "is used twice"),

@@ -12,8 +12,11 @@ from bitproof.errors import BadInput
 from bitproof.judge import gemm
 from bitproof.judge.arrays import to_numpy, to_torch
 from bitproof.judge.check import Check, Mismatch
-from bitproof.judge.gemm import EMULATED, Mode, Operand, check_gemm, skip_if_blind, tolerance
+from bitproof.judge.gemm import check_gemm, skip_if_blind
 from bitproof.oracle import BF16
+from bitproof.oracle.limits import tolerance
+from bitproof.oracle.modes import EMULATED, Mode
+from bitproof.oracle.operand import Operand
 from bitproof.oracle.schedules import Schedule, multiply, usual_schedule
 from bitproof.oracle.tensor_cores import UNITS
 

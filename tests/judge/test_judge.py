@@ -12,11 +12,11 @@ from bitproof.backends import Unsupported
 from bitproof.formats import E4M3
 from bitproof.judge.check import Check, Mismatch
 from bitproof.judge.findings import Finding
-from bitproof.judge.gemm import EMULATED
 from bitproof.judge.quantizer import check_cast, check_quantized
 from bitproof.judge.results import Case
 from bitproof.judge.step import GEMMS, check_step
 from bitproof.judge.verdicts import conclude
+from bitproof.oracle.modes import EMULATED
 from bitproof.oracle.steps import Parameters, unquantized_step
 
 RNG = np.random.default_rng(0)

@@ -8,6 +8,7 @@ import pytest
 from sample_model import EOS, make_config
 
 from bitproof.errors import BadInput
+from bitproof.train.config.migration import from_version_1
 from bitproof.train.config.resolve import load_config
 from bitproof.train.config.schema import Dataset
 from bitproof.train.data.named_templates import NAMED
@@ -41,7 +42,7 @@ def config(tmp_path_factory):
 def chat(config, tmp_path):
     """The text of one row, the part of it that the loss counts, and what was reported."""
 
-    def prepared(row, template="chatml", *, legacy=False, parquet=False, top=None, **keys):
+    def prepared(row, template="chatml", *, version_1=False, parquet=False, top=None, **keys):
         row = row if isinstance(row, dict) else {"messages": row}
         file = tmp_path / ("a.parquet" if parquet else "a.jsonl")
         if parquet:
@@ -51,7 +52,7 @@ def chat(config, tmp_path):
         keys["chat_template" if template in NAMED else "chat_template_jinja"] = template
         datasets = [Dataset(path=str(file), type="chat_template", **keys)]
         own = config.model_copy(update={"datasets": datasets} | (top or {}))
-        data = prepare(own.as_legacy() if legacy else own)
+        data = prepare(from_version_1(own) if version_1 else own)
         tokens, decode = data.train.tokens, data.tokenizer.decode
         return decode(tokens), decode(tokens[data.train.labelled]), "\n".join(data.report[1:])
 
@@ -63,7 +64,7 @@ def test_reasoning_is_rendered_and_trained(chat):
     text, counted, _ = chat(messages, "qwen3")
     assert text.endswith(f"assistant\n<think>\nhm\n</think>\n\nyo{END}\n")
     assert counted == f"hm\n</think>\n\nyo{END}"
-    assert "<think>\n\n</think>" in chat(messages, "qwen3", legacy=True)[0]
+    assert "<think>\n\n</think>" in chat(messages, "qwen3", version_1=True)[0]
     assert "reasoning_content, which the chat template leaves out" in chat(messages)[2]
 
 
@@ -79,7 +80,7 @@ def test_a_system_column_opens_a_chat_that_has_no_system_turn(chat):
     row = {"system": "be", "messages": HELLO}
     assert chat(row, RICH)[0] == f"[system]be{END}[user]hi{END}[assistant]yo{END}"
     assert chat(row | {"messages": [turn("system", "own"), *HELLO]}, RICH)[0].count("system") == 1
-    for without in ({"drop_system_message": True}, {"legacy": True}):
+    for without in ({"drop_system_message": True}, {"version_1": True}):
         assert chat(row, RICH, **without)[0].startswith("[user]")
 
 
@@ -130,7 +131,7 @@ def test_a_message_may_say_whether_it_is_trained(chat):
     ("keys", "want"),
     [
         ({}, f"yo{END}{EOS}yo{END}{EOS}"),
-        ({"legacy": True}, f"yo{END}yo{END}"),
+        ({"version_1": True}, f"yo{END}yo{END}"),
         ({"train_on_eos": "last", "train_on_eot": "turn"}, f"yo{END}yo{END}{EOS}"),
         ({"train_on_eos": "none", "train_on_eot": "all"}, f"{END}yo{END}{END}yo{END}"),
     ],

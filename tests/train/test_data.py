@@ -115,7 +115,7 @@ def test_bad_rows_are_named(read):
         (b'instruction,output\n"a\nb",c\n\nd\n', "line 5: no field 'output'"),
         (b"instruction,output\na,b,c\n", "line 2: 3 cells under 2"),
         (b'instruction,output\na,b\n"c,d\ne,f\n', "line 3: unexpected end"),
-        (b"instruction,output\na,b\ncaf\xe9,c\n", "line 3: not UTF-8"),
+        (b"instruction,output\na,b\ncaf\xe9,c\n", r"not UTF-8 text, near .*caf\\xe9"),
     ],
 )
 def test_a_bad_csv_row_is_named_by_its_first_line(read, content, said):

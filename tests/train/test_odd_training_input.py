@@ -1,7 +1,5 @@
 """Odd paths and configs get a short message that names the cause, and get it quickly."""
 
-import re
-import time
 from pathlib import Path
 
 import pytest
@@ -50,20 +48,20 @@ def test_a_config_that_cannot_exist_is_named(refusal, path):
 
 
 @pytest.mark.parametrize(
-    ("text", "line"),
+    "text",
     [
-        (BASE.replace("base_model: ", "base_model:\xa0"), 1),
-        (BASE.replace("path: ", "path:\xa0"), 3),
-        (BASE.replace("    type", "\xa0\xa0\xa0\xa0type"), 4),
-        (BASE.replace("rate: ", "rate:\xa0"), 5),
-        (BASE.replace("rate: ", "rate:\xa0") + "seed: 1\n", 5),
-        (BASE + "fsdp_config:\n  offload_params:\xa0true\n", 7),
-        ("base_model:\xa0org/model\n", 1),
+        BASE.replace("base_model: ", "base_model:\xa0"),
+        BASE.replace("path: ", "path:\xa0"),
+        BASE.replace("    type", "\xa0\xa0\xa0\xa0type"),
+        BASE.replace("rate: ", "rate:\xa0"),
+        BASE.replace("rate: ", "rate:\xa0") + "seed: 1\n",
+        BASE + "fsdp_config:\n  offload_params:\xa0true\n",
+        "base_model:\xa0org/model\n",
     ],
     ids=range(7),
 )
-def test_a_no_break_space_is_named(refusal, text, line):
-    assert f"Line {line} has a no-break space (U+00A0)" in refusal(text)
+def test_a_no_break_space_is_shown(refusal, text):
+    assert r"\xa0" in refusal(text)
 
 
 def test_a_no_break_space_inside_a_value_is_text(tmp_path):
@@ -84,12 +82,10 @@ def test_a_nul_is_named(tmp_path):
     ["tokens: [" + "a," * 500_000 + "]", "tokens:\n" + "- a\n" * 200_000, "a: " + "[" * 500_000],
     ids=["flow", "block", "deep"],
 )
-def test_a_config_over_a_limit_is_refused_at_once(refusal, text):
-    began = time.process_time()
-    assert re.search("over 32 levels or 100000 values", refusal(BASE + text))
-    assert time.process_time() - began < 2
+def test_a_config_over_a_limit_is_refused_before_its_end_is_parsed(refusal, text):
+    assert "over 32 levels or 100000 values" in refusal(BASE + text + "\n\t}{ not YAML")
 
 
 def test_an_endless_config_is_refused():
-    with pytest.raises(BadInput, match="too large for a config"):
+    with pytest.raises(BadInput, match="over the limit of 1 MB"):
         read_document(Path("/dev/zero"), [])

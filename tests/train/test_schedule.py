@@ -3,18 +3,19 @@
 import numpy as np
 import pytest
 
+from bitproof.train.config.migration import from_version_1
 from bitproof.train.config.schema import Config
 from bitproof.train.data.batches import Batches
 from bitproof.train.data.samples import Samples
 from bitproof.train.schedule import Schedule
 
 
-def batches(count, *, legacy=False, **keys):
+def batches(count, *, version_1=False, **keys):
     """Each of the samples fills a row."""
     config = Config(base_model="m", learning_rate=1, sequence_len=2, **keys)
     tokens = np.ones(2 * count, np.int32)
     samples = Samples(tokens, tokens > 0, 2 * np.arange(count), np.full(count, 2))
-    return Batches(samples, config.as_legacy() if legacy else config, 0, 1, training=True)
+    return Batches(samples, from_version_1(config) if version_1 else config, 0, 1, training=True)
 
 
 def schedule(count, **keys):
@@ -32,7 +33,7 @@ def schedule(count, **keys):
 )
 def test_only_the_whole_run_is_rounded(keys, total, before):
     assert schedule(1001, micro_batch_size=100, **keys).total == total
-    assert schedule(1001, micro_batch_size=100, legacy=True, **keys).total == before
+    assert schedule(1001, micro_batch_size=100, version_1=True, **keys).total == before
 
 
 def test_a_constant_tail_needs_a_lowest_rate():
@@ -42,7 +43,7 @@ def test_a_constant_tail_needs_a_lowest_rate():
 
     assert rates(cosine_constant_lr_ratio=0.5) == rates()
     assert set(rates(cosine_constant_lr_ratio=0.5, cosine_min_lr_ratio=0.1)[50:]) == {0.1}
-    assert set(rates(cosine_constant_lr_ratio=0.5, legacy=True)[50:]) == {0}
+    assert set(rates(cosine_constant_lr_ratio=0.5, version_1=True)[50:]) == {0}
 
 
 @pytest.mark.parametrize(
@@ -50,7 +51,7 @@ def test_a_constant_tail_needs_a_lowest_rate():
     [
         ({}, [25, 50, 75, 100]),
         ({"num_epochs": 2}, [*range(13, 100, 13), 100]),
-        ({"legacy": 1}, [100]),
+        ({"version_1": 1}, [100]),
     ],
 )
 def test_times_per_epoch_are_shares_of_the_run(keys, due):
@@ -65,7 +66,7 @@ def test_times_per_epoch_are_shares_of_the_run(keys, due):
 )
 def test_the_warm_up_is_a_share_of_the_epochs_or_of_max_steps_if_that_is_less(keys, warmup, before):
     assert schedule(100, warmup_ratio=0.1, **keys).warmup == warmup
-    assert schedule(100, warmup_ratio=0.1, legacy=True, **keys).warmup == before
+    assert schedule(100, warmup_ratio=0.1, version_1=True, **keys).warmup == before
 
 
 def test_only_a_curriculum_keeps_the_rows_in_order():
@@ -73,7 +74,7 @@ def test_only_a_curriculum_keeps_the_rows_in_order():
     in_order = list(range(20))
     assert batches(20, **keys).order(0) != in_order
     assert batches(20, curriculum_sampling=True, **keys).order(0) == in_order
-    assert batches(20, legacy=True, **keys).order(0) == in_order
+    assert batches(20, version_1=True, **keys).order(0) == in_order
 
 
 def test_rows_are_padded_to_a_multiple():

@@ -14,8 +14,9 @@ from sample_model import make_config
 
 from bitproof.errors import BadInput, CannotRun
 from bitproof.train.command import require_packages
+from bitproof.train.config.migration import from_version_1
 from bitproof.train.config.resolve import load_config
-from bitproof.train.config.schema import Dataset, HeldOutDataset, PretrainingDataset
+from bitproof.train.config.schema import Config, Dataset, HeldOutDataset, PretrainingDataset
 from bitproof.train.data.samples import prepare
 from bitproof.train.data.sources import read_rows
 
@@ -30,9 +31,11 @@ def lines(rows):
     return "".join(json.dumps(row) + "\n" for row in rows)
 
 
-def outputs(path, kind=Dataset, notes=None, legacy=False, **keys):
+def outputs(path, kind=Dataset, notes=None, infer=False, **keys):
     data = kind(path=str(path), type="alpaca", **keys)
-    return [row["output"] for _, row in read_rows(data, ["instruction", "output"], notes, legacy)]
+    return [
+        row["output"] for _, row in read_rows(data, ["instruction", "output"], notes, infer)
+    ]
 
 
 @pytest.fixture(autouse=True)
@@ -65,7 +68,7 @@ def test_a_folders_values_stay_as_they_were_typed(folder, name):
 
 
 def test_an_old_run_keeps_the_values_that_it_was_given(folder):
-    assert outputs(folder({"train.csv": table(*TYPED)}), legacy=True) == [7.0, 1.5, None, 12.0]
+    assert outputs(folder({"train.csv": table(*TYPED)}), infer=True) == [7.0, 1.5, None, 12.0]
 
 
 def test_a_word_inside_a_name_is_no_split(folder):
@@ -91,7 +94,9 @@ def test_a_test_set_with_no_test_split_says_that_it_takes_the_train_split(folder
 
 def test_an_old_run_still_validates_on_the_train_split(folder):
     path = folder({"train.csv": table("a"), "test.csv": table("t")})
-    assert outputs(path, HeldOutDataset, legacy=True) == ["a"]
+    held_out = HeldOutDataset(path=str(path), type="alpaca")
+    config = from_version_1(Config(base_model="m", learning_rate=1, test_datasets=[held_out]))
+    assert [row["output"] for _, row in read_rows(config.test_datasets[0], ["output"])] == ["a"]
 
 
 def test_a_list_of_names_reads_each_subset(folder):
@@ -147,7 +152,7 @@ def test_a_fields_name_matches_in_any_case(config, folder):
     want = prompts(config, folder, [row]).train.digest()
     assert prompts(config, folder, [odd]).train.digest() == want
     dropped = {"instruction": "Translate", "Input": "Guten Tag", "output": "Good day"}
-    assert prompts(config.as_legacy(), folder, [dropped]).train.digest() != want
+    assert prompts(from_version_1(config), folder, [dropped]).train.digest() != want
 
 
 @pytest.mark.parametrize("kind", [None, "alpaca"])

@@ -15,7 +15,7 @@ from bitproof.audit.notices import INFORMATIVE, WARNINGS
 from bitproof.audit.record import PHASES, Failure, Record
 from bitproof.errors import BadInput
 from bitproof.judge.results import Case
-from bitproof.printable import clean
+from bitproof.printable import clean, gist
 from bitproof.report.model import Coverage, Report, Survey
 
 DEFAULT_FLOOR = 95.0
@@ -159,11 +159,11 @@ def _group_failures(cases: dict[str, Case], records: Sequence[Record]) -> None:
     for _, failure in found:
         if failure.case in failed or not cases[failure.case].failed:
             continue
-        gist = failure.kind + re.sub(r"[-+]?\d[\d.]*(e[-+]?\d+)?", "#", failure.problem)[:60]
+        problem = failure.kind + gist(failure.problem)[:60]
         is_parameter = failure.kind in ("resume", "weights", "gradient", "update", "parameters")
         module = failure.subject.rpartition(".")[0] if is_parameter else failure.subject
-        leader = leaders.get("finite") or leaders.get(gist) or leaders.get(module)
-        for key in (gist, module, *["finite"] * (failure.kind == "finite")):
+        leader = leaders.get("finite") or leaders.get(problem) or leaders.get(module)
+        for key in (problem, module, *["finite"] * (failure.kind == "finite")):
             leaders.setdefault(key, leader or failure.case)
         if leader:
             followers[leader].append(failure)

@@ -117,7 +117,6 @@ def scope_of(
         )
     named = [name for name in needs if name in options.backend or require & {"all", name}]
     pairs = [(name, recipe) for name in with_recipes for recipe in options.recipes]
-    asked = options.asks_for
     planned = {(case.backend, case.recipe) for case in cases}
 
     demands = [demand(name, None, required=bool(require & {"all", name})) for name in named]
@@ -125,7 +124,7 @@ def scope_of(
     demands += [
         demand(name, recipe, required=True)
         for name, recipe in pairs
-        if recipe in require or ("all" in require and (name, recipe) in planned and asked(recipe))
+        if recipe in require or ("all" in require and (name, recipe) in planned)
     ]
     if "native" in require and suite.needs == "quantizer":
         demands += [Demand(backend=name, needs="gemm", required=True) for name in with_recipes]

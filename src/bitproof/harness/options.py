@@ -16,7 +16,7 @@ from bitproof.errors import BadInput, unknown
 from bitproof.files import expand_user
 from bitproof.harness.suites import SUITES, Suite
 from bitproof.judge.results import HARMS, Case, Harm
-from bitproof.recipes import ON_REQUEST, RECIPES
+from bitproof.recipes import RECIPES
 
 _PATHS = ("tensors", "golden", "config", "findings", "quantized", "original")
 
@@ -67,17 +67,8 @@ class Options(BaseModel):
     @property
     def recipes(self) -> list[str]:
         """The names of the selected recipes."""
-        selected = (self.recipe or RECIPES) if self.definition.has_recipes else ()
-        return [name for name in RECIPES if name in selected]
-
-    def asks_for(self, recipe: str) -> bool:
-        """Whether a bare `--require` would include the recipe."""
-        return recipe not in ON_REQUEST or recipe in (*self.recipe, *self.require)
-
-    def recipes_of(self, backend: str) -> list[str]:
-        """A backend of the user's may be older than a recipe, and so gets it only on request."""
-        knows_all = backend in BUILT_IN and self.definition.runs_every_recipe
-        return [name for name in self.recipes if knows_all or self.asks_for(name)]
+        selected = self.recipe or (*self.definition.recipes, *self.require)
+        return [name for name in RECIPES if name in selected and self.definition.has_recipes]
 
     @property
     def files(self) -> list[Path]:
@@ -89,7 +80,7 @@ class Options(BaseModel):
         words = ["bitproof", "check", self.suite, "--seed", str(self.seed)]
         if case.backend and case.backend not in ("oracle", "file"):
             words += ["--backend", case.backend]
-        if case.recipe and (self.recipe or case.recipe in ON_REQUEST):
+        if case.recipe and (self.recipe or case.recipe not in self.definition.recipes):
             words += ["--recipe", case.recipe]
         for name, value in self.model_dump(exclude_defaults=True).items():
             if name in ("device", "simulate", "level", "model", *_PATHS):

@@ -91,7 +91,7 @@ class Plan:
         self.unavailable = {
             (name, recipe): reason
             for name, reason in self.absent.items()
-            for recipe in options.recipes_of(name)
+            for recipe in options.recipes
         }
         # The same two for a backend with GEMMs and no quantizer. `--require` asks nothing of these.
         self.bare_gemms: list[tuple[BackendUnderTest, Recipe]] = []
@@ -133,7 +133,7 @@ class Plan:
         return device
 
     def _probe_recipes(self, backend: BackendUnderTest) -> None:
-        for recipe in (RECIPES[name] for name in self.options.recipes_of(backend.name)):
+        for recipe in self.recipes:
             reason = backend.why_no_recipe(recipe)
             if not reason and self.options.definition.needs_layers:
                 reason = backend.why_no_layer(recipe)
@@ -143,7 +143,7 @@ class Plan:
                 self.offered.append((backend, backend.recipe(recipe)))
 
     def _probe_gemms(self, backend: BackendUnderTest) -> None:
-        for recipe in (RECIPES[name] for name in self.options.recipes_of(backend.name)):
+        for recipe in self.recipes:
             if reason := backend.why_no_gemm(recipe):
                 self.no_bare_gemm[backend.name, recipe.name] = reason
             else:
@@ -165,7 +165,7 @@ class Plan:
             raise CannotRun(f"{name} is required here, but {self.absent[name]}")
         offering = {backend.name for backend, _ in self.offered}
         for (name, recipe), reason in self.unavailable.items():
-            if recipe in required or ("all" in required and self.options.asks_for(recipe)):
+            if required & {recipe, "all"}:
                 raise CannotRun(f"{recipe} on {name} is required but unavailable: {reason}")
         for name in [n for n in (*self.options.backend, *sorted(required)) if n not in offering]:
             if why := {r: text for (of, r), text in self.unavailable.items() if of == name}:
@@ -173,7 +173,7 @@ class Plan:
                 raise CannotRun(f"{name} offers none of {', '.join(why)}: {reasons}")
         for backend, offered in [*self.offered, *self.bare_gemms] if "native" in required else []:
             how = backend.arithmetic(offered)
-            if how != "native" and self.options.asks_for(offered.name):
+            if how != "native":
                 raise CannotRun(f"--require native, but {offered.name} on {backend.name} is {how}")
 
 

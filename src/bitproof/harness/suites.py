@@ -11,12 +11,14 @@ from bitproof.judge.results import Coverage
 
 # Each option that names files of the user's, and the check that judges them.
 FILE_CHECKS = {"tensors": "tensor", "golden": "golden", "model": "gemm_model"}
+TRAINING_RECIPES = ("delayed", "current", "rowwise", "block", "mxfp8", "nvfp4")
 
 
 @dataclass(frozen=True)
 class Suite:
     folder: str  # under suites/
     backends: tuple[str, ...] = ("bitproof", "torchao", "transformer_engine")  # without --backend
+    recipes: tuple[str, ...] = TRAINING_RECIPES  # without --recipe
     methods: tuple[str, ...] = ("quantize",)  # a backend needs one of these
     takes: tuple[str, ...] = ("ranks",)  # of the options that only some suites have
     required: tuple[str, ...] = ()  # those of them that it cannot do without
@@ -31,7 +33,6 @@ class Suite:
     simulates: bool = True  # it takes --simulate
     needs_trainer: bool = False  # it runs `bitproof train`, and so needs the `train` extra
     needs_layers: bool = False  # a backend that has only a recipe's quantizer cannot take part
-    runs_every_recipe: bool = False  # on built-in backends, also those that are ON_REQUEST
     spreads_over_cores: bool = False  # it has many small cases, which several processes can share
     # For each backend, slow imports that it makes on first use. Ranks get them ready-made.
     preload: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
@@ -45,9 +46,9 @@ SUITES = {
     "numerics": Suite(
         "numerics",
         backends=("bitproof", "torchao", "torch", "transformer_engine"),
+        recipes=(*TRAINING_RECIPES, "mxfp4"),
         takes=("tensors", "golden", "model"),
         needs="quantizer",
-        runs_every_recipe=True,
         spreads_over_cores=True,
     ),
     "grad-norm": Suite(

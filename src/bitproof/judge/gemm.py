@@ -9,20 +9,9 @@ from bitproof.backends import Unsupported
 from bitproof.judge.check import Check, Mismatch
 from bitproof.oracle import BF16, Array
 from bitproof.oracle.bounds import Estimate
-from bitproof.oracle.limits import Limits, limits_of, may_not_be_finite, tolerance
-from bitproof.oracle.modes import EMULATED, Mode
-from bitproof.oracle.operand import Blocks, Operand, check_pair
-
-__all__ = [
-    "EMULATED",
-    "Blocks",
-    "Judged",
-    "Mode",
-    "Operand",
-    "check_gemm",
-    "skip_if_blind",
-    "tolerance",
-]
+from bitproof.oracle.limits import Limits, limits_of, may_not_be_finite
+from bitproof.oracle.modes import Mode
+from bitproof.oracle.operand import Operand, check_pair
 
 AS_BF16 = "That is within one rounding of the product to bf16"
 _WHOLE_UP_TO = 2**30  # products; beyond this, only some rows and columns are compared

@@ -7,9 +7,12 @@ import numpy as np
 
 from bitproof import oracle
 from bitproof.judge.check import Check, Mismatch
-from bitproof.judge.gemm import AS_BF16, Judged, Mode, Operand, check_gemm, tolerance
+from bitproof.judge.gemm import AS_BF16, Judged, check_gemm
 from bitproof.oracle import BF16, Array, bounds
 from bitproof.oracle.bounds import Estimate
+from bitproof.oracle.limits import tolerance
+from bitproof.oracle.modes import Mode
+from bitproof.oracle.operand import Operand
 from bitproof.oracle.steps import Parameters, distance, unquantized_step
 from bitproof.oracle.tensor import as_matrix
 

@@ -1,10 +1,10 @@
 """Groups a run's failures by their cause, worst first."""
 
-import re
 from collections import defaultdict
 from dataclasses import dataclass
 
 from bitproof.judge.results import HARMS, Case, Harm
+from bitproof.printable import gist
 
 HARM_WORDS: dict[Harm | None, str] = {
     None: "no result",
@@ -48,8 +48,7 @@ def key_of(case: Case) -> tuple[object, ...]:
     """Another definition is one cause, whatever it does to each input."""
     if case.cause:
         return case.backend, case.cause, None if case.define else case.harm
-    gist = re.sub(r"[-+]?\d[\w.+-]*", "#", case.message.partition("\n")[0][:300])
-    return case.backend, case.check, case.harm, gist if case.backend else case.id
+    return case.backend, case.check, case.harm, gist(case.message) if case.backend else case.id
 
 
 def _rank(case: Case) -> int:

@@ -1,12 +1,12 @@
 """How each case changed between two runs."""
 
 import math
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Literal
 
 from bitproof.judge.results import Case, Measure
+from bitproof.printable import gist
 from bitproof.report import overview
 from bitproof.report.model import Report
 
@@ -67,15 +67,10 @@ def _fails_alike(old: Case, new: Case) -> bool:
     if not new.failed:
         return False
     if old.symptom:
-        return _gist(old.symptom) == _gist(new.message)
+        return gist(old.symptom) == gist(new.message)
     # A finding with a trigger leaves no symptom, and neither do the reports of release 0.1.0.
     broken = any(measure.broken() for measure in new.measures)
     return broken and (old.digest, old.measures) == (new.digest, new.measures)
-
-
-def _gist(message: str) -> str:
-    """The first line of a failure, without its numbers."""
-    return re.sub(r"[-+]?\d[\d.]*(e[-+]?\d+)?", "#", message.partition("\n")[0][:300])
 
 
 def _growth(old: Case, new: Case, same_inputs: bool) -> str | None:

@@ -2,7 +2,6 @@
 
 import re
 import tomllib
-import unicodedata
 from collections import Counter
 from functools import cache
 from pathlib import Path
@@ -49,18 +48,14 @@ def read_findings(path: Path) -> list[Finding]:
     except RecursionError:
         why = "it is nested too deeply"
     except ValueError as error:
-        why = str(error) + _unseen_character(text, str(error))
+        why = str(error) + _quoted_line(text, str(error))
     raise BadInput(f"cannot read the findings in {path}: {why}")
 
 
-def _unseen_character(text: str, message: str) -> str:
-    """Name the character at which the TOML parser stopped, if it looks like a space or a quote."""
-    if not (at := re.search(r"line (\d+), column (\d+)", message)):
-        return ""
-    character = text.split("\n")[int(at[1]) - 1][int(at[2]) - 1 :][:1]
-    if character.isascii():
-        return ""
-    return f". The character there is U+{ord(character):04X} {unicodedata.name(character, '')}"
+def _quoted_line(text: str, message: str) -> str:
+    """The line at which the parser stopped. Escapes show a no-break space or a curly quote."""
+    at = re.search(r"line (\d+)", message)
+    return ": " + ascii(text.split("\n")[int(at[1]) - 1])[:200] if at else ""
 
 
 def _explain(problem: ErrorDetails) -> str:

@@ -15,12 +15,11 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from bitproof.errors import BadInput
-from bitproof.files import read_json
+from bitproof.files import read_weight_map
 from bitproof.judge.arrays import to_numpy
 from bitproof.oracle import Array
 
 FLOAT_TYPES = ("F32", "BF16", "F16")
-MAX_JSON_BYTES = 64 * 2**20
 # Opening a file parses its whole header, and keeping it open keeps what was read in memory. So it
 # is opened once for each run of tensors with about this many elements.
 _ELEMENTS_PER_OPENING = 2**25
@@ -134,11 +133,8 @@ def _some(names: list[str]) -> str:
 
 
 def _indexed_shards(folder: Path) -> set[Path]:
-    shards: set[Path] = set()
-    for index in folder.rglob("[!.]*.safetensors.index.json"):
-        try:
-            names = read_json(index, MAX_JSON_BYTES)["weight_map"].values()
-            shards |= {index.parent / Path(name).name for name in names}
-        except (KeyError, TypeError, AttributeError) as error:
-            raise BadInput(f"{index} has no usable weight_map") from error
-    return shards
+    return {
+        index.parent / Path(name).name
+        for index in folder.rglob("[!.]*.safetensors.index.json")
+        for name in read_weight_map(index).values()
+    }

@@ -19,7 +19,7 @@ from bitproof.errors import BadInput, CannotRun
 from bitproof.files import expand_user, real_path
 from bitproof.recipes import RECIPES
 from bitproof.train.backend import load_backend, recipe_of, spelling_warnings
-from bitproof.train.config import flags, notes
+from bitproof.train.config import flags, migration, notes
 from bitproof.train.config.document import read_document
 from bitproof.train.config.optimizer_names import PACKAGES
 from bitproof.train.config.resolve import Resolver
@@ -93,8 +93,7 @@ def main(arguments: list[str]) -> int:
     if world > 1:
         resolver.notes.append(notes.MEAN_OF_RANKS)
     if resume and resume.started_in_version_1:
-        config = config.as_legacy()
-        resolver.notes.append(notes.LEGACY)
+        resolver.notes.append(migration.NOTE)
     if resume:
         resolver.problems += _other_shards(config, resume)
         resolver.notes += differences(resume, settings_of(config, args.device))
@@ -271,6 +270,9 @@ def _train(
         raise BadInput(f"unknown device {args.device!r}: use cpu, cuda or xla")
     launch.quiet()
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # ranks are forks of this process
+    settings = settings_of(config, args.device)
+    if resume and resume.started_in_version_1:
+        config = migration.from_version_1(config)
     if resume:
         base_model = require_same_base(config, resume)
         data = prepare(config)
@@ -286,7 +288,7 @@ def _train(
         ) from None
     if os.environ.get("RANK", "0") == "0":
         print("\n".join(data.report))
-    job = Job(config, data, args.device, base_model, resume, args.capture, args.simulate)
+    job = Job(config, settings, data, args.device, base_model, resume, args.capture, args.simulate)
     if _under_torchrun():
         launch.run_rank(job)
     elif args.device == "xla":

@@ -9,6 +9,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -32,7 +33,7 @@ from bitproof.train.output.disk import writing
 from bitproof.train.output.folder import Output
 from bitproof.train.output.lock import lock
 from bitproof.train.output.log import Log
-from bitproof.train.output.resume import Resume, settings_of
+from bitproof.train.output.resume import Resume
 from bitproof.train.output.state import STATE_VERSION, Identity, Observed, State, Step, Summary
 from bitproof.train.precision import Precision
 from bitproof.train.schedule import Schedule
@@ -42,6 +43,7 @@ from bitproof.train.xla import XlaEngine
 @dataclass(frozen=True)
 class Job:
     config: Config
+    settings: dict[str, Any]  # for checkpoints: as the user gave them, before any migration
     data: Data
     device: str
     base_model: Identity | None
@@ -74,9 +76,7 @@ class Trainer:
         if engine.rank == 0 and (config.sample_packing or config.eval_sample_packing):
             models.check_isolation(model)
         self.saver = Saver(self.output, engine, model, data.tokenizer)
-        self.precision = Precision(
-            config, backend, model, engine.device, state.first_format_version
-        )
+        self.precision = Precision(config, backend, model, engine.device)
         self.model = engine.prepare(model, self.precision.convert).train()
         self.saver.sharded = self.model
         self.optimizer = make_optimizer(self.model, config)
@@ -103,7 +103,7 @@ class Trainer:
             )
         state.format_version = STATE_VERSION
         state.base_model = job.base_model
-        state.settings = settings_of(self.config, job.device)
+        state.settings = job.settings
         return state
 
     def run(self) -> None:

@@ -23,7 +23,7 @@ from bitproof.train import qat
 from bitproof.train.backend import recipe_of
 from bitproof.train.config.schema import Config
 from bitproof.train.gemm_watcher import GemmWatcher
-from bitproof.train.output.state import STATE_VERSION, UNUSED, LayerUse
+from bitproof.train.output.state import UNUSED, LayerUse
 
 
 class Precision:
@@ -33,21 +33,18 @@ class Precision:
         backend: object,
         model: nn.Module,
         device: torch.device | None = None,
-        first_format_version: int = STATE_VERSION,
     ) -> None:
-        """A run that release 0.1.0 began goes on with its rule: routers and not experts."""
         self.config = config
         self.backend = backend
         self.model = model
         self.recipe = recipe_of(backend, config.recipe) if config.recipe else None
         self.high_precision = "bf16" if config.bf16 else "float32"
-        is_old = first_format_version == 1
         # Why each layer stays in high precision. A layer of experts has the name of its weight.
-        self.reasons = models.linear_layers(model, spare_routers=not is_old)
+        self.reasons = models.linear_layers(model, spare_routers=config.rules.quantize_experts)
         self.experts = {name: m for name, m in model.named_modules() if experts.has_experts(m)}
         for name, module in self.experts.items():
             why = experts.obstacle(module)
-            if is_old:
+            if not config.rules.quantize_experts:
                 why = "the run began when experts were not quantized"
             elif device and device.type == "xla":
                 why = "XLA would compile anew for each size of a group"

@@ -23,7 +23,7 @@ class Schedule:
     def _by_epochs(self) -> int:
         """As in axolotl, only the whole run is rounded: down if it is packed, and otherwise up."""
         config = self.config
-        if config.legacy:
+        if config.rules.whole_epochs:
             steps = math.ceil(round(config.num_epochs * self.per_epoch, 9))
         elif config.sample_packing:
             steps = math.floor(round(config.num_epochs * self.per_epoch, 9))
@@ -39,9 +39,9 @@ class Schedule:
         if config.lr_scheduler == "constant":
             return 0
         # axolotl takes its share of num_epochs, even where max_steps makes the run longer.
-        of_total = config.legacy or config.pretraining_dataset
+        of_total = config.rules.warmup_of_max_steps or config.pretraining_dataset
         length = self.total if of_total else min(self.total, self._by_epochs)
-        if ratio is not None and (steps is None or (config.legacy and not steps)):
+        if ratio is not None and steps is None:
             steps = int(ratio * length)
         elif steps is None:
             steps = min(int(0.03 * length), 100)
@@ -59,7 +59,7 @@ class Schedule:
             return config.learning_rate
         floor = config.cosine_min_lr_ratio
         end = self.total
-        if config.cosine_constant_lr_ratio and (floor or config.legacy):
+        if config.cosine_constant_lr_ratio and (floor or config.rules.cosine_ends_early):
             end = int(self.total * config.cosine_constant_lr_ratio)
         progress = min((done - self.warmup) / max(end - self.warmup, 1), 1)
         return config.learning_rate * (floor + (1 - floor) * (1 + math.cos(math.pi * progress)) / 2)
@@ -87,7 +87,7 @@ class Schedule:
         """`every` counts steps, or below 1 is a share of the run. The last step is always due."""
         if step == self.total:
             return True
-        if per_epoch and not self.config.legacy:
+        if per_epoch and not self.config.rules.whole_epochs:
             # As in axolotl, this is a share of the run, even where max_steps sets its length.
             share = 1 / (per_epoch * self.config.num_epochs)
             every = share if share < 1 else None

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import llvmlite.binding as llvm
+from filelock import FileLock
 
 _ENGINES: list[Any] = []  # each owns the code of one kernel
 
@@ -63,12 +64,9 @@ def _once(file: Path, build: Callable[[], bytes]) -> bytes:
 
     The file appears whole or not at all. If the folder is full or gone, the build is not shared.
     """
-    import fcntl
-
     draft = file.with_suffix(".draft")
     try:
-        with file.with_suffix(".lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with FileLock(file.with_suffix(".lock")):
             if not file.exists():
                 draft.write_bytes(build())
                 draft.rename(file)

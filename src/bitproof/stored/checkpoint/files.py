@@ -13,9 +13,9 @@ from safetensors import safe_open
 from torch import Tensor
 
 from bitproof.errors import BadInput
-from bitproof.files import read_json
+from bitproof.files import read_json, read_weight_map
 from bitproof.oracle import BF16, Array
-from bitproof.stored.tensors import MAX_JSON_BYTES, open_safetensors
+from bitproof.stored.tensors import open_safetensors
 
 _INDEX = "model.safetensors.index.json"
 # An open file keeps all that was read from it in memory, so it is opened anew after this much.
@@ -53,7 +53,7 @@ def in_memory(tensors: Mapping[str, Tensor]) -> dict[str, Stored]:
 
 def read_object(path: Path) -> dict[str, Any]:
     """A JSON object, or an empty one if there is no such file."""
-    content = read_json(path, MAX_JSON_BYTES) if os.path.lexists(path) else {}
+    content = read_json(path) if os.path.lexists(path) else {}
     if not isinstance(content, dict):
         raise BadInput(f"{path} holds no JSON object")
     return content
@@ -61,9 +61,7 @@ def read_object(path: Path) -> dict[str, Any]:
 
 def read_tensors(folder: Path) -> tuple[dict[str, Stored], list[str]]:
     """The tensors, of which only the headers are read, and what the index gets wrong about them."""
-    index = read_object(folder / _INDEX).get("weight_map", {})
-    if not (isinstance(index, dict) and all(isinstance(name, str) for name in index.values())):
-        raise BadInput(f"{folder / _INDEX} has no usable weight_map")
+    index = read_weight_map(folder / _INDEX) if os.path.lexists(folder / _INDEX) else {}
     files = [folder / Path(name).name for name in sorted(set(index.values()))]
     files = files or sorted(folder.glob("model*.safetensors"))
     files = files or sorted(folder.glob("[!.]*.safetensors"))

@@ -21,11 +21,14 @@ from bitproof.formats import element_format
 from bitproof.judge.arrays import to_numpy
 from bitproof.judge.backend import BackendUnderTest
 from bitproof.judge.check import Check
-from bitproof.judge.gemm import EMULATED, Mode, Operand, skip_if_blind, tolerance
+from bitproof.judge.gemm import skip_if_blind
 from bitproof.judge.layer import Layer
 from bitproof.judge.step import GEMMS, check_step
 from bitproof.oracle import Array, QuantizedArray, bounds
+from bitproof.oracle.limits import tolerance
+from bitproof.oracle.modes import EMULATED, Mode
 from bitproof.oracle.norm import Norm
+from bitproof.oracle.operand import Operand
 from bitproof.oracle.steps import Parameters, expected_step
 from bitproof.recipes import RECIPES, Recipe
 from bitproof.stored.golden.vectors import GEMM_BOUND, Implementation

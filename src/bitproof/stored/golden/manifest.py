@@ -20,7 +20,7 @@ from bitproof.stored.golden import params
 from bitproof.stored.golden.reference import ORACLE
 from bitproof.stored.golden.vectors import Implementation, Vector
 from bitproof.stored.golden.writing import SCHEMA_VERSION
-from bitproof.stored.tensors import MAX_JSON_BYTES, open_safetensors
+from bitproof.stored.tensors import open_safetensors
 
 INPUTS = "inputs.safetensors"
 MAX_FILE_BYTES = 2**30  # the files of a folder are held in memory together
@@ -93,7 +93,7 @@ def read_vectors(path: Path) -> list[Vector | WrongChecksum]:
 
 
 def _read_manifest(path: Path) -> _Manifest:
-    data = read_json(path, MAX_JSON_BYTES)
+    data = read_json(path)
     version = data.get("schema_version") if isinstance(data, dict) else None
     if why := wrong_version(version, SCHEMA_VERSION):
         raise BadInput(f"{path}: {why}")

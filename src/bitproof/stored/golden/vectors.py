@@ -11,9 +11,11 @@ from bitproof.formats import Format
 from bitproof.judge.arrays import DTYPES
 from bitproof.judge.backend import BackendUnderTest
 from bitproof.judge.check import Check, Mismatch
-from bitproof.judge.gemm import Mode, Operand, check_gemm, skip_if_blind
+from bitproof.judge.gemm import check_gemm, skip_if_blind
 from bitproof.judge.quantizer import check_quantizer
 from bitproof.oracle import Array, QuantizedArray, bounds
+from bitproof.oracle.modes import Mode
+from bitproof.oracle.operand import Operand
 from bitproof.oracle.tensor import as_matrix
 from bitproof.recipes import Spec, rotates
 from bitproof.stored.golden import params

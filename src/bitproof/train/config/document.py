@@ -3,127 +3,102 @@
 YAML 1.1 would make `no` a boolean and `010` an octal number, and leave `1e-5` a string.
 """
 
-import re
-import unicodedata
-from contextlib import suppress
-from functools import partial
+from collections.abc import Iterator
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from bitproof.errors import BadInput
-from bitproof.train.data.text import TooLarge, read_lines
+from bitproof.files import read_text
 
 MAX_BYTES = 2**20
 MAX_DEPTH = 32
 MAX_VALUES = 100_000
-# libyaml parses far faster, but not every PyYAML has it, and it refuses a little more.
-_PARSERS = (getattr(yaml, "CSafeLoader", yaml.SafeLoader), yaml.SafeLoader)
-# A space that YAML takes for a letter, where it expects a plain one: after a key, or as an indent.
-_ODD_SPACE = re.compile(r"[ -]*(?:\w[\w.-]*:)?([^\S\0-\x7f\x85]|[\u200b\u2060])")
+_NULLS = ("", "~", "null", "Null", "NULL")
 
 
 def read_document(path: Path, notes: list[str]) -> dict[str, Any]:
-    text = _read(path)
-    document = parse(text, str(path), notes)
+    document = parse(read_text(path, MAX_BYTES), str(path), notes)
     if not isinstance(document, dict):
-        why = _odd_space(text.split("\n")) or "expected lines such as `base_model: NAME`"
+        why = f"expected lines such as `base_model: NAME`, and not {document!r:.60}"
         raise BadInput(f"{path} is not a config: {why}")
     return document
 
 
-def _read(path: Path) -> str:
-    """Reads in one pass, and no further than the limit, since `path` may be an endless pipe."""
-    lines = []
-    size = 0
-    with suppress(TooLarge):
-        for line in read_lines(path, MAX_BYTES + 1):
-            lines.append(line)
-            size += len(line.encode())
-            if size > MAX_BYTES:
-                break
-        else:
-            return "".join(lines)
-    raise BadInput(f"{path} is over {MAX_BYTES} bytes, which is too large for a config")
-
-
 def parse(text: str, source: str, notes: list[str]) -> Any:
     """The one document in `text`. A key that is given twice adds a line to `notes`."""
-    loader = partial(_StringLoader, notes=notes)
     try:
-        _check_size(text)
-        documents = [d for d in yaml.load_all(text, loader) if d is not None]  # type: ignore[arg-type]
+        documents = [found for found in _Builder(text, notes).documents() if found is not None]
     except RecursionError:
         raise BadInput(f"{source} has over {MAX_DEPTH} levels or {MAX_VALUES} values") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        tab = "YAML is indented with spaces" if "'\\t'" in str(error.problem) else None
-        hint = tab or _odd_space(text.split("\n")[:line])
-        said = f"{error.problem}. {hint}" if hint else error.problem
-        raise BadInput(f"{source}, line {line}: {said}") from None
-    except yaml.YAMLError as error:
+        # The cause is often on the line before. Quoting shows a tab or a no-break space.
+        near = " and ".join(f"{own!r:.100}" for own in text.split("\n")[:line][-2:])
+        raise BadInput(f"{source}, line {line}: {error.problem}, near {near}") from None
+    except (yaml.YAMLError, UnicodeError) as error:
         raise BadInput(f"{source}: {str(error).splitlines()[0]}") from None
     if len(documents) > 1:
         raise BadInput(f"{source} holds {len(documents)} YAML documents, and not one")
     return documents[0] if documents else None
 
 
-def _check_size(text: str) -> None:
-    """Stops at the first value over a limit. PyYAML would first build the whole document."""
-    for parser in _PARSERS:
-        depth = 0
-        values = 0
-        with suppress(yaml.YAMLError):  # loading it reports the error
-            for event in yaml.parse(text, parser):
-                values += isinstance(event, yaml.NodeEvent)
-                depth += isinstance(event, yaml.CollectionStartEvent)
-                depth -= isinstance(event, yaml.CollectionEndEvent)
-                if depth > MAX_DEPTH + 1 or values > MAX_VALUES:
-                    raise RecursionError
-            return
+class _Builder:
+    """Builds values from the parser's events, and stops at the first that is over a limit.
 
-
-def _odd_space(lines: list[str], first: int = 1) -> str | None:
-    """Names the last such space in `lines`, which are numbered from `first`."""
-    for number, line in reversed(list(enumerate(lines, first))):
-        if found := _ODD_SPACE.match(line):
-            name = unicodedata.name(found[1]).lower()
-            return f"Line {number} has a {name} (U+{ord(found[1]):04X}) in place of a plain space"
-    return None
-
-
-class _StringLoader(yaml.SafeLoader):
-    """Keeps scalars as strings, and counts an alias at its expanded size."""
+    PyYAML's loaders would build the whole document first, and expand aliases without a limit.
+    """
 
     def __init__(self, text: str, notes: list[str]) -> None:
-        super().__init__(text)
+        self.events: Iterator[Any] = yaml.parse(text, getattr(yaml, "CLoader", yaml.SafeLoader))
         self.notes = notes
-        self.depth = 0
         self.values = 0
+        self.deepest = 0
+        self.anchors: dict[str, tuple[Any, int, int]] = {}  # a value, its size and its levels
 
-    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
-        self.values += 1
-        if self.depth > MAX_DEPTH or self.values > MAX_VALUES:
-            raise RecursionError  # as PyYAML's own composer does on far deeper nesting
-        if isinstance(node, yaml.ScalarNode):
-            if not node.style and (odd := _odd_space([node.value], node.start_mark.line + 1)):
-                self.notes.append(odd)
-            return None if node.tag.endswith(":null") else node.value
-        self.depth += 1
-        is_mapping = isinstance(node, yaml.MappingNode)
-        value = self._mapping(node) if is_mapping else list(map(self.construct_object, node.value))
-        self.depth -= 1
+    def documents(self) -> list[Any]:
+        return [self._value(event, 0) for event in self.events if isinstance(event, yaml.NodeEvent)]
+
+    def _count(self, values: int, depth: int) -> None:
+        self.values += values
+        self.deepest = max(self.deepest, depth)
+        if self.deepest > MAX_DEPTH or self.values > MAX_VALUES:
+            raise RecursionError
+
+    def _value(self, event: Any, depth: int) -> Any:
+        if isinstance(event, yaml.AliasEvent):
+            if event.anchor not in self.anchors:
+                raise yaml.YAMLError(f"no earlier value has the anchor &{event.anchor}")
+            value, size, levels = self.anchors[event.anchor]
+            self._count(size, depth + levels)
+            return deepcopy(value)
+        before, deepest, self.deepest = self.values, self.deepest, 0
+        self._count(1, depth)
+        if isinstance(event, yaml.ScalarEvent):
+            is_null = event.tag.endswith(":null") if event.tag else _is_plain(event, *_NULLS)
+            value = None if is_null else event.value
+        elif isinstance(event, yaml.MappingStartEvent):
+            value = self._mapping(depth + 1)
+        else:
+            value = [self._value(item, depth + 1) for item in self._items()]
+        if event.anchor:
+            self.anchors[event.anchor] = value, self.values - before, self.deepest - depth
+        self._count(0, deepest)
         return value
 
-    def _mapping(self, node: yaml.Node) -> dict[str, Any]:
-        """PyYAML's `flatten_mapping` is not used: it expands `<<` with no limit on the size."""
+    def _items(self) -> Iterator[Any]:
+        while not isinstance(event := next(self.events), yaml.CollectionEndEvent):
+            yield event
+
+    def _mapping(self, depth: int) -> dict[str, Any]:
         own: dict[str, Any] = {}
         bases = []
-        for key, value in node.value:
-            name = str(self.construct_object(key)).strip()
-            item = self.construct_object(value)
-            if key.tag.endswith(":merge"):
+        for key in self._items():
+            name = str(self._value(key, depth)).rstrip()
+            item = self._value(next(self.events), depth)
+            if _is_plain(key, "<<"):
                 bases += item if isinstance(item, list) else [item]
                 continue
             if own.get(name, item) != item:
@@ -132,3 +107,7 @@ class _StringLoader(yaml.SafeLoader):
         if not all(isinstance(base, dict) for base in bases):
             raise yaml.YAMLError("`<<` merges only mappings")
         return {name: item for mapping in (*reversed(bases), own) for name, item in mapping.items()}
+
+
+def _is_plain(event: Any, *words: str) -> bool:
+    return isinstance(event, yaml.ScalarEvent) and not event.style and event.value in words

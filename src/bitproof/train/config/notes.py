@@ -12,7 +12,6 @@ MEAN_OF_RANKS = (
     "the loss is the mean over the labelled tokens of all ranks. axolotl averages the ranks' own "
     "means, so on several ranks its losses and gradients differ"
 )
-LEGACY = "release 0.1.0 started this run, so it keeps the data and the schedule that it had there"
 
 
 def without_effect(config: Config) -> Iterator[str]:

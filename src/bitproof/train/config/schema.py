@@ -1,6 +1,7 @@
 """The keys that are honoured, with their types and defaults. Names are axolotl's."""
 
 import re
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -127,6 +128,19 @@ class Fsdp(Section):
     )
 
 
+@dataclass(frozen=True)
+class Rules:
+    """How the keys are read, where no key says so. Only `migration.py` changes a default."""
+
+    whole_epochs: bool = False  # an epoch's steps are rounded up, and "per epoch" counts epochs
+    warmup_of_max_steps: bool = False  # warmup_ratio is a share of max_steps, and not of the epochs
+    cosine_ends_early: bool = False  # cosine_constant_lr_ratio applies without a least rate
+    bare_chats: bool = False  # a chat keeps only roles and contents, and one end token a turn
+    infer_files: bool = False  # `datasets` guesses the types in a folder, and names match exactly
+    rows_follow_type: bool = False  # even tokenized rows; and a long completion may be dropped
+    quantize_experts: bool = True  # otherwise their routers are quantized
+
+
 class Config(Section):
     base_model: str
     revision_of_model: str | None = None
@@ -223,17 +237,16 @@ class Config(Section):
     auto_resume_from_checkpoints: bool = False
     strict: bool = False
 
-    _legacy: bool = False
+    _rules: Rules = Rules()
 
     @property
-    def legacy(self) -> bool:
-        """Whether keys mean what they did in release 0.1.0, where that differs from axolotl."""
-        return self._legacy
+    def rules(self) -> Rules:
+        return self._rules
 
-    def as_legacy(self) -> "Config":
-        """The config for resuming a run that release 0.1.0 started, on its data and schedule."""
-        config = self.model_copy()
-        config._legacy = True
+    def under(self, rules: Rules, **keys: Any) -> "Config":
+        """A copy with other rules, and with other values for `keys`."""
+        config = self.model_copy(update=keys)
+        config._rules = rules
         return config
 
     def data_sets(self) -> dict[str, Dataset]:

@@ -74,10 +74,7 @@ class Batches:
         self.steps_per_epoch = whole or math.ceil(len(self.rows) / self.per_step)
         self.left_out = len(self.rows) - whole * self.per_step if whole else 0
         self.last_step_share = (len(self.rows) % self.per_step or self.per_step) / self.per_step
-        in_order = config.curriculum_sampling
-        if config.legacy:
-            in_order = bool(packed) and config.sample_packing_sequentially
-        self.shuffled = training and not in_order
+        self.shuffled = training and not config.curriculum_sampling
 
     def order(self, epoch: int) -> list[int]:
         if not self.shuffled:

@@ -31,7 +31,7 @@ class ChatTokenizer:
             self.template = templates.choose(config, data, own)
         except BadInput as error:
             raise BadInput(f"chat_template: {error}") from None
-        names = {} if config.legacy else role_names(data)
+        names = {} if config.rules.bare_chats else role_names(data)
         self.trained_roles = {names.get(role, role) for role in data.roles_to_train}
         eot_tokens = config.eot_tokens or [tokenizer.eos_token]
         eots = [tokenizer.encode(token, add_special_tokens=False) for token in eot_tokens]
@@ -40,7 +40,7 @@ class ChatTokenizer:
         # Each kind of end token, with the turns after which it is trained.
         eot, eos = {ids[0] for ids in eots}, {tokenizer.eos_token_id}
         self.ends = [(eot, data.train_on_eot or data.train_on_eos), (eos, data.train_on_eos)]
-        if config.legacy:
+        if config.rules.bare_chats:
             self.ends = [(eot, data.train_on_eos)]
 
     def __call__(self, row: dict[str, Any]) -> Tokens:
@@ -62,7 +62,7 @@ class ChatTokenizer:
             labelled |= trained[i] & (left < stop) & (right > start)
             following = spans[i + 1][0] if i + 1 < len(spans) else len(text)
             gap = np.flatnonzero((stop <= left) & (left < following)).tolist()
-            gaps.append(gap if self.config.legacy else gap[: _END_WITHIN + 1])
+            gaps.append(gap if self.config.rules.bare_chats else gap[: _END_WITHIN + 1])
         labelled[self._ends(ids, gaps, trained)] = True
         return ids, labelled.tolist()
 
@@ -86,7 +86,7 @@ class ChatTokenizer:
     def _rendered(self, row: dict[str, Any]) -> tuple[Chat, str]:
         """The chat and its text. What the template cannot take is left out, with a note."""
         try:
-            chat = read_chat(row, self.data, bare=self.config.legacy)
+            chat = read_chat(row, self.data, bare=self.config.rules.bare_chats)
             text = self._render(chat.turns, chat.tools)
         except BadInput as error:
             chat = read_chat(row, self.data, bare=True)

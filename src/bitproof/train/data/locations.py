@@ -23,7 +23,7 @@ SAVED = ("state.json", "dataset_dict.json")  # `save_to_disk` writes one of thes
 _SPLIT_WORD = re.compile(
     r"(^|[-._ 0-9])(train(ing)?|val(id(ation)?)?|dev|test(ing)?|eval(uation)?)[-._ 0-9]"
 )
-_LEGACY_SPLIT_WORD = re.compile("train|test|valid|dev|eval", re.IGNORECASE)
+_SPLIT_IN_A_WORD = re.compile("train|test|valid|dev|eval", re.IGNORECASE)
 
 
 def without_secrets(text: str) -> str:
@@ -35,12 +35,12 @@ def is_url(data: Dataset) -> bool:
     return bool(re.match(r"[a-z][a-z0-9]*://", data.path))
 
 
-def local_files(data: Dataset, *, legacy: bool = False) -> list[Path] | None:
+def local_files(data: Dataset, *, infer: bool = False) -> list[Path] | None:
     """The files of a data set that has no splits, or None if `datasets` has to find them."""
     if is_url(data):
         return None
     try:
-        return _local_files(data, _LEGACY_SPLIT_WORD if legacy else _SPLIT_WORD)
+        return _local_files(data, _SPLIT_IN_A_WORD if infer else _SPLIT_WORD)
     except OSError as error:
         raise BadInput(f"cannot use {data.path:.300}: {error.strerror}") from None
 

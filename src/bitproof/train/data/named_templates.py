@@ -137,5 +137,5 @@ NAMED = {
     "qwen3_5": _QWEN3,
     "qwen_25": _chatml_with_system(_QWEN_SYSTEM, _QWEN_TURN),
 }
-# The formats that release 0.1.0 rendered in another way.
-LEGACY = {"qwen_25": _chatml_with_system(_QWEN_SYSTEM)}
+# The formats that differ under `Rules.bare_chats`.
+BARE = {"qwen_25": _chatml_with_system(_QWEN_SYSTEM)}

@@ -37,7 +37,7 @@ class Prompter:
     def __call__(self, row: Any) -> Tokens:
         if not isinstance(row, dict):
             raise BadInput(f"expected an object with fields, not {row!r:.60}")
-        if row.keys() >= _TOKENIZED and not self.config.legacy:  # as in axolotl, whatever the type
+        if row.keys() >= _TOKENIZED and not self.config.rules.rows_follow_type:  # as in axolotl
             return self._tokenized(row)
         for name in self.columns:
             if name not in row:

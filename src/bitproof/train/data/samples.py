@@ -64,7 +64,7 @@ def prepare(config: Config) -> Data:
     reader = _Reader(config, tokenizer)
     train = reader.read(config.datasets or config.pretraining_dataset)
     shuffled = config.shuffle_merged_datasets
-    if len(config.datasets) <= 1 and (config.curriculum_sampling or config.legacy):
+    if len(config.datasets) <= 1 and config.curriculum_sampling:
         shuffled = False
     if shuffled:
         train = train.take(np.random.default_rng(config.seed).permutation(len(train)))
@@ -109,7 +109,7 @@ def load_tokenizer(config: Config) -> Any:
     if tokenizer.eos_token is None:
         raise BadInput(f"the tokenizer of {source} has no EOS: set special_tokens.eos_token")
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    if config.legacy:
+    if config.rules.bare_chats:
         _adopt_first_chats_template(config, tokenizer)
     else:
         with suppress(BadInput):  # the config's check has named a template that does not exist
@@ -148,7 +148,8 @@ class _Reader:
         wanted = self._rows_of_the_run() if isinstance(data, PretrainingDataset) else math.inf
         bad = []
         try:
-            for place, row in read_rows(data, prompter.columns, self.notes, self.config.legacy):
+            infer = self.config.rules.infer_files
+            for place, row in read_rows(data, prompter.columns, self.notes, infer):
                 try:
                     for sample in self._fit(place, prompter(row), data):
                         wanted -= self._share_of_a_row(sample)
@@ -189,7 +190,7 @@ class _Reader:
         if len(ids) <= limit:
             return [tokens]
         asked = self.config.excess_length_strategy
-        splits = data.type == "completion" and not (self.config.legacy and asked)
+        splits = data.type == "completion" and not (self.config.rules.rows_follow_type and asked)
         strategy = "split" if splits else asked or "drop"
         if strategy == "raise":
             raise BadInput(f"{len(ids)} tokens, over sequence_len {limit}")

@@ -24,35 +24,33 @@ Splits = dict[str, Callable[[], Iterable[Row]]]  # for each split, a function th
 
 
 def read_rows(
-    data: Dataset, columns: Sequence[str], notes: Counter[str] | None = None, legacy: bool = False
+    data: Dataset, columns: Sequence[str], notes: Counter[str] | None = None, infer: bool = False
 ) -> Iterator[Row]:
-    """`columns` are those that every row needs. Their names match in any case."""
+    """`columns` are those that every row needs. Unless `infer`, their names match in any case."""
     if isinstance(data.name, list):
         parts = (data.model_copy(update={"name": name}) for name in data.name)
-        return chain.from_iterable(read_rows(part, columns, notes, legacy) for part in parts)
-    rows = _Source(data, columns, Counter() if notes is None else notes, legacy).rows()
+        return chain.from_iterable(read_rows(part, columns, notes, infer) for part in parts)
+    rows = _Source(data, columns, Counter() if notes is None else notes, infer).rows()
     return islice(rows, data.skip, None) if isinstance(data, PretrainingDataset) else rows
 
 
 class _Source:
     def __init__(
-        self, data: Dataset, columns: Sequence[str], notes: Counter[str], legacy: bool
+        self, data: Dataset, columns: Sequence[str], notes: Counter[str], infer: bool
     ) -> None:
         self.data = data
         self.columns = columns
         self.optional = ["system", data.field_tools] if data.type == "chat_template" else ["input"]
         self.notes = notes
-        self.legacy = legacy
+        self.infer = infer
         self.streamed = isinstance(data, PretrainingDataset) and data.split.isidentifier()
         self.split = data.split
         self.by_default = isinstance(data, HeldOutDataset) and "split" not in data.model_fields_set
-        if legacy and self.by_default:
-            self.split = "train"
 
     def rows(self) -> Iterator[Row]:
         names = {name.lower(): name for name in (*self.columns, *self.optional)}
         for place, row in self._choose(self._splits()):
-            if isinstance(row, dict) and not self.legacy:
+            if isinstance(row, dict) and not self.infer:
                 spelt = {names.get(key.strip().lower()): value for key, value in row.items()}
                 row = {name: value for name, value in spelt.items() if name} | row
             yield place, row
@@ -60,7 +58,7 @@ class _Source:
     def _splits(self) -> Splits:
         data = self.data
         folder = expand_user(data.path)
-        if (files := locations.local_files(data, legacy=self.legacy)) is not None:
+        if (files := locations.local_files(data, infer=self.infer)) is not None:
             return self._one_table(partial(self._read_files, files))
         if locations.is_remote_file(data):
             return self._one_table(partial(self._download, [data.path]))
@@ -68,7 +66,7 @@ class _Source:
             return self._one_table(partial(self._download, data.data_files))
         if locations.is_url(data) or any((folder / name).is_file() for name in locations.SAVED):
             return self._saved(data.path if locations.is_url(data) else str(folder))
-        if folder.is_dir() and not self.legacy and (splits := self._text_folder(folder)):
+        if folder.is_dir() and not self.infer and (splits := self._text_folder(folder)):
             return splits
         where = {"revision": data.revision, "data_files": data.data_files or None}
         with _datasets(data.path) as datasets:

@@ -5,7 +5,7 @@ import os.path
 from bitproof.errors import BadInput
 from bitproof.files import expand_user
 from bitproof.train.config.schema import Config, Dataset
-from bitproof.train.data.named_templates import LEGACY, NAMED
+from bitproof.train.data.named_templates import BARE, NAMED
 from bitproof.train.data.text import read_lines
 
 OWN = "tokenizer_default"
@@ -32,7 +32,7 @@ def choose(config: Config, data: Dataset | None, own: str | None) -> str:
         raise BadInput(f"bitproof has no template {named!r}. {USE_OWN}. It has {', '.join(NAMED)}")
     if own and named != name:
         return own
-    return (NAMED | LEGACY if config.legacy else NAMED)[named]
+    return (NAMED | BARE if config.rules.bare_chats else NAMED)[named]
 
 
 def _text_of(jinja: str) -> str:

@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from bitproof.errors import BadInput
-from bitproof.files import read_json, real_path
+from bitproof.files import read_weight_map, real_path
 from bitproof.train.config.schema import Config
 from bitproof.train.output import disk, earlier
 from bitproof.train.output.state import (
@@ -41,7 +41,6 @@ _MODEL_PARTS = re.compile(
 )
 _SHARD = re.compile(rf"{SHARDS}/(\.metadata|__\d+_\d+\.distcp|checkpoint_rank-\d+-of-\d+\.pth)")
 _EVENT_FOLDER = re.compile(r"\w+\d\d_\d\d-\d\d-\d\d_.*")
-_MAX_INDEX = 2**27  # bytes
 _MAX_NAMED = 8
 
 
@@ -145,8 +144,8 @@ class Output:
         listed = {SUMMARY, *(name.partition("/")[0] for name in (summary.files if summary else ()))}
         for index in self.folder.glob("*.index.json"):
             if _MODEL_PARTS.fullmatch(index.name) and index.is_file():
-                with suppress(BadInput, AttributeError, KeyError, TypeError):
-                    listed.update(read_json(index, _MAX_INDEX)["weight_map"].values())
+                with suppress(BadInput):
+                    listed.update(read_weight_map(index).values())
         names = (path.name for path in self.folder.iterdir())
         return _in_order({name for name in names if name in listed or _is_model_file(name)})
 

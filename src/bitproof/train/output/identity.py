@@ -16,7 +16,7 @@ from torch import Tensor
 from transformers.utils import cached_file
 
 from bitproof.errors import BadInput, brief
-from bitproof.files import real_path
+from bitproof.files import read_weight_map, real_path
 from bitproof.train.config.schema import Config
 from bitproof.train.output.disk import spread
 from bitproof.train.output.resume import Resume, changes, flatten
@@ -92,10 +92,10 @@ def _weight_files(config: Config) -> list[Path]:
         except OSError:
             pass
         try:
-            index = json.loads(_fetch(config, f"{name}.index.json").read_bytes())
+            index = read_weight_map(_fetch(config, f"{name}.index.json"))
         except OSError:
             continue
-        return [_fetch(config, shard) for shard in sorted(set(index["weight_map"].values()))]
+        return [_fetch(config, shard) for shard in sorted(set(index.values()))]
     raise FileNotFoundError("it has no weights")
 
 
