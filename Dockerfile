@@ -1,4 +1,4 @@
-# The appliance, with the targets cpu (the default), cuda and tpu. See docs/images.md.
+# The appliance, with the targets cpu (the default), cuda and tpu. See docs/deploying.md.
 ARG BASE=debian:bookworm-20260918-slim@sha256:3783cc01769c7b2b1b83a5c5ad96c815348e28ed7da68e2e3687004faa906251
 # BuildKit, which alone sets BUILDARCH, skips the stages that a target does not need. The classic
 # builder runs them all, so there the steps of a large image do nothing unless LARGE names it.

@@ -26,7 +26,7 @@ need_engine() {
   [[ -n $machine ]] || refuse 3 "no Docker engine answers"
   [[ $machine != x86_64 && ${DOCKER_DEFAULT_PLATFORM:-} != linux/amd64 ]] || return 0
   say "the images are x86-64 only, and this engine is $machine: using --platform linux/amd64."
-  say "That needs emulation, is slow, and reaches no GPU. To check this machine: docs/install.md"
+  say "That needs emulation, is slow, and reaches no GPU. To check this machine: docs/deploying.md"
   export DOCKER_DEFAULT_PLATFORM=linux/amd64
 }
 

@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from bitproof.audit.launch.context import audited
     from bitproof.quant import LayerNormLinear, Linear, Quantized, cast, convert, quantize
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["LayerNormLinear", "Linear", "Quantized", "audited", "cast", "convert", "quantize"]
 
 

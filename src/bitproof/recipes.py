@@ -1,7 +1,7 @@
 """Quantization specs and recipes, as plain data.
 
 A spec holds every choice that changes a bit of one quantized tensor. A recipe gives a spec to each
-operand of a linear layer. docs/recipes.md states the arithmetic.
+operand of a linear layer. docs/runtime.md states the arithmetic.
 """
 
 import json

@@ -12,7 +12,7 @@ import covertable
 from bitproof.harness.plan import param
 from bitproof.harness.ranks.meshes import is_grid
 
-# For each setting, its other values. docs/ranks.md lists them.
+# For each setting, its other values. docs/suites.md lists them.
 SETTINGS = [
     {"gather": "the quantized all-gather"},
     {

@@ -108,7 +108,7 @@ def test_a_late_rank_stalls_nobody_and_is_judged(tmp_path):
 
 
 LONG_RUN = """
-import json, sys, time, pathlib, torch
+import contextlib, json, sys, time, pathlib, torch
 from parts import mlp, train
 
 model, report = mlp(), pathlib.Path(sys.argv[1])
@@ -116,8 +116,9 @@ optimizer = torch.optim.SGD(model.parameters(), 0.1)
 train(model, optimizer, 4)
 for _ in range(600):
     train(model, optimizer, 2, before_step=lambda: model[0].weight.grad.normal_(std=1e-4))
-    if json.loads(report.read_text())["exit_code"] == 1:
-        sys.exit()
+    with contextlib.suppress(FileNotFoundError):  # it is being rewritten
+        if json.loads(report.read_text())["status"] == "failed":
+            sys.exit()
     time.sleep(0.1)
 sys.exit("the report was never rewritten")
 """

@@ -45,7 +45,7 @@ ALONE = {
     "flat_gradients_in_another_order": "step 1, 0.weight: the gradient is unrelated",
     "last_tensor_is_passed_over": "step 1, 3.bias: .* passes it over",
     "moments_are_not_stored": "step 1, 0.weight: .* its moments are zero after the step",
-    "recomputation_forgets_its_dropout": "step 1, 1: when activation checkpointing runs it again",
+    "recomputation_forgets_its_dropout": "step 1, 0: when activation checkpointing runs it again",
     "transposed_weight_is_zero": "step 1, 2: underflow takes most of its weight, so dgrad is wrong",
     "parameter_is_replaced": "step 2, 2.weight: it gets gradients, but belongs to no optimizer",
     "first_weights_are_loaded_after_each_step": "step 3, 0.weight: the last update was undone",

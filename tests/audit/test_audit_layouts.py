@@ -2,8 +2,8 @@
 
 import re
 
-import layouts
 import pytest
+import split
 import torch
 from audits import assert_passed, audit, first_failure
 from helpers import read_reports
@@ -29,11 +29,11 @@ def audit_all(results):
 
     weights = []
     for name in SCRIPTS:
-        keep(script := getattr(layouts, name))
+        keep(script := getattr(split, name))
         audit(results / name, keep, script, level="full")
         assert torch.equal(*weights[-2:])
     for name, fault in FAULTS:
-        audit(results / f"{name}-{fault}", getattr(layouts, name), fault, level="full")
+        audit(results / f"{name}-{fault}", getattr(split, name), fault, level="full")
 
 
 @pytest.fixture(scope="module")

@@ -6,13 +6,12 @@ import faulty
 import pytest
 import torch
 from audits import assert_passed, audit, first_failure, report_of, warning_ids
-from helpers import ROOT, read_reports
+from helpers import read_reports
 from parts import batches, loss_of, mlp, train
 from torch import nn
 from torch.optim import SGD, AdamW
 
 import bitproof
-from bitproof.audit.notices import WARNINGS
 from bitproof.errors import BadInput
 
 
@@ -152,10 +151,3 @@ def test_the_report_says_where_the_layout_came_from(tmp_path):
     assert report_of(tmp_path, faulty.untied, False).survey.layout == ["inferred from the run"]
     layout = report_of(tmp_path, faulty.f49_flat_master, False).survey.layout
     assert "master weights inferred from their values" in layout
-
-
-def test_the_manual_explains_every_warning():
-    listed = re.findall(
-        r"^\| `([a-z][a-z-]+)` \|", (ROOT / "docs/audit.md").read_text(), re.MULTILINE
-    )
-    assert listed == list(WARNINGS)

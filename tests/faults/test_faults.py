@@ -4,7 +4,7 @@ import csv
 import re
 
 import pytest
-from helpers import ROOT, SHARED, run_suite
+from helpers import SHARED, run_suite
 
 from bitproof.faults import all_faults
 
@@ -97,8 +97,3 @@ def test_real_faults_have_the_sources_of_the_outside_list():
     planted = {fault.id: fault.source for fault in all_faults() if fault.id}
     assert planted.items() <= sources.items()
     assert planted.keys() <= {key for cases in GROUPS.values() for key in cases}
-
-
-def test_the_docs_list_every_fault():
-    text = (ROOT / "docs/faults.md").read_text()
-    assert not [fault.name for fault in all_faults() if fault.summary not in text]

@@ -1,12 +1,11 @@
 """Searches for inputs on which torch-xla differs from the oracle, beyond its known findings."""
 
 import math
-import re
+from importlib import import_module
 
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from searching import backend, dtypes, matrices, search
@@ -19,7 +18,6 @@ from bitproof.oracle.clipping import clipped, total_norm
 from bitproof.quant.elements import FP8_DTYPES
 
 pytestmark = [pytest.mark.slow, pytest.mark.xla]
-DOCS = (ROOT / "docs/findings.md").read_text()
 SHAPES = st.sampled_from([(1, 1), (3, 37)])  # each is a program of its own
 
 
@@ -47,13 +45,30 @@ def test_amax(xla, x):
     assert got == np.nanmax(sizes) or (np.isnan(got) and np.isnan(sizes).any())
 
 
-@pytest.mark.parametrize(
-    "program", re.findall(r"(?s)```python\n(.*?)```", DOCS), ids=lambda p: str(len(p))
-)
-def test_a_reproducer_in_the_docs_fails_on_xla_alone(program):
-    exec(program.replace("torch_xla.device()", "'cpu'"), {})
-    with pytest.raises(AssertionError):
-        exec(program, {})
+def swapped_outputs(device):
+    """2.9 gives (25, 15), since both graphs get one compiled program."""
+    a, b = (torch.full((2,), size).to(device) for size in (3.0, 5.0))
+    for top in (a, b):
+        factor = top.max()
+        x, y = a * factor, b * factor
+        import_module("torch_xla").sync()
+    return (x[0].item(), y[0].item()) == (15, 25)
+
+
+def amax_with_no_dim(device):
+    """2.9 gives [1, 2]."""
+    return torch.tensor([1.0, 2.0]).to(device).amax().tolist() == 2
+
+
+def maximum_of_nan(device):
+    """2.9 gives 1."""
+    return bool(torch.tensor([1.0, torch.nan]).to(device).max().isnan())
+
+
+@pytest.mark.parametrize("is_right", [swapped_outputs, amax_with_no_dim, maximum_of_nan])
+def test_a_fault_that_no_suite_meets_shows_on_xla_alone(is_right):
+    assert is_right("cpu")
+    assert not is_right(import_module("torch_xla").device())
 
 
 @settings(search, max_examples=300)

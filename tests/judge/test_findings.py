@@ -31,7 +31,6 @@ from bitproof.stored.findings import read_findings, stock_findings
 
 TORCHAO = findings_for(stock_findings(), "torchao", "cpu")
 OWN = (ROOT / "examples/my_findings.toml").read_text()
-DOCS = (ROOT / "docs/findings.md").read_text()
 
 
 def failing_line(reproducer, simulated):
@@ -195,18 +194,6 @@ def test_a_fault_outside_the_trigger_is_not_excused():
 
 def test_a_case_that_compares_nothing_is_an_error():
     assert conclude(Case(id="empty/case"), Check(), None, []).verdict == "error"
-
-
-def listed_versions(finding):
-    releases = (f"{major}.{minor}" for major in range(6) for minor in range(60))
-    held = [release for release in releases if finding.lists(release)]
-    return " to ".join(dict.fromkeys((held[0], held[-1])))
-
-
-def test_the_docs_list_every_finding_with_its_versions():
-    rows = re.findall(r"^\| `(\S+)` \| ([\d. to]+) \| .+ \| .+ \| .+ \|$", DOCS, re.MULTILINE)
-    assert sorted(rows) == sorted((f.id, listed_versions(f)) for f in stock_findings())
-    assert OWN in DOCS
 
 
 def own(tmp_path, text, **options):

@@ -220,7 +220,7 @@ def test_flags_override_the_file(check):
         ("a:\n\tb: 1", "line 2.*indented with spaces"),
         ("a: " + "[" * 5000, "over 32 levels"),
         ("a: &a [x, x]\n" + "".join(f"k{i}: &a [*a, *a]\n" for i in range(40)), "config.yaml"),
-        ("#" * 2**21, "too large"),
+        ("#" * 2**21, "over the limit of 1 MB"),
         (BASE.replace("org/data", "./absent.jsonl"), "absent.jsonl does not exist"),
         (BASE + "recipe: block\nfp8: false\n", "contradicts"),
         (BASE + "backend: torchao\nrecipe: delayed\n", "no delayed scaling"),

@@ -33,9 +33,7 @@ def lines(rows):
 
 def outputs(path, kind=Dataset, notes=None, infer=False, **keys):
     data = kind(path=str(path), type="alpaca", **keys)
-    return [
-        row["output"] for _, row in read_rows(data, ["instruction", "output"], notes, infer)
-    ]
+    return [row["output"] for _, row in read_rows(data, ["instruction", "output"], notes, infer)]
 
 
 @pytest.fixture(autouse=True)

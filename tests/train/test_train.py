@@ -115,8 +115,10 @@ def test_a_recipe_with_a_quantizer_and_no_layer_is_unavailable_and_not_a_failure
     assert "need Blackwell" in run.report.cause
 
 
-def test_a_checkpoint_of_version_1_resumes(tmp_path, monkeypatch):
-    shutil.copytree(ROOT / "tests/data/training-v1", tmp_path, dirs_exist_ok=True)
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_checkpoint_of_an_earlier_release_resumes(tmp_path, monkeypatch, version):
+    for folder in ("training-v1", f"training-v{version}"):  # they share the config and the data
+        shutil.copytree(ROOT / "tests/data" / folder, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
     before = Summary.model_validate_json((tmp_path / SUMMARY).read_text())
     flags = (
@@ -125,14 +127,15 @@ def test_a_checkpoint_of_version_1_resumes(tmp_path, monkeypatch):
         "--num-processes=2",
     )
     after, output = finish(start("config.yaml", tmp_path / "out", *flags), tmp_path / "out")
-    assert "keeps the data and the schedule that it had" in output
+    assert ("keeps the data and the schedule that it had" in output) == (version == 1)
     assert after.resumed_from == 2
     assert after.steps[2].loss == pytest.approx(
         before.steps[2].loss, rel=2**-11
     )  # CPUs differ a little
     assert after.steps[2].tokens == before.steps[2].tokens
     saved = read_state(tmp_path / "out/checkpoint-3")
-    assert (saved.format_version, saved.first_format_version) == (2, 1)
+    assert (saved.format_version, saved.first_format_version) == (2, version)
+    assert saved.settings["shuffle_merged_datasets"]  # as in the config, whatever was migrated
 
 
 @pytest.mark.xla

@@ -191,7 +191,7 @@ def _warnings(
     if allowed:
         found["allowed"] = allowed
     return {
-        name: _line(WARNINGS[name], subjects)
+        name: _line(WARNINGS[name].text, subjects)
         for name, subjects in found.items()
         if not (policy.allows(f"warning/{name}") or name in policy.allow)
     }

@@ -1,4 +1,4 @@
-"""Planted faults: each is a correct backend with one thing wrong. docs/faults.md lists them."""
+"""Planted faults: each is a correct backend with one thing wrong. See docs/faults.md."""
 
 import inspect
 import pkgutil

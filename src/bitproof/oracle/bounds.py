@@ -1,7 +1,7 @@
 """How far a correct stack may be from the exact result, derived from the operands.
 
 These are worst cases, for short float32 sums. `limits` has the limits of a GEMM at any length.
-docs/numerics.md gives the derivations.
+docs/limits.md gives the derivations.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""How far a sound GEMM may be from the exact product. docs/tensor-cores.md gives the method.
+"""How far a sound GEMM may be from the exact product. docs/limits.md gives the method.
 
 Errors are counted in units of each output's size: the root of the sum of its squared terms and its
 own square. That is how large its partial sums typically get.

@@ -1,6 +1,6 @@
 """What a GEMM declares about its arithmetic, and the errors that sound kernels of that kind make.
 
-docs/tensor-cores.md explains the constants.
+docs/limits.md explains the constants.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""NVIDIA's tensor cores, bit for bit. docs/tensor-cores.md gives the rules and their evidence.
+"""NVIDIA's tensor cores, bit for bit. docs/limits.md gives the rules and their evidence.
 
 A unit sums a chunk of products and its accumulator in one step. It aligns them to the largest
 exponent, cuts each toward zero, adds them exactly, and cuts the sum toward zero.

@@ -31,7 +31,7 @@ T = TypeVar("T")
 
 
 class XLAFSDPStrategy:
-    """See docs/xla.md. Keywords that are not listed here go to `XlaFullyShardedDataParallel`."""
+    """See docs/runtime.md. Any other keywords go to `XlaFullyShardedDataParallel`."""
 
     def __init__(
         self,

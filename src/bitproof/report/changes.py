@@ -68,7 +68,7 @@ def _fails_alike(old: Case, new: Case) -> bool:
         return False
     if old.symptom:
         return gist(old.symptom) == gist(new.message)
-    # A finding with a trigger leaves no symptom, and neither do the reports of release 0.1.0.
+    # A finding with a trigger leaves no symptom, and neither do the first reports.
     broken = any(measure.broken() for measure in new.measures)
     return broken and (old.digest, old.measures) == (new.digest, new.measures)
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from bitproof.audit.launch.settings import Settings
 from bitproof.audit.launch.signals import ENDING, Relay
 from bitproof.audit.launch.startup import VARIABLE
-from bitproof.errors import BadInput, BitproofError
+from bitproof.errors import BadInput
 
 _POLL = 0.05  # seconds
 _STRAGGLERS = 120.0  # seconds that --stop waits for the other processes, once one has its verdict
@@ -55,7 +55,7 @@ def run(
             relay.pass_on()
             stopped = stopped or (settings.stop and stopper.stop_at_verdict(process.pid))
             if meanwhile:
-                with suppress(OSError, BitproofError):  # such as a full disk. The run goes on
+                with suppress(Exception):  # such as a full disk. No error of ours may end the run
                     meanwhile()
             time.sleep(_POLL)
     if ending := [number for number in relay.received if number in ENDING]:

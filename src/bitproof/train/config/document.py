@@ -20,7 +20,8 @@ _NULLS = ("", "~", "null", "Null", "NULL")
 
 
 def read_document(path: Path, notes: list[str]) -> dict[str, Any]:
-    document = parse(read_text(path, MAX_BYTES), str(path), notes)
+    text = read_text(path, MAX_BYTES).replace("\n\ufeff", "\n")  # as in concatenated files
+    document = parse(text, str(path), notes)
     if not isinstance(document, dict):
         why = f"expected lines such as `base_model: NAME`, and not {document!r:.60}"
         raise BadInput(f"{path} is not a config: {why}")
@@ -29,15 +30,19 @@ def read_document(path: Path, notes: list[str]) -> dict[str, Any]:
 
 def parse(text: str, source: str, notes: list[str]) -> Any:
     """The one document in `text`. A key that is given twice adds a line to `notes`."""
+    too_large = BadInput(f"{source} has over {MAX_DEPTH} levels or {MAX_VALUES} values")
     try:
         documents = [found for found in _Builder(text, notes).documents() if found is not None]
     except RecursionError:
-        raise BadInput(f"{source} has over {MAX_DEPTH} levels or {MAX_VALUES} values") from None
+        raise too_large from None
     except yaml.MarkedYAMLError as error:
+        if "nesting depth" in str(error.problem):  # libyaml reads ahead, and has a limit too
+            raise too_large from None
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         # The cause is often on the line before. Quoting shows a tab or a no-break space.
         near = " and ".join(f"{own!r:.100}" for own in text.split("\n")[:line][-2:])
-        raise BadInput(f"{source}, line {line}: {error.problem}, near {near}") from None
+        hint = ". YAML is indented with spaces" if "'\\t" in near else ""
+        raise BadInput(f"{source}, line {line}: {error.problem}, near {near}{hint}") from None
     except (yaml.YAMLError, UnicodeError) as error:
         raise BadInput(f"{source}: {str(error).splitlines()[0]}") from None
     if len(documents) > 1:
@@ -76,6 +81,7 @@ class _Builder:
             return deepcopy(value)
         before, deepest, self.deepest = self.values, self.deepest, 0
         self._count(1, depth)
+        self.anchors[event.anchor] = None, MAX_VALUES, 0  # a value that holds itself has no end
         if isinstance(event, yaml.ScalarEvent):
             is_null = event.tag.endswith(":null") if event.tag else _is_plain(event, *_NULLS)
             value = None if is_null else event.value
@@ -83,8 +89,7 @@ class _Builder:
             value = self._mapping(depth + 1)
         else:
             value = [self._value(item, depth + 1) for item in self._items()]
-        if event.anchor:
-            self.anchors[event.anchor] = value, self.values - before, self.deepest - depth
+        self.anchors[event.anchor] = value, self.values - before, self.deepest - depth
         self._count(0, deepest)
         return value
 

@@ -172,6 +172,7 @@ class Resolver:
             elif why := keys.reason(general, keys.NO_EFFECT):
                 self.notes.append(f"{shown}: no effect here: {why}")
             else:
+                shown = shown if shown.isprintable() else repr(shown)
                 self.problems.append(f"{shown}: unknown key.{_suggestion(name, section)}")
         return honoured
 

@@ -125,7 +125,7 @@ def _newest(output_dir: Path, notes: list[str]) -> Resume | None:
     if refusals and not whole:
         raise refusals[-1]
     notes += [f"{refusal}. It is passed over" for refusal in refusals]
-    # Release 0.1.0 let runs share a folder, so the highest step may be an earlier run's.
+    # Version 1 let runs share a folder, so the highest step may be an earlier run's.
     return max(whole, key=lambda resume: resume.state.saved_at, default=None)
 
 

@@ -53,7 +53,7 @@ class Observed(BaseModel):
     backend: str
     arithmetic: str | None  # native, simulated, emulated or undeclared; null if not quantized
     layers: dict[str, LayerUse]
-    # Release 0.1.0 lacks these two.
+    # The first summaries lack these two.
     weights: dict[str, int] = {}  # the number of parameters in each precision
     left: dict[str, str] = {}  # why each large weight is not quantized
     gathered_bytes: int  # by one rank, in one forward pass
@@ -92,7 +92,7 @@ class Summary(Observed):
     resumed_from: int  # a step, or 0
     steps: list[Step]
     eval_loss: dict[int, float]
-    files: dict[str, Stamp] = {}  # of the saved model; release 0.1.0 did not list them
+    files: dict[str, Stamp] = {}  # of the saved model; the first summaries lack them
 
 
 def read_state(folder: Path) -> State:

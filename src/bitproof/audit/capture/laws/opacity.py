@@ -39,6 +39,7 @@ class Opacity:
         self.hidden: str | None = None  # why tangents cannot follow it
         self.rounds = False  # it rounds to integers or looks codes up, so it has steps
         self.casts = False  # it casts to 8 bits or fewer
+        self._makes_codes = False  # of any tensor, even one that needs no gradient
         self.communicates = False
         self.is_random = False
         self.unit = roundoff(live := list(live))
@@ -51,7 +52,7 @@ class Opacity:
 
     @property
     def is_smooth(self) -> bool:
-        return not (self.hidden or self.rounds or self.casts)
+        return not (self.hidden or self.rounds or self._makes_codes)
 
     def is_derived(self, tensor: Tensor) -> bool:
         return tensor.untyped_storage() in self._derived
@@ -119,6 +120,7 @@ class Opacity:
         from_floats = any(jvp.is_continuous(tensor) for tensor in operation.inputs)
         for tensor in outputs:
             is_code = tensor.itemsize == 1 and tensor.is_floating_point()
+            self._makes_codes |= is_code
             self.casts |= is_code and (derived or not self._is_forward)
             if derived and jvp.is_continuous(tensor):
                 self._derived.add(tensor.untyped_storage())
