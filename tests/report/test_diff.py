@@ -1,12 +1,15 @@
 """`bitproof diff` names each kind of change, and exits 1 for those that are for the worse."""
 
 import math
+from functools import partial
 
 import pytest
 from samples import case, hostile, report, saved, training
 
 from bitproof.cli import main
-from bitproof.judge.results import Measure
+from bitproof.judge.results import Case, Measure
+from bitproof.report.changes import changes
+from bitproof.report.model import Report
 
 OTHER = case("cast/ours")
 
@@ -149,3 +152,18 @@ def test_runs_that_were_cut_short_are_not_green(diff, tmp_path, cut):
     assert "The new run is not whole" in output
     whole = saved(tmp_path / "whole", report(OTHER, case()))
     assert main(["diff", str(tmp_path / "old"), str(whole)]) == 3
+
+
+@pytest.mark.parametrize(
+    ("session", "code", "verdict", "kind"),
+    [
+        ("audit", 0, "failed", "better"),
+        ("audit", 3, "failed", "stopped"),
+        ("audit", 0, "passed", "stopped"),
+        ("numerics", 0, "failed", "stopped"),
+    ],
+)
+def test_a_failure_may_vanish_only_from_an_audit_that_passes(session, code, verdict, kind):
+    made = partial(Report, session=session, started="2026-01-01T00:00:00")
+    old = made(cases=[Case(id="gradient/AdamW", verdict=verdict)])
+    assert list(changes(old, made(exit_code=code), bits=True)) == [kind]

@@ -59,6 +59,14 @@ def divide(module, factor, set_factor=FSDPModule.set_gradient_divide_factor):
     module.set_force_sum_reduction_for_comms(True)  # gloo has no PREMUL_SUM
 
 
+def with_two_layers(manager, parse=titan.ConfigManager.parse_args):
+    """Six take minutes on a CPU with no bf16 instructions."""
+    config = parse(manager, sys.argv[1:])
+    del config.model_spec.model.layers[2:]
+    return config
+
+
+titan.ConfigManager.parse_args = with_two_layers
 attention.FlexAttention.forward = lambda self, q_BLNH, k_BLNH, v_BLNH, **options: causal(
     self, q_BLNH, k_BLNH, v_BLNH, **options
 )

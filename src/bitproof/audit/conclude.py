@@ -141,6 +141,8 @@ def _offer_allow(cases: dict[str, Case], doubts: set[str]) -> None:
         options = " ".join(f"--allow {shlex.quote(pattern)}" for pattern in patterns)
         sentence = message if message.endswith((".", "?")) else f"{message}."
         text = f"{sentence} If that is meant: {options}"
+        if cause := next((c for c in cases.values() if c.failed and message in c.message), None):
+            text = f"see the failure of {cause.id}"
         for name in names:
             cases[name] = cases[name].model_copy(update={"message": text})
 

@@ -5,7 +5,7 @@ from dataclasses import fields, replace
 from itertools import product
 from typing import Any, get_args
 
-from bitproof.recipes import MXRule, Precision, Spec
+from bitproof.recipes import MXRule, Precision, Spec, without_details
 
 # For each kind of spec, the values to try. The first fields show on any input.
 _ARITHMETIC: dict[str, dict[str, Sequence[Any]]] = {
@@ -38,7 +38,7 @@ _WORDS: dict[tuple[str, Any], str] = {
     ("precision", "input"): "it computes in the input's dtype",
     ("pow2", True): "its scales are powers of two",
     ("pow2", False): "its scales are not powers of two",
-    ("edges", "values"): "it has other bits for zeros, or at the ends of the range",
+    ("edges", "values"): "zeros, and tiles that are tiny, huge or not finite, get other bits",
 }
 Matches = Callable[[Spec], bool]  # whether one result of the quantizer is right under a spec
 
@@ -97,8 +97,12 @@ def describe_definition(spec: Spec, other: Spec) -> str:
 def source_of_define(spec: Spec, other: Spec) -> str:
     """A method to paste into the backend's class."""
     given = ", ".join(f"{name}={value!r}" for name, value in changes(spec, other).items())
+    handed = " and ".join(changes(without_details(spec), without_details(other)))
+    handed = (
+        handed and f"    # `quantize` then gets this {handed}, and must accept it.\n"
+    )
     return (
-        "def define(self, spec):\n"
+        f"def define(self, spec):\n{handed}"
         "    from dataclasses import replace\n\n"
         f"    return replace(spec, {given}) if spec.kind == {spec.kind!r} else spec"
     ).replace("'", '"')

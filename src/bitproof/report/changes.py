@@ -24,8 +24,13 @@ def changes(old: Report, new: Report, *, bits: bool) -> dict[Kind, list[tuple[Ca
     """The cases of each kind of change, each with a line that describes it."""
     before, after = ({case.id: case for case in report.cases} for report in (old, new))
     same_inputs = old.seed == new.seed
-    found = defaultdict(list)
+    found: dict[Kind, list[tuple[Case, str]]] = defaultdict(list)
+    # An audit has some cases only while they fail, and passes only if it has judged enough.
+    is_mended = new.session == "audit" and new.exit_code == 0
     for case_id, case in (before | after).items():
+        if is_mended and case.failed and case_id not in after:
+            found["better"].append((case, f"{case.verdict} -> absent"))
+            continue
         for kind, detail in _compare(before.get(case_id), after.get(case_id), bits, same_inputs):
             found[kind].append((case, detail))
     return dict(found)

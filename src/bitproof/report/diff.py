@@ -61,9 +61,8 @@ def diff(old_path: Path, new_path: Path, ignore_bits: bool) -> int:
     for doubt in doubts:
         out.print(f"NOT COMPARED: {doubt}", style="bold red")
     if regressions:
-        out.print(
-            f"REGRESSED: {regressions} changes; {compared} cases ran in both", style="bold red"
-        )
+        count = f"{regressions} change" + "s" * (regressions > 1)
+        out.print(f"REGRESSED: {count}; {compared} cases ran in both", style="bold red")
     elif not doubts:
         out.print(f"NO REGRESSION: {compared} cases ran in both", style="bold green")
     return 1 if regressions else 3 if doubts else 0

@@ -85,7 +85,7 @@ def grid(cases: list[Case]) -> Grid:
     cells: dict[str, dict[str, list[Case]]] = defaultdict(lambda: defaultdict(list))
     by_recipe = any(case.recipe for case in cases)
     for case in cases:
-        row = (case.recipe or "(any)") if by_recipe else case.check
+        row = (case.recipe or "(no recipe)") if by_recipe else case.check
         cells[row][case.backend or "cases"].append(case)
     backends = list(dict.fromkeys(case.backend or "cases" for case in cases))
     rows = {row: [_cell(cells[row][backend]) for backend in backends] for row in sorted(cells)}

@@ -51,7 +51,8 @@ def _blocks(name: str, report: Report) -> Iterator[str]:
     for cause in found[:_FAILURES]:
         case = cause.case
         repeat = f"\nRepeat: {clean(case.repeat, 600)}" if case.repeat else ""
-        parts = (clean(text, 1000) for text in (case.cause, case.message, case.define) if text)
+        define = case.define and f"If that is meant, add this to the backend:\n{case.define}"
+        parts = (clean(text, 1000) for text in (case.cause, case.message, define) if text)
         alike = f" and {len(cause.cases) - 1} like it" if cause.cases[1:] else ""
         harm = f" ({cause.harm})" if cause.harm else ""
         message = _fenced("\n".join(parts) + repeat)

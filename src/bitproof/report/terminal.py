@@ -74,7 +74,8 @@ class Progress:
         self.bar.update(self.task, completed=done, total=total or None, description=label)
         if self.shown and self.bar.disable and time.monotonic() - self.logged > _LOG_INTERVAL:
             self.logged = time.monotonic()
-            self.console.print(f"{self.session}: {done}/{total} {running or ''}")
+            state = f"{done}/{total} {running or ''}" if total else "starting"
+            self.console.print(f"{self.session}: {state}")
 
 
 def summarize(report: Report, folder: Path) -> None:
@@ -100,7 +101,8 @@ def summarize(report: Report, folder: Path) -> None:
     warn(report.warnings)
     if report.cause:
         console(stderr=True).print(f"bitproof: {report.cause}", style="red")
-    out.print(f"Reports: {folder}/junit.xml, {folder}/report.json")
+    page = f", {folder}/report.html" if report.survey else ""  # an audit writes it unasked
+    out.print(f"Reports: {folder}/junit.xml, {folder}/report.json{page}")
     if report.cases:
         status, counts = overview.status(report).upper(), overview.tally(report.cases)
         if report.survey:
@@ -164,9 +166,7 @@ def print_details(
         out.print(f"{count:6}  {clean(reason, 200)}", style="dim")
     known = overview.known(cases)
     if known:
-        out.print(
-            "Known findings (real faults of a backend; they do not fail the run)", style="bold"
-        )
+        out.print("Known findings and allowed cases, which do not fail the run", style="bold")
     for finding, count in known:
         out.print(f"{count:6}  {finding}", style="yellow")
     found = causes(cases)

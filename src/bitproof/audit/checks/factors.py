@@ -86,7 +86,7 @@ def _scale_left(divisor: float, losses: Sequence[Loss], clip: Clip | None) -> Su
     if clip and clip.factor < 1 and clip.later * scale < 2 and clip.max_norm < scale / 100:
         text = (
             f"the gradient is clipped to {clip.max_norm:g} while it still has the loss scale of "
-            f"{scale:g}, and is divided by that afterwards"
+            f"{scale:g}, and is divided by that afterwards. Unscale it before clipping"
         )
         return Suspicion(text, sure=True)
     if divisor < len(losses) * 1.01 and divisor < scale / 2:

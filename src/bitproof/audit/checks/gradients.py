@@ -410,7 +410,7 @@ def _describe(factor: float, ranks: int, losses: Sequence[Loss], copy: Copy) -> 
     over += f" on {ranks} ranks" if ranks > 1 else ""
     text = f"{factor:.4g} times the sum of {over}"
     if (scale := max(loss.scale for loss in losses)) > 1:
-        text += f", with the loss multiplied by {scale:g}"
+        text += f", whose loss was multiplied by {scale:g}"
     if copy.clip and not math.isclose(copy.clip.factor, 1, rel_tol=1e-5):
-        text += f", of which {copy.clip.factor:.3g} is clipping"
+        text += f". Clipping makes up a factor of {copy.clip.factor:.3g}"
     return text
