@@ -112,6 +112,8 @@ def test_a_fault_fails_for_its_cause(tmp_path, name, fault):
     [
         ("accumulated", "means", r"\[mean-of-means\] .* by up to 3.75 times"),
         ("accumulated", "summed", r"\[summed-means\] .* 3 times, the number of micro-batches"),
+        ("beside_an_idle_optimizer", "summed", r"\[summed-means\] .* 3 times, the number of micro"),
+        ("chunked", "summed", r"\[summed-means\] .* 4 times"),
         ("lion", "unsaved", r"\[unsaved-state\]"),
         ("lion", "fixed-rate", r"\[rate-ignored\]"),
     ],
@@ -120,6 +122,12 @@ def test_what_may_be_meant_gets_a_warning(tmp_path, name, fault, warning):
     report = report_of(tmp_path, getattr(steps, name), fault)
     assert_passed(report)
     assert re.match(warning, *report.warnings)
+
+
+@pytest.mark.parametrize("script", [steps.beside_an_idle_optimizer, steps.chunked])
+def test_these_passes_add_up_to_one_mean(tmp_path, script):
+    assert_passed(report := report_of(tmp_path, script))
+    assert not report.warnings
 
 
 @pytest.mark.parametrize(

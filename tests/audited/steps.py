@@ -493,6 +493,40 @@ def accumulated(fault=None):
     return model
 
 
+class HandsOn(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, gradient, loss):
+        ctx.gradient = gradient
+        return loss.detach()
+
+    @staticmethod
+    def backward(ctx, _):
+        return ctx.gradient, None, None
+
+
+def chunked(fault=None):
+    """As in torchtitan, the head has a backward pass for each chunk, and the rest has one."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Embedding(VOCABULARY, WIDTH), nn.Linear(WIDTH, VOCABULARY))
+
+    def loss():
+        x, labels, total = model[0](text().flatten()), text().flatten(), 0
+        cut = x.detach().requires_grad_()
+        for part, own in zip(cut.chunk(4), labels.chunk(4), strict=True):
+            share = F.cross_entropy(model[1](part), own) / (1 if fault else 4)
+            share.backward()
+            total += share.detach()
+        return HandsOn.apply(x, cut.grad, total)
+
+    return fit(model, loss)
+
+
+def beside_an_idle_optimizer(fault=None):
+    """The audit waits for that optimizer, so it learns late where the first step ended."""
+    idle = torch.optim.SGD(nn.Linear(1, 1).parameters())
+    return accumulated(fault) if fault else language(), idle
+
+
 def sharpness_aware(fault=None):
     """Its first pass only moves the weights."""
     torch.manual_seed(0)

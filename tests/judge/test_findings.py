@@ -50,7 +50,7 @@ def failing_line(reproducer, simulated):
         for f in stock_findings()
         if f.applies_on("cpu") or f.devices == ["xla:cpu"]
         if f.backend != "torch" or f.lists(torch.__version__)
-        if f.package != "deepspeed"  # tests/stacks has that package, and runs this
+        if f.package not in ("deepspeed", "megatron-core")  # tests/stacks runs those
     ],
 )
 def test_the_reproducer_fails_on_its_last_line(finding):

@@ -76,6 +76,7 @@ FAULTS = {
         "dgrad": f"decoder.layers.1.mlp.linear_fc1: dgrad is not the sum .*{OWN}",
         "norms": rf"\S+norm_weight: .*{UNREDUCED}",
         "embeddings": f"embedding.word_embeddings.weight: .*{UNREDUCED}",
+        "unmarked-experts": "norm: gradients are clipped by a norm of .* too small",
         "experts": r"\S+: beside the other parameters', its gradient is 2 times",
     },
     ("deepspeed", 2): {
@@ -140,7 +141,8 @@ def report_in(folder):
 def test_a_sound_run_is_judged_whole_and_keeps_its_bits(audited, where, name):
     report = report_in(folder := audited(where, name))
     assert_passed(report)
-    assert not report.warnings
+    # axolotl does average each rank's loss over its own tokens.
+    assert warning_ids(report) == ({"mean-of-means"} if where[0] == "axolotl" else set())
     assert report.survey.steps == [1, 2, 3]
     assert [file.read_text() for file in folder.glob("same-bits-*")] == ["True"] * where[1]
     known = {finding for case in report.cases for finding in case.findings}
@@ -174,13 +176,22 @@ def test_the_audit_reads_the_scales_of_each_recipe_of_transformer_engine(with_pa
 
 
 @pytest.mark.slow
-def test_the_reproducer_of_deepspeeds_dummy_step_fails(with_packages, tmp_path):
-    (finding,) = (own for own in stock_findings() if own.package == "deepspeed")
-    no_compiling = "import deepspeed; deepspeed.comm.torch.build_shm_op = lambda: None\n"
-    (script := tmp_path / "reproducer.py").write_text(no_compiling + finding.reproducer)
-    done = subprocess.run(
-        [*torchrun(1), script], env=with_packages(COMMON), capture_output=True, text=True
-    )
+@pytest.mark.parametrize(
+    ("package", "script", "preamble"),
+    [
+        (
+            "deepspeed",
+            "deepspeed",
+            "import deepspeed.comm.torch as t; t.build_shm_op = lambda: None",
+        ),
+        ("megatron-core", "megatron", "import engine_on_cpu"),
+    ],
+)
+def test_the_reproducer_of_a_stacks_fault_fails(with_packages, tmp_path, package, script, preamble):
+    (finding,) = (own for own in stock_findings() if own.package == package)
+    (file := tmp_path / "reproducer.py").write_text(f"{preamble}\n{finding.reproducer}")
+    words, env = [*torchrun(finding.ranks), file], with_packages(*NEEDS[script])
+    done = subprocess.run(words, env=env, capture_output=True, text=True)
     assert finding.reproducer.splitlines()[-1] in done.stderr
     assert "AssertionError" in done.stderr
 

@@ -83,6 +83,7 @@ def train(
     sharded=False,
     aware=False,
     clears=True,
+    marks=False,
     fault=nullcontext,
     **settings,
 ):
@@ -91,6 +92,9 @@ def train(
     tensor_parallel.model_parallel_cuda_manual_seed(0, force_reset_rng=True)
     torch.manual_seed(parallel_state.get_pipeline_model_parallel_rank())
     config, model = build(engine, tp, pp, ep, experts, use_cpu_initialization=True, **settings)
+    for name, weight in model.named_parameters():  # megatron-norm-omits-split-experts
+        if marks and ".experts." in name:
+            weight.tensor_model_parallel = True
     buckets = DistributedDataParallelConfig(
         grad_reduce_in_fp32=True, use_distributed_optimizer=sharded
     )
@@ -167,7 +171,7 @@ RUNS = {
     "sequence": partial(train, tp=2, sequence_parallel=True),
     "pipeline": partial(fp8, pp=2),
     "experts": partial(train, ep=2, experts=4),
-    "split-experts": partial(train, tp=2, sequence_parallel=True, experts=4),
+    "split-experts": partial(train, tp=2, sequence_parallel=True, experts=4, marks=True),
     "recomputed": partial(
         fp8, recompute_granularity="full", recompute_method="uniform", recompute_num_layers=1
     ),
@@ -190,6 +194,7 @@ RUNS = {
     ),
     "fault-embeddings": partial(train, pp=2, fault=leaving_out("_allreduce_word_embedding_grads")),
     "fault-experts": partial(train, ep=2, experts=4, fault=doubled_experts),
+    "fault-unmarked-experts": partial(train, tp=2, sequence_parallel=True, experts=4),
     "fault-unrecognised": partial(train, sharded=True, fault=renamed),
 }
 

@@ -23,6 +23,8 @@ _LINEAR_FLOOR = 50.0
 _NAMED = 3  # subjects that a warning names. The rest are counted
 _LARGE = 0.01  # of all weights. A larger one is named if it is left in high precision
 _LOST = 0.1  # the share of all updates from which their loss is a warning
+# These cause no other failure. Any wrong gradient also makes the norm wrong.
+_LAST = ("gradient/norm", "data/batches")
 _ALLOWED = "allowed: the run means what this check takes for a fault"
 _NOTHING = (
     "nothing could be judged: no Python process under the command trained with torch. The audit "
@@ -154,7 +156,7 @@ def _group_failures(cases: dict[str, Case], records: Sequence[Record]) -> None:
     Anything follows from a value that is not finite.
     """
     found = [(i, f) for record in records for i, f in enumerate(record.failures)]
-    found.sort(key=lambda item: (item[1].step, PHASES[item[1].kind], item[0]))
+    found.sort(key=lambda f: (f[1].case in _LAST, f[1].step, PHASES[f[1].kind], f[0]))
     failed: dict[str, Case] = {}
     leaders: dict[str, str] = {}  # by problem and by module
     followers: dict[str, list[Failure]] = defaultdict(list)

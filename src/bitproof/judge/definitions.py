@@ -98,9 +98,7 @@ def source_of_define(spec: Spec, other: Spec) -> str:
     """A method to paste into the backend's class."""
     given = ", ".join(f"{name}={value!r}" for name, value in changes(spec, other).items())
     handed = " and ".join(changes(without_details(spec), without_details(other)))
-    handed = (
-        handed and f"    # `quantize` then gets this {handed}, and must accept it.\n"
-    )
+    handed = handed and f"    # `quantize` then gets this {handed}, and must accept it.\n"
     return (
         f"def define(self, spec):\n{handed}"
         "    from dataclasses import replace\n\n"

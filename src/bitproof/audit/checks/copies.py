@@ -148,6 +148,7 @@ class Copy:
     optimizer: str | None = None  # None if none of this rank's holds it
     gradient: Values | None = None  # what reached the optimizer
     unseen: str | None = None  # why that cannot be compared with the terms
+    is_hidden: bool = False  # the step went unseen, so ranks may have been read at other times
     partial: bool = False  # ranks still have to add it up
     totals: Totals | None = None
     reduced: Values | None = None  # what the last pass left, if the layout has a divisor

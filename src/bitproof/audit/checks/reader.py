@@ -82,7 +82,7 @@ class Reader:
             ],
             events.PassesDropped: [shares.dropped],
             events.Gradients: [finite.gradients, shares.gradients],
-            events.Updates: [updates.updates, shares.updates],
+            events.Updates: [updates.updates, shares.updates, data.updates],
             events.Idle: [updates.idle],
             events.Thawed: [partial(parameters.check_thawed, ledger)],
             events.Tie: [partial(parameters.check_tie, ledger)],

@@ -54,6 +54,7 @@ class StepJudge:
             self._notice_averaging(name, copies)
             # After a gap in the watched steps, no last update says how far replicas may differ.
             has_limit = self._step == 1 or bool(earlier) or follows
+            has_limit &= not any(copy.is_hidden for copy in copies)
             if ranks_in(copies) > 1 and name not in self._averaged and has_limit:
                 self._check_replicas(name, copies, weight, earlier)
             self._check_trained(name, copies, earlier[-1:], trained, block)

@@ -73,6 +73,8 @@ class Shares:
     def end_step(self) -> RankStep:
         step, self._step = self._step, RankStep()
         self._gathered.clear()
+        for copy in step.weights.values():
+            copy.is_hidden = bool(self._hidden)
         self._hidden = None
         for total, count in step.clipped.items():
             own = [c for c in step.weights.values() if c.norms and c.norms.total == total]

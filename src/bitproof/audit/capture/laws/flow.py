@@ -4,7 +4,7 @@ import threading
 from typing import Any
 from weakref import WeakSet
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from bitproof.audit.capture import internals, sampling
 from bitproof.audit.capture.laws.applying import Application
@@ -26,6 +26,8 @@ class Flow(threading.local):
 
     def __init__(self) -> None:
         self.calls: list[Application] = []
+        # The running modules, each with the ids of the weights that it has been seen to hold.
+        self.modules: list[tuple[nn.Module, set[int]]] = []
         # Storages inside subclasses that need a gradient. An operator may mix them with plain ones.
         self.wrapped: WeakSet[Any] = WeakSet()
 

@@ -85,13 +85,11 @@ class Segments(Law):
 
     def entered(self, visit: Visit, module: nn.Module, inputs: list[Tensor]) -> None:
         self._tangents.enter()
+        self._flow.modules.append((module, seen := set[int]()))
         if not (self._is_on and internals.run_records_graph()):
             return
         for owner in module.modules() if visit.is_outermost else [module]:
-            for weight in internals.own_parameters(owner).values():
-                is_short = isinstance(owner, nn.LayerNorm | nn.Embedding) and weight.is_cpu
-                if type(weight) is not nn.Parameter and not is_short:
-                    self._seed(weight)  # operators will see only what it wraps
+            self._seed_wrappers(owner, seen)
         if inputs and (held := self._tangents.get(inner(inputs[0]))) and inputs[0].requires_grad:
             self._notice_rescaling(inputs[0], held, visit.label, at_root=False)
 
@@ -101,6 +99,7 @@ class Segments(Law):
         if self._is_on and not self._flow.calls and any(True for _ in module.parameters()):
             for output in outputs:
                 self._cut_output(output)
+        del self._flow.modules[-1:]
         self._tangents.leave(outputs + inputs, forget=self._forgets and not self._flow.calls)
 
     def observe(self, operation: Operation) -> Callable[[Any], None] | None:
@@ -111,6 +110,8 @@ class Segments(Law):
             return self._collective(operation)
         if flow.call and (operation.is_foreign or not flow.call.opacity.is_smooth):
             return None
+        if operation.is_inner and flow.modules:  # FSDP2 swaps weights after a module is entered
+            self._seed_wrappers(*flow.modules[-1])
         recorded = flow.is_recorded(operation)
         for weight in sums.weights_of(operation) if recorded else ():
             self._unseed(weight)
@@ -244,6 +245,14 @@ class Segments(Law):
             if values is not tensor:
                 self._flow.wrapped.add(values.untyped_storage())
             self._tangents.draw(values, partial(leaf.directions, part), leaf.segment)
+
+    def _seed_wrappers(self, owner: nn.Module, seen: set[int]) -> None:
+        """Operators will see only the tensor that such a weight wraps."""
+        for weight in internals.own_parameters(owner).values():
+            is_short = isinstance(owner, nn.LayerNorm | nn.Embedding) and weight.is_cpu
+            if type(weight) is not nn.Parameter and not is_short and id(weight) not in seen:
+                seen.add(id(weight))
+                self._seed(weight)
 
     def _unseed(self, weight: Tensor) -> None:
         """`sums` compares its gradient."""

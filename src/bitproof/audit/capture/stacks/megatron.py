@@ -44,6 +44,8 @@ def declarations(module: Any) -> Declarations:
             leader, shared = rank - experts, None
             if getattr(weight, "allreduce", True):
                 is_split = getattr(weight, "tensor_model_parallel", False)
+                # Transformer Engine's grouped experts are split without that mark.
+                is_split |= weight.ndim > 1 and getattr(owner, "explicit_expert_comm", False)
                 leader = rank - data - (0 if is_split else tensor)
             if getattr(weight, "shared_embedding", False):
                 leader, shared = leader - pipeline, _EMBEDDING

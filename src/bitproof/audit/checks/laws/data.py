@@ -11,6 +11,7 @@ import numpy as np
 
 from bitproof.audit.checks.copies import Loss
 from bitproof.audit.checks.ledger import Fault, Ledger
+from bitproof.audit.events import Updates
 from bitproof.audit.events.laws import Batch, Blank, Narrowed, TokenWeights
 from bitproof.judge.claims import require
 
@@ -35,8 +36,7 @@ class Diet:
     batches: dict[int, list[int]] = field(default_factory=dict)  # by a hash: two ranks that had it
     weighed: Counter[Weighed] = field(default_factory=Counter)
     passes: int = 0  # of one rank
-    is_simple: bool = True  # each pass has one cross entropy, with one weight
-
+    is_simple: bool = True  # each pass has one cross entropy, with one weight, and all one update
     is_alone: bool = True  # and that is all of its loss
     is_summed: bool = True  # each loss is a sum, so that a half is no weight that it was given
 
@@ -64,7 +64,9 @@ class DataChecks:
         self._has_tokens = False
         self._weights: dict[int, list[TokenWeights]] = defaultdict(list)
         self._diet = Diet()
+        self._has_stepped = False  # an optimizer has taken the gradients of the passes so far
         self._losses: list[float] = []
+        self._chunks: list[float] = []  # the losses of the latest passes with a cross entropy
         self._divided_in: int | None = None
         self._shared_in: int | None = None  # the last step in which two ranks had one batch
 
@@ -80,14 +82,22 @@ class DataChecks:
         self._losses += [loss.value] * loss.exists
         events = self._weights.pop(number, [])
         found = [own for event in events if (own := _weighed(event, loss))]
-        if loss.exists and loss.finite and not loss.trial:
+        # A chunked loss has a pass for each chunk. A last one, from their sum, hands that on.
+        hands_on = not events and math.isclose(loss.value, sum(self._chunks), rel_tol=2**-7)
+        self._chunks = [*self._chunks, loss.value] if events else []
+        if loss.exists and loss.finite and not (loss.trial or hands_on):
             self._diet.weighed.update(found)
+            self._diet.is_simple &= not self._has_stepped
             self._diet.passes += 1
             self._diet.is_alone &= loss.parts == 1
             self._diet.is_summed &= loss.terms > 1
             self._diet.is_simple &= len(events) == len(found) == 1 and events[0].weights is not None
 
+    def updates(self, _: Updates) -> None:
+        self._has_stepped = bool(self._diet.passes)
+
     def end_step(self) -> Diet:
+        self._has_stepped, self._chunks = False, []
         diet, self._diet = self._diet, Diet()
         if self._batches and self._losses:
             # Dropout makes the losses of equal tokens differ. Equal floats may have other targets.
