@@ -12,20 +12,20 @@ from ranks import on_ranks
 
 # Each script, and how its first failure begins.
 ALONE = {
-    "f37_fused_accumulation": "step 1, weight: .* call 2 of the layer .* overwrote",
-    "f37_on_constants": "step 1, weight: .* call 2 of the layer .* overwrote",
-    "f38_offload": "step 1, 0.weight: .* stops short of backward pass 2 of 2",
-    "f38_two_elements": "step 1, parameter0: .* stops short of backward pass 2 of 2",
-    "f42_cached_codes": "step 1, 0: y is .* times too small: a scale that decodes",
-    "f47_dummy_step": "step 1, Adam: its step count is 1 before its first real step",
-    "f48_loss_scale": "step 1, SGD: the gradient is 1024 times too small: .* a loss scale",
-    "f48_not_cleared": "step 2, parameter0: the gradient of the step before was not cleared",
-    "f49_masters_not_copied": "step 2, 0.weight: .* as it was before the update",
-    "f49_flat_master": "step 2, 0.weight: .* as it was before the update",
-    "f49_muon_on_stale_codes": r"step 2, \d: y is computed with the weight of step 1",
-    "f49_compiled": r"step 2, \S*\d.weight: .* as it was before the update",
-    "f50_empty_template": r"step 2, Adam: .* was not restored \(exp_avg, exp_avg_sq, step\)",
-    "f50_distributed_checkpoint": "step 2, Adam: .* was not restored",
+    "fused_accumulation_overwrites": "step 1, weight: .* call 2 of the layer .* overwrote",
+    "accumulation_overwrites_constants": "step 1, weight: .* call 2 of the layer .* overwrote",
+    "offload_loses_a_pass": "step 1, 0.weight: .* stops short of backward pass 2 of 2",
+    "offload_loses_two_elements": "step 1, parameter0: .* stops short of backward pass 2 of 2",
+    "cached_codes_get_a_new_scale": "step 1, 0: y is .* times too small: a scale that decodes",
+    "dummy_step_is_counted": "step 1, Adam: its step count is 1 before its first real step",
+    "loss_scale_never_applied": "step 1, SGD: the gradient is 1024 times too small: .* a loss scale",
+    "not_cleared": "step 2, parameter0: the gradient of the step before was not cleared",
+    "masters_not_copied": "step 2, 0.weight: .* as it was before the update",
+    "flat_master_not_copied": "step 2, 0.weight: .* as it was before the update",
+    "muon_on_stale_codes": r"step 2, \d: y is computed with the weight of step 1",
+    "compiled_on_stale_weights": r"step 2, \S*\d.weight: .* as it was before the update",
+    "empty_template": r"step 2, Adam: .* was not restored \(exp_avg, exp_avg_sq, step\)",
+    "distributed_resume_loses_state": "step 2, Adam: .* was not restored",
     "wrong_scale_in_wgrad": "step 1, 2: wgrad is .* times too small",
     "scale_points_the_wrong_way": "step 1, 0: underflow takes most of its weight",
     "cleared_inside_accumulation": "step 1, 0.weight: .* only the last 1 of them",
@@ -62,9 +62,9 @@ DOUBTFUL = {
     "clipped_too_late": "clipping-late",
 }
 ON_RANKS = {
-    "f39_frozen_weight_is_wrapped": "step 1, rank 0, 0.weight: it was frozen, and is trained",
-    "f40_replicas_are_not_reduced": "step 1, rank 1, 0.weight: .* not reduced over the replicas",
-    "f40_one_element": "step 1, rank 1, parameter0: .* not reduced over the replicas",
+    "frozen_weight_is_wrapped": "step 1, rank 0, 0.weight: it was frozen, and is trained",
+    "replicas_are_not_reduced": "step 1, rank 1, 0.weight: .* not reduced over the replicas",
+    "one_element_is_not_reduced": "step 1, rank 1, parameter0: .* not reduced over the replicas",
     "averaged_twice": "step 1, AdamW: the gradient is 2 times too small: the number of ranks",
     "clipped_by_a_local_norm": "step [12], 0.weight: .* each rank clips by a norm of its own",
     "last_pass_is_not_synchronized": "step 1, rank 1, 0.weight: its gradient differs",
@@ -103,8 +103,8 @@ def test_a_doubtful_script_gets_a_warning(tmp_path, name, says):
 
 
 def test_a_fault_fails_in_a_run_with_no_optimizer(tmp_path):
-    assert report_of(tmp_path, faulty.f42_with_no_optimizer, False).exit_code == 3
-    failure = first_failure(report_of(tmp_path, faulty.f42_with_no_optimizer, True))
+    assert report_of(tmp_path, faulty.cached_codes_with_no_optimizer, False).exit_code == 3
+    failure = first_failure(report_of(tmp_path, faulty.cached_codes_with_no_optimizer, True))
     assert re.match("step 1, 0: y is .* times too small: a scale that decodes", failure)
 
 
@@ -156,15 +156,17 @@ def test_weights_that_may_be_replicas_are_not_judged(ranked_results):
 
 
 def test_updates_that_are_rounded_away_get_a_warning(tmp_path, capsys):
-    assert not report_of(tmp_path, faulty.f46_no_master_weights, False).warnings
-    report = report_of(tmp_path, faulty.f46_no_master_weights, True)
+    assert not report_of(tmp_path, faulty.no_master_weights, False).warnings
+    report = report_of(tmp_path, faulty.no_master_weights, True)
     assert_passed(report)
     assert report.survey.lost_updates > 0.9
     assert "most updates are rounded away" in "".join(capsys.readouterr())
 
 
 def test_what_follows_from_a_failure_is_grouped_under_it(tmp_path):
-    first, *others = (c for c in report_of(tmp_path, faulty.f38_offload, True).cases if c.failed)
+    first, *others = (
+        c for c in report_of(tmp_path, faulty.offload_loses_a_pass, True).cases if c.failed
+    )
     assert [case.follows for case in others] == [first.id] * 5
 
 

@@ -149,5 +149,5 @@ def test_a_run_whose_gemms_are_all_hidden_is_not_green(tmp_path):
 
 def test_the_report_says_where_the_layout_came_from(tmp_path):
     assert report_of(tmp_path, faulty.untied, False).survey.layout == ["inferred from the run"]
-    layout = report_of(tmp_path, faulty.f49_flat_master, False).survey.layout
+    layout = report_of(tmp_path, faulty.flat_master_not_copied, False).survey.layout
     assert "master weights inferred from their values" in layout

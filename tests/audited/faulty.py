@@ -13,7 +13,7 @@ from torch.optim import SGD, Adam, AdamW
 from torch.utils.checkpoint import checkpoint
 
 
-def f37_fused_accumulation(fault, constant=False):
+def fused_accumulation_overwrites(fault, constant=False):
     class Fused(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x, weight, first):
@@ -48,11 +48,11 @@ def f37_fused_accumulation(fault, constant=False):
         layer.weight.main_grad.zero_()
 
 
-def f37_on_constants(fault):
-    f37_fused_accumulation(fault, constant=True)
+def accumulation_overwrites_constants(fault):
+    fused_accumulation_overwrites(fault, constant=True)
 
 
-def f38_offload(fault):
+def offload_loses_a_pass(fault):
     model = mlp()
     host = [p.detach().clone() for p in model.parameters()]
     optimizer = AdamW(host, 1e-2)
@@ -71,7 +71,7 @@ def f38_offload(fault):
             p.data.copy_(own)
 
 
-def f38_two_elements(fault):
+def offload_loses_two_elements(fault):
     weight = nn.Parameter(torch.zeros(2))
     host = weight.detach().clone()
     optimizer = SGD([host], 0.1)
@@ -84,7 +84,7 @@ def f38_two_elements(fault):
     optimizer.step()
 
 
-def f42_cached_codes(fault, steps=3):
+def cached_codes_get_a_new_scale(fault, steps=3):
     class Cached(Fp8Linear):
         scale, cache = 1.0, None
 
@@ -105,11 +105,11 @@ def f42_cached_codes(fault, steps=3):
             model[0].cache = model[2].cache = None
 
 
-def f42_with_no_optimizer(fault):
-    f42_cached_codes(fault, steps=0)
+def cached_codes_with_no_optimizer(fault):
+    cached_codes_get_a_new_scale(fault, steps=0)
 
 
-def f47_dummy_step(fault):
+def dummy_step_is_counted(fault):
     model = mlp()
     optimizer = Adam(model.parameters(), 0.1)
     for p in model.parameters():
@@ -120,7 +120,7 @@ def f47_dummy_step(fault):
     train(model, optimizer, steps=1)
 
 
-def f48_loss_scale(fault):
+def loss_scale_never_applied(fault):
     model = mlp().bfloat16()
     optimizer = SGD(model.parameters(), 1)
     for batch in batches(2, dtype=torch.bfloat16):
@@ -131,7 +131,7 @@ def f48_loss_scale(fault):
         optimizer.zero_grad()
 
 
-def f48_not_cleared(fault):
+def not_cleared(fault):
     weight = nn.Parameter(torch.zeros(1, dtype=torch.bfloat16))
     optimizer = SGD([weight], 1)
     for _ in range(2):
@@ -141,7 +141,7 @@ def f48_not_cleared(fault):
             optimizer.zero_grad()
 
 
-def f49_masters_not_copied(fault, flat=False):
+def masters_not_copied(fault, flat=False):
     model = mlp().bfloat16()
     weights = list(model.parameters())
     sizes = [p.numel() for p in weights]
@@ -158,11 +158,11 @@ def f49_masters_not_copied(fault, flat=False):
             p.data.copy_(part)
 
 
-def f49_flat_master(fault):
-    f49_masters_not_copied(fault, flat=True)
+def flat_master_not_copied(fault):
+    masters_not_copied(fault, flat=True)
 
 
-def f49_muon_on_stale_codes(fault, compiled=False):
+def muon_on_stale_codes(fault, compiled=False):
     class Gathered(Fp8Linear):
         def refresh(self):
             self.codes = encode(self.weight.detach())
@@ -182,11 +182,11 @@ def f49_muon_on_stale_codes(fault, compiled=False):
     train(run, optimizer, after_step=None if fault else refresh)
 
 
-def f49_compiled(fault):
-    f49_muon_on_stale_codes(fault, compiled=True)
+def compiled_on_stale_weights(fault):
+    muon_on_stale_codes(fault, compiled=True)
 
 
-def f50_empty_template(fault, distributed=False):
+def empty_template(fault, distributed=False):
     model = mlp()
     optimizer = Adam(model.parameters(), 1e-2)
     train(model, optimizer, steps=1)
@@ -206,8 +206,8 @@ def f50_empty_template(fault, distributed=False):
     train(model, fresh, steps=1)
 
 
-def f50_distributed_checkpoint(fault):
-    f50_empty_template(fault, distributed=True)
+def distributed_resume_loses_state(fault):
+    empty_template(fault, distributed=True)
 
 
 def wrong_scale_in_wgrad(fault):
@@ -530,7 +530,7 @@ def clipped_too_late(fault):
         optimizer.zero_grad()
 
 
-def f46_no_master_weights(fault):
+def no_master_weights(fault):
     model = mlp().to(torch.bfloat16 if fault else torch.float32)
     train(model, AdamW(model.parameters(), 1e-5))
 

@@ -20,7 +20,7 @@ def shard(model, **options):
     return model
 
 
-def f39_frozen_weight_is_wrapped(fault):
+def frozen_weight_is_wrapped(fault):
     model = mlp()
     model[0].requires_grad_(False)
     convert_to_float8_training(model, config=GATHERED)
@@ -28,13 +28,13 @@ def f39_frozen_weight_is_wrapped(fault):
     train(shard(model), SGD(model.parameters(), 0.1), seed=dist.get_rank())
 
 
-def f40_replicas_are_not_reduced(fault):
+def replicas_are_not_reduced(fault):
     mesh = init_device_mesh("cpu", (2, 1), mesh_dim_names=("replicate", "shard"))
     model = shard(mlp(), mesh=mesh["shard"] if fault else mesh)
     train(model, SGD(model.parameters(), 0.1), seed=dist.get_rank())
 
 
-def f40_one_element(fault):
+def one_element_is_not_reduced(fault):
     alone = dist.new_subgroups(1)[0]
     weight = nn.Parameter(torch.zeros(1))
     optimizer = SGD([weight], 1)

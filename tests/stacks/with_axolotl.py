@@ -33,6 +33,7 @@ sequence_len: 128
 sample_packing: true
 pad_to_sequence_len: true
 max_steps: 4
+seed: 0
 micro_batch_size: 1
 gradient_accumulation_steps: 1
 learning_rate: 3.0e-2  # axolotl steps bf16 weights, which would round a small update away
@@ -71,7 +72,6 @@ def stand_in():
 
 
 def write_inputs():
-    transformers.set_seed(0)
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4}
     config = transformers.LlamaConfig(vocab_size=len(WORDS), num_hidden_layers=2, **sizes)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained("model")
@@ -85,6 +85,7 @@ def write_inputs():
 
 
 def train():
+    transformers.set_seed(0)
     if not RANK:
         write_inputs()
         Path("config.yaml").write_text(CONFIG)

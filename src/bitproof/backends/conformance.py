@@ -1,6 +1,6 @@
 """Which built-in adapter has which capability. mypy checks each against its protocol here.
 
-Nothing imports this module. A test holds the lists to the members that the adapters really have.
+Nothing imports this module. A test compares the lists with the members that the adapters have.
 """
 
 from typing import TYPE_CHECKING

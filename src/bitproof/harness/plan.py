@@ -181,6 +181,6 @@ def _require_exact(backend: BackendUnderTest) -> None:
     """Without a true float64, the runtime's cases would fail on a sound device."""
     if isinstance(backend.adapter, Runtime) and (why := why_inexact(backend.device)):
         raise CannotRun(
-            f"{backend.name} cannot be held to the oracle's bits on this device: {why}. "
+            f"{backend.name} cannot match the oracle's bits on this device: {why}. "
             "--backend torch_xla checks the device's own casts"
         )

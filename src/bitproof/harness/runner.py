@@ -93,7 +93,7 @@ class Runner:
             self.finished |= "finished" in event
         return events
 
-    def trouble(self, *, ended: bool) -> str | None:
+    def crash_or_hang(self, *, ended: bool) -> str | None:
         """Say how the process has hung or crashed, or return None if it has not.
 
         `ended` must say whether the process had exited before the last read, which found no event.

@@ -151,8 +151,8 @@ class _Run:
                 self._take(event)
             self.report.running = next(filter(None, (r.running for r in self.runners)), None)
             for runner in self.runners:
-                if runner not in heard and (trouble := runner.trouble(ended=runner in ended)):
-                    return runner, trouble
+                if runner not in heard and (cause := runner.crash_or_hang(ended=runner in ended)):
+                    return runner, cause
             if not heard and len(ended) == len(self.runners):
                 return max(self.runners, key=lambda runner: runner.process.returncode), None
             if ready and not heard:

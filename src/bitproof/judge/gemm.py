@@ -1,4 +1,4 @@
-"""Holds the result of a GEMM to the errors that sound kernels make on the same operands."""
+"""Compares a GEMM's error with the errors that sound kernels make on the same operands."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace

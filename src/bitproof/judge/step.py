@@ -40,7 +40,7 @@ def check_step(
     each GEMM that passed, which tells whether its limits were blind.
 
     A norm's last bit is not portable, and one such bit can flip a code. So the backend's own
-    `ln_out` is held to a bound, and then serves as the input of the GEMMs.
+    `ln_out` must be within a bound, and then serves as the input of the GEMMs.
     """
     x, dy = as_matrix(x), as_matrix(dy)
     got = {name: as_matrix(value) if value.ndim > 2 else value for name, value in got.items()}

@@ -99,7 +99,7 @@ class Models:
         if not self._places:
             self._scan()
 
-    def meet(self, module: nn.Module) -> None:
+    def register(self, module: nn.Module) -> None:
         """A scan takes a tenth of a second, so a step gets one. Later modules stand alone."""
         if self._place(module) is None:
             self._scan()
@@ -108,7 +108,7 @@ class Models:
             self.refresh()
 
     def name(self, module: nn.Module) -> str:
-        self.meet(module)
+        self.register(module)
         return self._prefixed(self._places[id(module)], "") or _kind(module)
 
     def name_if_known(self, module: nn.Module) -> str | None:
@@ -117,7 +117,7 @@ class Models:
         return self.name(module) if place and place.model.prefix is not None else None
 
     def slot(self, module: nn.Module, attribute: str) -> Slot | None:
-        self.meet(module)
+        self.register(module)
         return self._slots.get((id(module), attribute))
 
     def slot_of(self, tensor: Tensor) -> Slot | None:

@@ -75,7 +75,7 @@ class Sink(Protocol):
 
 
 @dataclass(eq=False)
-class _Known:
+class _KnownOptimizer:
     """One optimizer."""
 
     reference: "weakref.ref[Optimizer]"
@@ -106,7 +106,7 @@ class _StackStep:
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.stepping: list[_Known] = []
+        self.stepping: list[_KnownOptimizer] = []
         self.in_closure = False
 
 
@@ -126,7 +126,7 @@ class Recorder:
             self._emit, guard, self._weights, self._join, emptied, full=sink.is_full
         )
         self._optimizers = Optimizers(self._emit, self._weights, full=sink.is_full)
-        self._known: list[_Known] = []
+        self._known: list[_KnownOptimizer] = []
         self._kinds: Counter[str] = Counter()
         self._thread = _Thread()
         self._rank: int | None = None
@@ -157,12 +157,12 @@ class Recorder:
         """Watch nothing more, and touch nothing of torch's. Any thread may call it."""
         self.active = self._watcher.tracer.active = False
 
-    def register(self, optimizer: Optimizer, *, fresh: bool) -> _Known:
+    def register(self, optimizer: Optimizer, *, fresh: bool) -> _KnownOptimizer:
         known = next((own for own in self._known if own.reference() is optimizer), None)
         if known is None:
             recent = self.step - 1
             self._known = [k for k in self._known if k.reference() or k.last_step >= max(recent, 1)]
-            self._known.append(known := _Known(weakref.ref(optimizer), fresh))
+            self._known.append(known := _KnownOptimizer(weakref.ref(optimizer), fresh))
             if not self.active and self._sink.judges(self.step):  # it had run out of patience
                 self._passes_at_step = self._passes
                 self._watch(True)
@@ -298,14 +298,16 @@ class Recorder:
         if not (stepping or self._stack_step) and not any(map(self._is_expected, self._known)):
             self._end_step()
 
-    def _is_expected(self, known: _Known) -> bool:
+    def _is_expected(self, known: _KnownOptimizer) -> bool:
         """Whether it has yet to take this step. A notebook may hold optimizers of earlier runs."""
         if (optimizer := known.reference()) is None or known.last_step != self.step - 1:
             return False
         in_use = known.last_step or known.fresh
         return bool(in_use) or any(p.grad is not None for p in parameters_of(optimizer))
 
-    def _watching(self, closure: Callable[..., Any], optimizer: Optimizer, known: _Known) -> Any:
+    def _watching(
+        self, closure: Callable[..., Any], optimizer: Optimizer, known: _KnownOptimizer
+    ) -> Any:
         """The gradients exist only once the closure has run."""
         thread = self._thread
 
@@ -330,7 +332,7 @@ class Recorder:
 
         return watched
 
-    def _begin_update(self, optimizer: Optimizer, known: _Known) -> None:
+    def _begin_update(self, optimizer: Optimizer, known: _KnownOptimizer) -> None:
         known.begun = True
         # A step on zeros that no backward pass made only allocates the optimizer's state.
         is_dummy = not (self._passes or known.last_step) and optimizers.has_no_gradient(optimizer)
@@ -375,10 +377,10 @@ class Recorder:
             stack.label = stack.label or known.label
             self._optimizers.take_gradients(optimizer, stack.label, known.scale, whole=whole)
 
-    def _stepped(self, step: int) -> list[_Known]:
+    def _stepped(self, step: int) -> list[_KnownOptimizer]:
         return [known for known in self._known if known.last_step == step > 0]
 
-    def _check_overlap(self, optimizer: Optimizer, known: _Known) -> None:
+    def _check_overlap(self, optimizer: Optimizer, known: _KnownOptimizer) -> None:
         """Another optimizer may have stepped some of these parameters, in this step or the last."""
         others = [k for k in self._stepped(self.step) + self._stepped(self.step - 1) if k != known]
         own = {id(p) for p in parameters_of(optimizer) if p.grad is not None} if others else set()

@@ -1,4 +1,4 @@
-"""NVIDIA's Transformer Engine. images/cuda/contract holds this adapter to the pinned version."""
+"""NVIDIA's Transformer Engine. images/cuda/contract tests this adapter on the pinned version."""
 
 from bitproof.backends.transformer_engine.backend import TransformerEngine
 

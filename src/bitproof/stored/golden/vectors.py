@@ -43,7 +43,7 @@ class Vector:
     compare: Literal["bitwise", "gemm_bound"]
 
     def judge(self, check: Check, implementation: Implementation) -> None:
-        # A backend with another definition is still held to a vector on which the two agree.
+        # A backend with another definition must still match a vector on which the two agree.
         redefined = any(implementation.define(spec) != spec for spec in self.specs())
         if redefined and not self._oracle_matches(implementation.define):
             raise Unsupported(f"{implementation.name} documents another definition of this recipe")
@@ -138,7 +138,7 @@ class Vector:
     def _bound(self, check: Check, products: dict[str, Array], mode: Mode) -> None:
         """The vector holds a float32 sum, whose last bits tensor cores do not promise.
 
-        So the vector is held to the oracle, and the backend to the limits of its own mode.
+        So the vector must match the oracle, and the backend keep its own mode's limits.
         """
         self._compare(check, self.compute(ORACLE, ORACLE.define))
         judged = []
