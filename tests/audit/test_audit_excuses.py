@@ -1,5 +1,7 @@
 """Each way in which an audit lets something pass, beside a real fault with the same condition."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -45,6 +47,32 @@ def test_a_change_is_described_and_hides_no_wrong_gradient(tmp_path, text):
     report = report_of(tmp_path, changing, lambda p: misread(p.grad), CHANGES[text])
     assert report.exit_code
     assert not {"0.weight", "2.weight"} & judged(report, "gradient")
+
+
+def clipping_all(by_hand, factor):
+    """Clipping leaves the rest with a norm of nearly 1, since `small` adds little."""
+    model = nn.Sequential(mlp(), small := nn.Linear(32, 32))
+    optimizer = SGD(model.parameters(), 0.01)
+    for batch in batches(3):
+        (100 * loss_of(model[0], batch) + 0.1 * loss_of(small, batch)).backward()
+        for weight in small.parameters():
+            weight.grad *= factor
+        if by_hand:
+            norm = torch.stack([weight.grad.norm() for weight in model.parameters()]).norm()
+            for weight in model.parameters():
+                weight.grad /= norm
+        else:
+            nn.utils.clip_grad_norm_(model.parameters(), 1)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_clipping_all_weights_to_a_norm_hides_no_factor_on_a_few(tmp_path, by_hand):
+    assert_passed(report_of(tmp_path, clipping_all, by_hand, 1))
+    assert re.match(
+        r"step 1, 1\.\w+: beside", first_failure(report_of(tmp_path, clipping_all, by_hand, 2))
+    )
 
 
 def test_weight_decay_does_not_stand_in_for_the_gradient(tmp_path):

@@ -18,7 +18,7 @@ ALONE = {
     "offload_loses_two_elements": "step 1, parameter0: .* stops short of backward pass 2 of 2",
     "cached_codes_get_a_new_scale": "step 1, 0: y is .* times too small: a scale that decodes",
     "dummy_step_is_counted": "step 1, Adam: its step count is 1 before its first real step",
-    "loss_scale_never_applied": "step 1, SGD: the gradient is 1024 times too small: .* a loss scale",
+    "loss_scale_missing": "step 1, SGD: the gradient is 1024 times too small: .* a loss scale",
     "not_cleared": "step 2, parameter0: the gradient of the step before was not cleared",
     "masters_not_copied": "step 2, 0.weight: .* as it was before the update",
     "flat_master_not_copied": "step 2, 0.weight: .* as it was before the update",

@@ -120,7 +120,7 @@ def dummy_step_is_counted(fault):
     train(model, optimizer, steps=1)
 
 
-def loss_scale_never_applied(fault):
+def loss_scale_missing(fault):
     model = mlp().bfloat16()
     optimizer = SGD(model.parameters(), 1)
     for batch in batches(2, dtype=torch.bfloat16):

@@ -288,11 +288,13 @@ class GradientJudge:
     def _unnormalized(self, optimizer: str, some: list[Gradient]) -> list[list[Gradient]]:
         """Groups with one factor each, the largest first, less those that were scaled to a norm.
 
-        Such a norm is a round number, and shows more than once.
+        Such a norm is a round number, and shows more than once. It must be clearly rounder than
+        that of all weights: after a clipping of all, a group that holds most of it comes near too.
         """
         seen = self._norms.get(optimizer, [])
         norms = self._norms[optimizer] = []
         groups = [[found] for found in some]
+        whole = _norm([found for found in some if found.totals])
         for _ in range(2):  # each weight alone, and then those that share a factor
             sizes = [_norm(group) for group in groups]
             norms += [
@@ -305,9 +307,11 @@ class GradientJudge:
                     for n in (*seen, *norms)
                     if math.isclose(n, size, rel_tol=2 * group[0].tolerance)
                 ]
-                if size in norms and len(close) > 1 and len(groups) > 1:
+                meant = float(f"{size:.2g}")
+                is_own = 4 * abs(size - meant) < abs(whole - meant)
+                if size in norms and len(close) > 1 and is_own:
                     for found in group:
-                        self._describe_change(f"it is scaled to a norm of {size:.2g}", found.name)
+                        self._describe_change(f"it is scaled to a norm of {meant:g}", found.name)
                 else:
                     rest += group
             groups = _by_factor(rest)
