@@ -64,6 +64,7 @@ def test_a_wheel_does_not_replace_an_installed_package(tmp_path, monkeypatch):
     subprocess.run([sys.executable, "-c", "import not_installed"], check=True)
 
 
+@pytest.mark.slow
 def test_the_sound_runs_pass_on_a_simulated_gpu_and_their_times_are_recorded(tmp_path):
     audits = ROOT / "scripts/gpu/audits.py", tmp_path, "--device=cpu", "--simulate=h100"
     subprocess.run([sys.executable, *audits], check=True)

@@ -12,8 +12,8 @@ PIP = (sys.executable, "-m", "pip", "--quiet")
 OFFLINE = ("--no-deps", "--no-index", "--no-build-isolation")
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_installed_package_runs_the_suite(tmp_path, source):
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
+def test_installed_package_runs_the_suite_and_an_audit(tmp_path, source):
     checkout, site = tmp_path / "checkout", tmp_path / "site"
     for name in ("src", "suites"):
         shutil.copytree(ROOT / name, checkout / name)
@@ -31,7 +31,12 @@ def test_installed_package_runs_the_suite(tmp_path, source):
     shutil.rmtree(checkout)
 
     command = [site / "bin/bitproof", "check", "numerics", "--recipe", "rowwise", ONE_RUNNER]
-    subprocess.run(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)}, check=True)
+    env = os.environ | {"PYTHONPATH": str(site)}
+    subprocess.run(command, cwd=tmp_path, env=env, check=True)
     folder = tmp_path / "results/numerics"
     assert read_reports(folder)[0].counts()["passed"] > 100
     assert f"rootdir: {site}/bitproof/suites" in (folder / "pytest.log").read_text()
+
+    script = sys.executable, ROOT / "tests/audited/faulty.py", "wrong_scale_in_wgrad"
+    subprocess.run([command[0], "audit", "--", *script], cwd=tmp_path, env=env, check=True)
+    assert read_reports(tmp_path / "results/audit")[0].survey.coverage.trained.judged

@@ -6,6 +6,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import sysconfig
 from textwrap import indent
 
 import pytest
@@ -85,6 +86,7 @@ def test_its_other_commands_pass(tmp_path, monkeypatch):
     """To be quick, they run on two ranks and a part of numerics, and no model is downloaded."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("BITPROOF_RESULTS", raising=False)
+    monkeypatch.setenv("PATH", sysconfig.get_path("scripts"), prepend=":")  # for torchrun
     shutil.copytree(ROOT / "examples", "examples")
     shutil.copy("examples/fp8-fsdp2.yaml", "config.yaml")
     (tmp_path / "train.py").write_text(SCRIPT)
@@ -92,7 +94,9 @@ def test_its_other_commands_pass(tmp_path, monkeypatch):
         make_original(tmp_path / "my-model"), tmp_path / "my-model-fp8", "FP8_DYNAMIC"
     )
     shell = "".join(code for page in PAGES if page != TUTORIAL for code in blocks("sh", page))
-    shell = shell.replace("--nproc-per-node 8", "--standalone --nproc-per-node 2")
+    shell = shell.replace(
+        "--nproc-per-node 8", "--standalone --local-addr 127.0.0.1 --nproc-per-node 2"
+    )
     lines = re.findall(r"(?m)^bitproof (?!.*OPTIONS)(.*)", shell)
     assert len(lines) > 10
     for words in dict.fromkeys(tuple(shlex.split(line, comments=True)) for line in lines):
@@ -100,7 +104,7 @@ def test_its_other_commands_pass(tmp_path, monkeypatch):
         assert main([*words, *more]) == 0, words
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_the_commands_for_code_of_your_own_do_what_it_says(tmp_path, monkeypatch, capsys):
     for path in (ROOT / "examples").glob("my_*"):
         shutil.copy(path, tmp_path)

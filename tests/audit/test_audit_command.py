@@ -21,9 +21,15 @@ def digests(output):
     return sorted(re.findall(r"digest of rank \d: .*", output))
 
 
-@pytest.mark.long
 @pytest.mark.parametrize(
-    ("kind", "ranks"), [("eager", 1), ("fp8", 1), ("compiled", 1), ("ddp", 2), ("fsdp", 2)]
+    ("kind", "ranks"),
+    [
+        pytest.param("eager", 1, marks=pytest.mark.slow),
+        pytest.param("fp8", 1, marks=pytest.mark.long),
+        pytest.param("compiled", 1, marks=pytest.mark.slow),
+        pytest.param("ddp", 2, marks=pytest.mark.slow),
+        pytest.param("fsdp", 2, marks=pytest.mark.long),
+    ],
 )
 def test_weights_losses_and_random_state_are_those_of_the_run_alone(tmp_path, kind, ranks):
     words = [*(torchrun(ranks) if ranks > 1 else [sys.executable]), PLAIN, "5", kind]
@@ -38,7 +44,7 @@ def test_weights_losses_and_random_state_are_those_of_the_run_alone(tmp_path, ki
     assert not run.report.warnings
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_it_reaches_spawned_ranks_under_a_shell_that_sets_its_own_path(tmp_path):
     script = f"PYTHONPATH=/nowhere {shlex.join([sys.executable, str(PLAIN), '3', 'spawn'])}"
     run = run_audit(tmp_path, "sh", "-c", script)
@@ -169,7 +175,7 @@ def test_two_audits_can_be_compared_and_each_has_a_page(tmp_path):
     assert "underflow" in page
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_it_names_a_known_finding_in_a_script_with_torchao(tmp_path):
     script = SHARED / "repro/own_script.py"
     if not script.exists():

@@ -47,8 +47,8 @@ def busy_script(digests, layers=1, passes=2):
     digests.append(hashlib.sha256(b"".join(t.detach().numpy().tobytes() for t in results)).digest())
 
 
-@pytest.mark.parametrize("when", ["first", pytest.param("last", marks=pytest.mark.slow)])
-def test_an_error_at_each_hook_leaves_the_run_its_bits(tmp_path, monkeypatch, when):
+@pytest.mark.parametrize("every", [8, pytest.param(1, marks=pytest.mark.slow)])
+def test_an_error_at_each_hook_leaves_the_run_its_bits(tmp_path, monkeypatch, every):
     real, calls, broken = guard.Guard.call, Counter(), [None]
 
     def call(own, function, /, *args, **kwargs):
@@ -68,7 +68,8 @@ def test_an_error_at_each_hook_leaves_the_run_its_bits(tmp_path, monkeypatch, wh
     busy_script(digests := [])
     assert_passed(report_of(tmp_path, busy_script, digests))
     assert len(calls) >= 20
-    for broken[0] in sorted((hook, n if when == "last" else 1) for hook, n in calls.items()):
+    places = sorted({(hook, n) for hook, count in calls.items() for n in (1, count)})
+    for broken[0] in places[::every]:
         calls.clear()
         report = report_of(tmp_path, busy_script, digests)
         assert (report.exit_code, digests.pop()) == (3, digests[0]), broken

@@ -22,7 +22,7 @@ def judged(results, *words, ranks=2):
     return kinds
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_the_trainer_of_transformers_under_accelerate(tmp_path):
     make_model(tmp_path / "model", 0, SMALL_SHAPES)
     launch = sys.executable, "-m", "accelerate.commands.launch", "--cpu", "--num_processes=1"
@@ -37,7 +37,7 @@ def test_the_trainer_of_transformers_on_two_ranks(tmp_path):
     assert "parameters" in judged(tmp_path, *torchrun(), TRAINERS, "transformers", tmp_path)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true"])
 def test_lightning_fabric(tmp_path, precision):
     make_model(tmp_path / "model", 0, SMALL_SHAPES)

@@ -23,7 +23,7 @@ EXPORTERS = "--backend=compressed_tensors,modelopt,transformers"
 X = np.random.default_rng(0).standard_normal((64, 128), np.float32)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_the_exporters_are_green_apart_from_their_findings(tmp_path):
     run = run_suite(tmp_path, EXPORTERS, "--require=block")
     assert run.code == 0, run.output
@@ -31,7 +31,7 @@ def test_the_exporters_are_green_apart_from_their_findings(tmp_path):
     assert {"compressed_tensors", "modelopt", "transformers"} <= run.report.stack.keys()
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_without_findings_real_faults_come_first_and_reproduce_alone(tmp_path):
     cases = [f"--case=quantize/*.e{f}" for f in ("4m3-zeros-bf16", "2m1.rceil-ties-bf16")]
     run = run_suite(tmp_path, "--backend=modelopt", "--no-findings", *cases)

@@ -101,6 +101,7 @@ def test_a_misspelt_required_method_is_refused():
         load("planted:Quantises")
 
 
+@pytest.mark.slow
 def test_a_misspelt_method_is_named_on_the_terminal_and_in_every_report(tmp_path):
     cases = "--case", "dequantize/*", "--case", "shape/*"
     run = run_suite(tmp_path, "--backend", "planted:Dequantises", "--recipe", "current", *cases)

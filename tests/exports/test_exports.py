@@ -48,7 +48,7 @@ def test_outside_checkpoints(row, tmp_path):
         assert_named(run, row["wrong tensor"] + ": ")
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "exporter", "scheme", "weights"),
     [
@@ -176,7 +176,7 @@ def test_gemmas_norms_may_be_rounded_but_its_config_may_not_lie(tmp_path):
     assert_named(judge(folder, original, tmp_path), "config.json does not tie lm_head.weight")
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @pytest.mark.parametrize(("width", "wrong"), [(256, 0), (192, 6)])
 def test_transformers_misreads_short_blocks(width, wrong, tmp_path):
     original = make_original(tmp_path / "original", hidden_size=128, intermediate_size=width)

@@ -71,7 +71,7 @@ GROUPS = {
 }
 MARKS = {
     "all-gather --ranks 2": pytest.mark.long,
-    "e2e-fp8": pytest.mark.long,
+    "e2e-fp8": pytest.mark.slow,
     "xla --ranks 2": [pytest.mark.xla, pytest.mark.slow],
     "e2e-fp8 --ranks 2": pytest.mark.slow,
 }

@@ -24,7 +24,7 @@ def test_any_values_meet_unless_they_must_stay_apart(strength, seed):
             assert words in met or any(set(pair) <= set(words) for pair in apart)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_the_fewest_settings_fail_again_by_their_command(tmp_path):
     backend = "bitproof.faults.sharding:OffloadKeepsFirstGradient"
     case = f"--case=combination/{backend}-current-gather+keep+offload+accum+tied-2ranks"

@@ -80,7 +80,7 @@ def test_a_stopped_run_leaves_a_report_and_no_rank(tmp_path, env, number):
     assert "below_threshold/planted_ranks:hangs" in read_reports(report.parent)[0].cause
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_two_runs_at_once_do_not_collide(tmp_path, env):
     arguments = ("--backend=bitproof", "--ranks=2", "--case=layout/*")
     runs = [start(tmp_path / name, env, *arguments) for name in "ab"]
@@ -109,6 +109,7 @@ def test_two_nodes_write_one_report(tmp_path, env):
     assert [(case.verdict, case.notes["ranks"]) for case in rest] == [("passed", "2")] * 2
 
 
+@pytest.mark.slow
 def test_nodes_with_other_options_are_refused(tmp_path, env):
     host, port = free_endpoint().split(":")
     cluster = ("--nnodes=2", "--master-addr", host, "--master-port", port)

@@ -18,6 +18,7 @@ from bitproof.judge import backend
 CAST = ("--case", "cast_every_value/*")
 
 
+@pytest.mark.slow
 def test_the_stock_stack_passes_and_repeats_its_digests(tmp_path):
     run = run_suite(tmp_path / "all", "--recipe", "nvfp4")  # the image's tests run them all
     assert run.code == 0, run.output
@@ -122,6 +123,7 @@ def test_a_crash_or_hang_names_the_case(tmp_path, fault, cause, stack):
     assert {case.verdict for case in rest} == {"not_run"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL])
 def test_a_stopped_run_says_what_was_running(tmp_path, number):
     arguments = command("check", "numerics", "--results", tmp_path, "--backend", "planted:Hangs")

@@ -50,6 +50,7 @@ def test_a_schedule_of_that_gpu_gives_the_recorded_bits(recording):
     assert gpu is None or gpu in found[0]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not hasattr(F, "scaled_mm"), reason="torch is older than 2.10")
 def test_a_recording_of_the_simulation_replays_and_one_wrong_bit_does_not(tmp_path):
     record = runpy.run_path(ROOT / "scripts/gpu/record.py")["main"]

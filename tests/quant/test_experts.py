@@ -137,7 +137,7 @@ def test_experts_gathered_as_codes_train_to_the_same_bits():
     on_ranks(3, _gathers_alike)  # the last rank holds none of the four
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "recipe"), [("qwen3_moe", "current"), ("mixtral", "delayed")])
 def test_a_model_with_experts_trains_resumes_and_loads(family, recipe, tmp_path):
     gather = {"fp8_enable_fsdp_float8_all_gather": recipe != "delayed"}

@@ -67,6 +67,7 @@ def test_llvmlite_is_imported_by_the_first_call_and_no_sooner():
     run(IMPORTS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("version", "on_import", "reason"),
     [

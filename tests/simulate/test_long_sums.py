@@ -32,7 +32,7 @@ LLAMA = {
 }
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_faults_in_long_sums_fail_and_the_sound_kernels_pass(tmp_path):
     wanted = {
         case.format(FAULTS[name].backend): FAULTS[name]
@@ -109,7 +109,7 @@ def test_a_bad_model_is_named(tmp_path, config, path, message):
         model_gemms(str(tmp_path / path), full=False)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_the_gemms_of_a_model_are_judged(tmp_path):
     faulty = FAULTS["SplitLosesItsTail"].backend
     folder = folder_with(tmp_path, LLAMA | {"intermediate_size": 1088})

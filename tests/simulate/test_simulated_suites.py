@@ -38,7 +38,7 @@ def test_a_whole_suite(tmp_path, suite, gpu):
     assert simulated_recipes(cases) == ON_TENSOR_CORES[gpu] & {case.recipe for case in cases}
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_numerics_on_an_h100(tmp_path):
     """This leaves out bitproof's quantizers and emulated recipes, which are as on any CPU."""
     recipes = ON_TENSOR_CORES["h100"]
@@ -53,7 +53,7 @@ def test_numerics_on_an_h100(tmp_path):
     assert any("torchao-rowwise-rounds-to-bf16" in case.findings for case in run.report.cases)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_e2e_on_an_h100(tmp_path):
     """The checks that share one run of the small Llama. `test_a_whole_suite` has the others."""
     checks = "quantized_gemms", "gathered_bytes", "captured_step", "outputs", "loss_falls"

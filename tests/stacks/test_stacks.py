@@ -199,7 +199,7 @@ def test_the_reproducer_of_a_stacks_fault_fails(with_packages, tmp_path, package
 @pytest.mark.parametrize(
     ("suite", "options", "least"),
     [
-        pytest.param("numerics", ["--recipe=delayed,current"], 300, marks=pytest.mark.long),
+        pytest.param("numerics", ["--recipe=delayed,current"], 300, marks=pytest.mark.slow),
         pytest.param("e2e-fp8", ["--recipe=delayed", "--ranks=1"], 10, marks=pytest.mark.slow),
     ],
 )

@@ -40,7 +40,7 @@ def losses(config, out, *flags, **options):
     return [step.loss for step in finish(start(config, out, *flags, **options), out)[0].steps]
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_ways_to_shard_and_to_launch_change_no_bit(config, tmp_path):
     want = losses(config, tmp_path / "plain", "--num-processes=2")
     frugal = ["offload-params", "cpu-ram-efficient-loading", "activation-checkpointing"]

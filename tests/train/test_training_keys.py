@@ -53,6 +53,7 @@ def assert_resumes_exactly(train, folder, losses, **keys):
     torch.testing.assert_close(weights(again), weights(folder), atol=0, rtol=0)
 
 
+@pytest.mark.slow
 def test_chats_on_part_of_a_model_with_an_8_bit_optimizer(train, config, tmp_path):
     def chat(row):
         answer = {"role": "gpt", "content": f"<think>count</think>{row['output']}", "on": True}
