@@ -3,19 +3,19 @@
 import sys
 
 import pytest
-from audits import SCRIPTS, assert_passed, run_audit, torchrun
+from audits import SCRIPTS, assert_passed, run_audit, torchrun, warning_ids
 from helpers import ENV, command
 from sample_model import REAL_MODEL, SMALL_SHAPES, make_config, make_model
 
 TRAINERS = SCRIPTS / "trainers.py"
 
 
-def judged(results, *words, ranks=2):
-    """The kinds of check that a quiet, passing audit ran."""
+def judged(results, *words, ranks=2, warnings=()):
+    """The kinds of check that a passing audit ran."""
     run = run_audit(results, "--", *words, env=ENV | {"GLOO_SOCKET_IFNAME": "lo"})
     assert run.code == 0, run.output
     assert_passed(run.report)
-    assert not run.report.warnings
+    assert warning_ids(run.report) == set(warnings)
     assert run.report.survey.ranks == ranks
     kinds = {case.id.partition("/")[0] for case in run.report.cases}
     assert {"gemm", "layer", "gradient", "update"} <= kinds
@@ -41,7 +41,9 @@ def test_the_trainer_of_transformers_on_two_ranks(tmp_path):
 @pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true"])
 def test_lightning_fabric(tmp_path, precision):
     make_model(tmp_path / "model", 0, SMALL_SHAPES)
-    judged(tmp_path, sys.executable, TRAINERS, "fabric", tmp_path, precision)
+    # That script does average the means of micro-batches with unequal counts of tokens.
+    words = sys.executable, TRAINERS, "fabric", tmp_path, precision
+    judged(tmp_path, *words, warnings=["mean-of-means"])
 
 
 @pytest.mark.slow
