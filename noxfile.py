@@ -96,8 +96,14 @@ if IN_CHECKOUT:
         """The tests that CI has no time for. Needs an engine, docker-registry and the image."""
         others = (f"--ignore=tests/{name}" for name in ("hunt", "exporters", "stacks"))
         session.run("pytest", "-m", "slow and not xla", *others)
-        files = "tests/faults/test_faults.py", "tests/train/test_train.py"
-        session.run("images/tpu/local", "pytest", "-m", "slow and xla", *files)
+        session.notify("torch-xla")
+
+    @nox.session(name="torch-xla")
+    def torch_xla(session: nox.Session) -> None:
+        """The xla suite and the tests that need torch-xla, in a 7 GB environment of their own."""
+        session.run("images/tpu/local", "nox", "-s", "xla", "--", "--ranks", "2")
+        files = "judge/test_findings", "quant/test_triton", "faults/test_faults", "train/test_train"
+        session.run("images/tpu/local", "pytest", "-m", "xla", *(f"tests/{f}.py" for f in files))
 
     @nox.session
     def exports(session: nox.Session) -> None:

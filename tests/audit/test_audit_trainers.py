@@ -31,7 +31,7 @@ def test_the_trainer_of_transformers_under_accelerate(tmp_path):
     assert "resume" in judged(tmp_path, *launch, *script, "resume", ranks=1)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_the_trainer_of_transformers_on_two_ranks(tmp_path):
     make_model(tmp_path / "model", 0, SMALL_SHAPES)
     assert "parameters" in judged(tmp_path, *torchrun(), TRAINERS, "transformers", tmp_path)

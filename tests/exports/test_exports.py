@@ -38,7 +38,7 @@ def outside_cases():
     return [pytest.param(row, id=row["folder"]) for row in rows]
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @pytest.mark.parametrize("row", outside_cases())
 def test_outside_checkpoints(row, tmp_path):
     run = judge(OUTSIDE / row["folder"], OUTSIDE / row["original"], tmp_path)

@@ -3,7 +3,6 @@
 import pytest
 from helpers import ENV, run_suite
 
-pytestmark = pytest.mark.long
 # Python imports this at its start, and so does every rank.
 SPOILS_TORCHAO = """
 from bitproof.audit.imports import after_import
@@ -41,6 +40,7 @@ def verdicts(results, suite, *arguments, cases, env=ENV):
     return {case.id: case.verdict for case in run.report.cases}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("function", "cases"),
     [
@@ -53,6 +53,7 @@ def test_beside_torchs_norm(tmp_path, function, cases):
     assert set(verdicts(tmp_path, "grad-norm", *arguments, cases=cases).values()) == {"failed"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spoiled", [False, True])
 def test_beside_torchaos_cast_of_the_float32_shard(tmp_path, spoiled):
     (tmp_path / "sitecustomize.py").write_text(SPOILS_TORCHAO * spoiled)
@@ -63,6 +64,7 @@ def test_beside_torchaos_cast_of_the_float32_shard(tmp_path, spoiled):
     assert set(found.values()) == {"failed" if spoiled else "known"}
 
 
+@pytest.mark.long
 def test_one_rank_passes_with_fsdp2s_doubled_factor_as_a_finding(tmp_path):
     run = run_suite(tmp_path, "--backend", "bitproof", "--ranks", 1, suite="all-gather")
     assert run.code == 0, run.output
@@ -73,6 +75,7 @@ def test_one_rank_passes_with_fsdp2s_doubled_factor_as_a_finding(tmp_path):
     assert run_suite(tmp_path, "--ranks", 1, suite="grad-norm").code == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spoiled", [False, True])
 def test_beside_torchaos_roundings_to_bf16(tmp_path, spoiled):
     (tmp_path / "sitecustomize.py").write_text(SPOILS_GEMMS * spoiled)
