@@ -288,8 +288,8 @@ class GradientJudge:
     def _unnormalized(self, optimizer: str, some: list[Gradient]) -> list[list[Gradient]]:
         """Groups with one factor each, the largest first, less those that were scaled to a norm.
 
-        Such a norm is a round number, and shows more than once. It must be clearly rounder than
-        that of all weights: after a clipping of all, a group that holds most of it comes near too.
+        Such a norm is a round number, and shows more than once. That of all weights must differ
+        from it: after a clipping of all, a group that holds most of the norm comes near it too.
         """
         seen = self._norms.get(optimizer, [])
         norms = self._norms[optimizer] = []
@@ -307,11 +307,10 @@ class GradientJudge:
                     for n in (*seen, *norms)
                     if math.isclose(n, size, rel_tol=2 * group[0].tolerance)
                 ]
-                meant = float(f"{size:.2g}")
-                is_own = 4 * abs(size - meant) < abs(whole - meant)
+                is_own = not math.isclose(size, whole, rel_tol=group[0].tolerance)
                 if size in norms and len(close) > 1 and is_own:
                     for found in group:
-                        self._describe_change(f"it is scaled to a norm of {meant:g}", found.name)
+                        self._describe_change(f"it is scaled to a norm of {size:.2g}", found.name)
                 else:
                     rest += group
             groups = _by_factor(rest)
