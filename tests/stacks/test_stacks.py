@@ -37,6 +37,10 @@ SOUND = {
     ("trainers", 2): "lora lightning",
     ("axolotl", 2): "fp8",
 }
+KNOWN = {
+    ("deepspeed", "stage-0"): ["deepspeed-counts-dummy-step"],
+    ("axolotl", "fp8"): ["torchao-gather-bf16-policy"],
+}
 OWN, UNREDUCED = "each rank keeps its own", "was not reduced over the replicas"
 GEMM, ADAM = "gemm in the forward pass: .* out of bounds", "the update is not Adam's"
 # How the first failure goes on after its step and its rank.
@@ -146,7 +150,7 @@ def test_a_sound_run_is_judged_whole_and_keeps_its_bits(audited, where, name):
     assert report.survey.steps == [1, 2, 3]
     assert [file.read_text() for file in folder.glob("same-bits-*")] == ["True"] * where[1]
     known = {finding for case in report.cases for finding in case.findings}
-    assert known == ({"deepspeed-counts-dummy-step"} if name == "stage-0" else set())
+    assert known == set(KNOWN.get((where[0], name), ()))
 
 
 @pytest.mark.parametrize(

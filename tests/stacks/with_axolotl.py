@@ -36,7 +36,9 @@ max_steps: 4
 seed: 0
 micro_batch_size: 1
 gradient_accumulation_steps: 1
-learning_rate: 3.0e-2  # axolotl steps bf16 weights, which would round a small update away
+bf16: false  # with no GPU, `auto` means float16, in which this run overflows
+fp16: false
+learning_rate: 1.0e-2
 optimizer: adamw_torch_fused
 lr_scheduler: cosine
 warmup_steps: 0
