@@ -65,7 +65,7 @@ class Kept:
     """A tangent that waits for its gradient. The graph may outlive its use by a whole step."""
 
     def __init__(self, held: Held[Segment] | None) -> None:
-        self.segment = held and held.tangent.tag
+        self.segment = held.tangent.tag if held else None
         self._held = held
 
     def take(self) -> Directions:
