@@ -3,6 +3,7 @@
 import torch
 import torch.distributed as dist
 from parts import Fp8Linear, batches, encode, loss_of, main, mlp, train
+from split import Moved
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -176,17 +177,6 @@ def router_beside_experts_is_not_reduced(fault):
     train(model, SGD(model.parameters(), 0.1), seed=dist.get_rank(), before_step=reduce)
 
 
-class _Collective(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x, there, back):
-        ctx.back = back
-        return there(x)
-
-    @staticmethod
-    def backward(ctx, dy):
-        return ctx.back(dy), None, None
-
-
 def _gather(x):
     dist.all_gather_single(whole := x.new_empty(2 * len(x), x.shape[1]), x.contiguous())
     return whole
@@ -202,8 +192,8 @@ def norm_between_split_layers_is_not_reduced(fault):
 
     class Split(nn.Sequential):
         def forward(self, x):
-            y = super().forward(_Collective.apply(x, _gather, _scatter))
-            return _Collective.apply(y, _scatter, _gather)
+            y = super().forward(Moved.apply(x, _gather, _scatter))
+            return Moved.apply(y, _scatter, _gather)
 
     torch.manual_seed(dist.get_rank())
     first, last = (Split(nn.Linear(32, 16), nn.Linear(16, 32, bias=False)) for _ in range(2))
