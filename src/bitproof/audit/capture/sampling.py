@@ -111,7 +111,8 @@ def _signs(length: int, seed: int, held: Any, lane: Any) -> Tensor:
     bits = random.integers(2, size=(length, SIDE), dtype=np.int8)
     if length <= SIDE:  # so few rows may repeat by chance, and hide a part. Hadamard's cannot
         places = np.bitwise_and.outer(random.permutation(SIDE)[:length], random.permutation(SIDE))
-        bits = (np.bitwise_count(places) % 2).astype(np.int8) ^ bits[:, :1]
+        ones = np.unpackbits(places.astype(np.uint8)[..., None], axis=-1).sum(-1)
+        bits = (ones % 2).astype(np.int8) ^ bits[:, :1]
     bits = bits if held is None else bits[_held_lines(*held)]
     return host.upload((2 * bits - 1).astype(np.float32), lane[0])
 
