@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
+from torch.nn import Parameter
 
 from bitproof.audit.capture import internals
 from bitproof.audit.capture.internals import Node
@@ -83,6 +84,15 @@ def multiplied(nodes: Iterable[Node]) -> set[Node]:
     operands = [child for node in readers for child, _ in children(node)]
     below = walk(operands, lambda node: is_leaf(node) or node.name().startswith(_VIEWS))
     return set(filter(is_leaf, below))
+
+
+def parameter_behind(tensor: Tensor) -> Tensor | None:
+    """The parameter that it is, or that it is a view or a cast of."""
+    node = tensor.grad_fn
+    while node is not None and node.name().startswith(_VIEWS):
+        node = node.next_functions[0][0]
+    found = node.variable if node is not None and is_leaf(node) else tensor
+    return found if isinstance(found, Parameter) else None
 
 
 def fused_kind(node: Node) -> str | None:

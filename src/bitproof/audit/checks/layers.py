@@ -9,8 +9,9 @@ import ml_dtypes
 import numpy as np
 
 from bitproof.audit.checks import products
+from bitproof.audit.checks.laws.operators import check_applied, stray_factor
 from bitproof.audit.checks.ledger import Fault, Ledger, case_id
-from bitproof.audit.checks.products import Expected, Ran, Side, check_product
+from bitproof.audit.checks.products import Expected, Ran, Side, check_product, side_of
 from bitproof.audit.checks.rounding import (
     ROUNDOFF,
     Rounding,
@@ -29,10 +30,10 @@ from bitproof.audit.events import (
     LayerCalled,
     LayerResult,
     Rows,
-    Source,
     Summand,
     Summed,
 )
+from bitproof.audit.events.laws import Applied
 from bitproof.formats import ELEMENT_FORMATS
 from bitproof.judge.check import Check, Mismatch
 from bitproof.judge.claims import times
@@ -45,13 +46,6 @@ _HEAVY_LOSS = 0.5  # of a tensor's norm, to underflow and saturation
 _NOTABLE_LOSS = 0.1
 _STEADY = 512  # columns of a weight that are kept from step to step
 _CLIPPED = 0.1  # the share of a gradient that a straight-through estimator may zero unexplained
-_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
-    "Relu": lambda x: np.maximum(x, 0),
-    "Gelu": lambda x: x * (1 + np.vectorize(math.erf)(x / math.sqrt(2))) / 2,
-    "Silu": lambda x: x / (1 + np.exp(-x)),
-    "Tanh": np.tanh,
-    "Sigmoid": lambda x: 1 / (1 + np.exp(-x)),
-}
 
 
 @dataclass
@@ -67,6 +61,7 @@ class _Known:
     # For each side of each result, and for the last two steps: the most that a call lost of it.
     losses: dict[tuple[str, str], dict[int, float]] = field(default_factory=dict)
     blind: dict[str, str | None] = field(default_factory=dict)  # why a result was never judged
+    factor: str | None = None  # that a Function in it applies, in words
 
     def note_linear(self, call: int) -> None:
         self.linear = dict(list(self.linear.items())[-7:]) | {call: True}
@@ -83,6 +78,13 @@ class LayerChecks:
         layer = event.layer
         self.ledger.tally.linear[layer.weight.name] = layer.weight.size
         self.ledger.concerns("product", [layer.weight], case_id("layer", layer.name))
+
+    def applied(self, event: Applied) -> None:
+        """In a layer, the rest of the forward pass may undo a Function's factor."""
+        if event.in_layer:
+            self._known[event.label].factor = stray_factor(event)
+        else:
+            check_applied(self.ledger, event)
 
     def result(self, event: LayerResult) -> None:
         name, role = event.layer.name, event.role
@@ -235,7 +237,7 @@ class LayerChecks:
             holds = next(((wider, b) for _, b in tried if _holds(event, wider, b, excused)), None)
         is_hidden = not (gemms or event.other_operands or event.layer.stock)
         if not holds and is_hidden:
-            left, right = map(_as_fp8, sides, _SIDES[role])
+            left, right = map(products.as_fp8, sides, _SIDES[role])
             coarse = products.expected_product(left, right)
             holds = next(((coarse, b) for _, b in tried if _holds(event, coarse, b, None)), None)
         if role == "y":
@@ -245,6 +247,8 @@ class LayerChecks:
             return True
         if reason := self._why_not_linear(event, want):
             _check_own_scales(role, want)
+            if known.factor:
+                self.ledger.doubt("layer", event.layer.name, known.factor)
             known.linear[event.call] = role != "y" or event.exchanged
             known.blind.setdefault(role, reason)
             return False
@@ -269,7 +273,7 @@ class LayerChecks:
         if event.role != "y" or event.layer.stock or event.layer.declared:
             return None
         before = want.value + (0 if event.bias is None else event.bias.astype(np.float64))
-        for name, activation in _ACTIVATIONS.items():
+        for name, activation in products.ACTIVATIONS.items():
             after = activation(before)
             size = np.linalg.norm(after)
             limit = want.norm_slack + 2 * ROUNDOFF["bf16"] * (size + np.linalg.norm(before))
@@ -281,7 +285,7 @@ class LayerChecks:
         quantizes = any(
             e in ELEMENT_FORMATS for e in self._known[event.layer.name].formats.values()
         )
-        ends_in_one = len(event.nonlinear) == 1 and event.nonlinear[0] in _ACTIVATIONS
+        ends_in_one = len(event.nonlinear) == 1 and event.nonlinear[0] in products.ACTIVATIONS
         if event.nonlinear and not (quantizes and ends_in_one and want.roundings):
             return f"it applies {event.nonlinear[0]}, so only its GEMMs are judged"
         return None if quantizes else "it is no plain linear map, so only its GEMMs are judged"
@@ -366,14 +370,6 @@ def note_rounding(ledger: Ledger, name: str, tensor: str, element: str, found: R
         roles[tensor] = new.worst(roles.get(tensor, new))
 
 
-def side_of(source: Source, rows: Rows | None = None) -> Side:
-    return Side(
-        decoded(rows or source.rows),
-        source.rows.element,
-        0.0 if source.size is None else float(source.size[0]),
-    )
-
-
 def _settled(event: LayerResult) -> tuple[LayerResult, Side, Side]:
     """Rows that were read in backward count only if the tensor had not changed since forward."""
     right, count = side_of(event.right), len(event.right.rows.values)
@@ -392,11 +388,6 @@ def _holds(event: LayerResult, want: Expected, bias: Array | None, excused: Arra
     except Mismatch:
         return False
     return True
-
-
-def _as_fp8(side: Side, tensor: str) -> Side:
-    element = "e5m2" if tensor == "gradient" else "e4m3"
-    return replace(side, element=max(side.element, element, key=ROUNDOFF.__getitem__))
 
 
 def _evidence(precision: str) -> tuple[int, float]:

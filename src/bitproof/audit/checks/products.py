@@ -5,15 +5,15 @@ under the scales that best decode them. Otherwise it must be near the exact prod
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import ml_dtypes
 import numpy as np
 
 from bitproof.audit.checks.rounding import ROUNDOFF, Rounding, as_rounding, is_quantized
-from bitproof.audit.checks.rows import operand_of
-from bitproof.audit.events import Candidate
+from bitproof.audit.checks.rows import decoded, operand_of
+from bitproof.audit.events import Candidate, Rows, Source
 from bitproof.formats import ELEMENT_FORMATS
 from bitproof.judge.check import Check, Mismatch
 from bitproof.judge.claims import times
@@ -24,6 +24,13 @@ from bitproof.oracle.modes import float32_noise
 _OUTPUT = 2 * ROUNDOFF["bf16"]  # a result may pass through bf16 before and after its bias
 _MARGIN = 2.5  # times the error of the simulated roundings
 _DITHER = (1.0, 0.79, 0.61)  # the scales that are simulated, as shares of the largest
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "Relu": lambda x: np.maximum(x, 0),
+    "Gelu": lambda x: x * (1 + np.vectorize(math.erf)(x / math.sqrt(2))) / 2,
+    "Silu": lambda x: x / (1 + np.exp(-x)),
+    "Tanh": np.tanh,
+    "Sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+}
 
 
 @dataclass(frozen=True)
@@ -65,6 +72,19 @@ class Expected:
     def is_blind(self) -> bool:
         """Whether a result of zeros would pass."""
         return not self.norm_slack < np.linalg.norm(self.value)
+
+
+def side_of(source: Source, rows: Rows | None = None) -> Side:
+    return Side(
+        decoded(rows or source.rows),
+        source.rows.element,
+        0.0 if source.size is None else float(source.size[0]),
+    )
+
+
+def as_fp8(side: Side, tensor: str) -> Side:
+    element = "e5m2" if tensor == "gradient" else "e4m3"
+    return replace(side, element=max(side.element, element, key=ROUNDOFF.__getitem__))
 
 
 def expected_product(left: Side, right: Side, gemms: Iterable[Ran] = ()) -> Expected:
@@ -195,11 +215,11 @@ def check_product(
         raise Mismatch(_describe(name, product, want))
 
 
-def check_cast(check: Check, side: Side, decoded: Array, element: str) -> Rounding:
-    """`decoded` are codes under their own scales. They must be a rounding of `side` as they are."""
-    if (rounding := as_rounding(side.rows, decoded, element, side.amax)) is None:
+def check_cast(check: Check, side: Side, values: Array, element: str) -> Rounding:
+    """`values` are codes under their own scales. They must be a rounding of `side` as they are."""
+    if (rounding := as_rounding(side.rows, values, element, side.amax)) is None:
         raise Mismatch(f"a cast to {element} does not give a rounding of its input")
-    power = np.square(decoded.astype(np.float64)).sum(axis=1)
+    power = np.square(values.astype(np.float64)).sum(axis=1)
     gain = float(power @ (1 / rounding.scale) / power.sum()) if power.any() else 1.0
     limit = _pooled(rounding, side.rows, power) + ROUNDOFF["bf16"]
     check.measure("gain of a cast", abs(gain - 1), limit)

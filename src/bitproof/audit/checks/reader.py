@@ -88,6 +88,7 @@ class Reader:
             events.Tie: [partial(parameters.check_tie, ledger)],
             events.Resumed: [partial(resume.check_resume, ledger)],
             laws.Adjoint: [backward.adjoint],
+            laws.Applied: [layers.applied],
             laws.LongSum: [backward.long_sum],
             laws.Escaped: [backward.escaped],
             laws.Severed: [backward.severed],

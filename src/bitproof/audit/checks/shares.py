@@ -10,9 +10,8 @@ import numpy as np
 from bitproof.audit import events
 from bitproof.audit.checks.copies import Clip, Copy, Loss, Norms, RankStep, Term, Totals, Values
 from bitproof.audit.checks.finite import FiniteChecks
-from bitproof.audit.checks.layers import side_of
 from bitproof.audit.checks.ledger import Ledger
-from bitproof.audit.checks.products import expected_product
+from bitproof.audit.checks.products import expected_product, side_of
 from bitproof.audit.checks.rows import decoded
 from bitproof.audit.events import Array, Gradient, Sample, same
 from bitproof.audit.layout import Region, Stage, Weight

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from bitproof.audit.events import Array, Event, Sample
+from bitproof.audit.events import Source as Lines
 
 # What must not reach a token: later ones, an earlier document of its row, or padding.
 Source = Literal["later", "document", "padding"]
@@ -36,6 +37,24 @@ class Adjoint(Event):
     has_steps: bool = False  # it rounds in another way
     is_identity: bool = False  # its forward pass only hands inputs on
     communicates: bool = False  # in its backward pass
+
+
+@dataclass(frozen=True)
+class Applied(Event):
+    """A Function was given x and a weight, and its result has the shape of their product."""
+
+    label: str  # of the weight's layer
+    function: str
+    x: Lines
+    weights: tuple[Lines, ...]  # as [out, in]. A square one may lie either way
+    result: Array
+    biases: tuple[Array, ...]  # its vectors that could be one
+    numbers: tuple[float, ...]  # among its arguments
+    means: tuple[Array, ...]  # of the other tensors that it takes and returns
+    quantizes: bool = False  # it casts to FP8
+    is_hidden: bool = False  # it has a kernel that torch does not see
+    in_layer: bool = False  # the layer's own forward pass calls it
+    is_stock: bool = False  # the layer has the forward pass of nn.Linear
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from bitproof.audit.capture.laws.full import Full
 from bitproof.audit.capture.laws.functions import Functions
 from bitproof.audit.capture.laws.gradients import Boundaries, Overwriting, Severing
 from bitproof.audit.capture.laws.leaks import Leaks
+from bitproof.audit.capture.laws.operators import Operators
 from bitproof.audit.capture.laws.preview import Preview
 from bitproof.audit.capture.laws.recomputation import Recomputation
 from bitproof.audit.capture.laws.replay import Stage
@@ -42,7 +43,7 @@ class Laws(Law):
         self._boundaries = Boundaries(scene)
         tokens, leaks = Tokens(scene), Leaks(scene)
         self.preview = Preview(scene, stage, tokens, leaks)
-        followers: list[Follower] = [Functions(scene)]
+        followers: list[Follower] = [Functions(scene), Operators(scene, stage)]
         self.applications = Applications(scene, followers)
         self._laws: list[Law] = [
             self.applications,
