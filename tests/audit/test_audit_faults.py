@@ -30,6 +30,7 @@ ALONE = {
     "scale_points_the_wrong_way": "step 1, 0: underflow takes most of its weight",
     "cleared_inside_accumulation": "step 1, 0.weight: .* only the last 1 of them",
     "clipped_before_unscaling": "step 1, AdamW: .* while it still has the loss scale",
+    "norm_overflows_in_one_step": "step 2, SGD: clipping sets all of its gradients to zero",
     "never_unscaled": "step 1, AdamW: the gradient is 65536 times too large",
     "one_gradient_twice": "step 1, 0.bias: .* counted twice",
     "left_out_of_the_optimizer": r"step 1, 0.\w+: it gets gradients, but belongs to no optimizer",
@@ -62,6 +63,7 @@ DOUBTFUL = {
     "clipped_too_late": "clipping-late",
 }
 ON_RANKS = {
+    "compiled_on_gathered_codes": r"step 1, .*0.2: y is (1.9|2).* times too large",
     "frozen_weight_is_wrapped": "step 1, rank 0, 0.weight: it was frozen, and is trained",
     "replicas_are_not_reduced": "step 1, rank 1, 0.weight: .* not reduced over the replicas",
     "one_element_is_not_reduced": "step 1, rank 1, parameter0: .* not reduced over the replicas",

@@ -251,6 +251,16 @@ def clipped_before_unscaling(fault):
         optimizer.zero_grad()
 
 
+def norm_overflows_in_one_step(fault):
+    weight = nn.Parameter(torch.ones(4096, dtype=torch.float16))
+    optimizer = SGD([weight], 0.1)
+    for size in (1, 2000 if fault else 200, 1):
+        (weight * size * (1 + torch.rand_like(weight))).float().sum().backward()
+        nn.utils.clip_grad_norm_([weight], 1000)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
 def never_unscaled(fault):
     model = mlp()
     optimizer = AdamW(model.parameters(), fused=True)

@@ -11,6 +11,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import SGD, AdamW
 from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+from torchao.float8.float8_linear import Float8Linear
 
 GATHERED = Float8LinearConfig(emulate=True, enable_fsdp_float8_all_gather=True)
 
@@ -27,6 +28,21 @@ def frozen_weight_is_wrapped(fault):
     convert_to_float8_training(model, config=GATHERED)
     model[0].weight = nn.Parameter(model[0].weight.data, requires_grad=fault)
     train(shard(model), SGD(model.parameters(), 0.1), seed=dist.get_rank())
+
+
+def compiled_on_gathered_codes(fault):
+    """The graph takes torchao's codes as its weights, and decodes one input by a wrong scale."""
+
+    class Doubling(Float8Linear):
+        def forward(self, x):
+            return super().forward(2 * x if fault else x)
+
+    torch._dynamo.reset()
+    model = nn.Sequential(convert_to_float8_training(mlp(), config=GATHERED))
+    model[0][2].__class__ = Doubling
+    model[0] = torch.compile(model[0], backend="aot_eager")
+    fully_shard(model)
+    train(model, SGD(model.parameters(), 0.1), seed=dist.get_rank())
 
 
 def replicas_are_not_reduced(fault):

@@ -51,9 +51,12 @@ class Matrix:
 
     def decoded(self, rows: slice) -> Tensor:
         """These rows as floats, on the device. It only guides the sample, and decides nothing."""
-        values = self.values[rows]
+        values, scale = self.values[rows], self.scale
         if self.element in ELEMENT_FORMATS:
-            values = _decode(values, self.element)
+            table = _table(self.element, host.lane(self.device))
+            if scale is not None and len(scale) == 1 and self.blocks is None:
+                return _decode(values, table * scale.float())[:, : self.depth]
+            values = _decode(values, table)
         values = values[:, : self.depth].float()
         if self.scale is None and self.blocks is None:
             return values
@@ -61,7 +64,7 @@ class Matrix:
         if blocks is not None:
             width, kind = self.block
             if kind != "fp32":
-                blocks = _decode(blocks, kind)
+                blocks = _decode(blocks, _table(kind, host.lane(self.device)))
             values = values * blocks.float().repeat_interleave(width, 1)[:, : self.depth]
         return values if scale is None else values * scale.float()[:, None]
 
@@ -137,12 +140,11 @@ def _factors(stored: Tensor, scale: Scale) -> Tensor:
     return factors if scale.direction == "decode" else factors.reciprocal()
 
 
-def _decode(codes: Tensor, name: str) -> Tensor:
-    table = _table(name, host.lane(codes.device))
+def _decode(codes: Tensor, table: Tensor) -> Tensor:
     if table.shape[1] > 1:
         return table[codes.int()].flatten(1)
     if codes.stride(1) != 1 and codes.stride(0) == 1:  # walking memory in order is much faster
-        return _decode(codes.t(), name).t()
+        return _decode(codes.t(), table).t()
     return table[:, 0].index_select(0, codes.flatten().int()).view(codes.shape)
 
 

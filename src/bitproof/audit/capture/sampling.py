@@ -243,7 +243,7 @@ class Part:
             length = as_matrix(self.shape)[seed]
             sides.append(_signs(length, seed, held, host.lane(self.values.device)).to(wide))
         left = sides[0] if self.occupied is None else sides[0][self.occupied]
-        return host.download(left.T @ torch.cat([rows @ sides[1] for rows in self._widened()]))
+        return host.download((torch.cat([sides[1].T @ c.T for c in self._widened()], 1) @ left).T)
 
     def _in_rows(self, start: int) -> "Part":
         """A flat slice as a shard of whole rows, with zeros where it has no element."""

@@ -67,23 +67,26 @@ def _residuals(
     added: Tensor | None,
     factors: tuple[float, float],
 ) -> Iterator[Tensor]:
-    """Of each row, and then of each column."""
+    """Of each row, and then of each column.
+
+    The signs are the left operand, since a CPU's GEMM is several times slower on few columns.
+    """
     alpha, beta = factors
-    signs = [sampling.signs(n, 2 + turn, result.device) for n in result.shape]
+    signs = [sampling.signs(n, 2 + turn, result.device).T for n in result.shape]
     by_row, by_column = [], []
     for rows in sampling.chunks(*result.shape):
         product = result[rows].float()
         product = product if added is None else product - beta * added[rows].float()
-        by_row.append(product @ signs[1])
-        by_column.append(product.T @ signs[0][rows])
-    got = torch.cat(by_row), sum(by_column[1:], by_column[0])
+        by_row.append(signs[1] @ product.T)
+        by_column.append(signs[0][:, rows] @ product)
+    got = torch.cat(by_row, 1), sum(by_column[1:], by_column[0])
     sides = _chunks(left), _chunks(right)
     mixed, norms = zip(*map(_mixed, sides, signs), strict=True)
     for own, other in ((0, 1), (1, 0)):
-        exact = alpha * torch.cat([chunk @ mixed[other] for _, chunk in sides[own]()])
+        exact = alpha * torch.cat([mixed[other] @ chunk.T for _, chunk in sides[own]()], 1)
         typical = abs(alpha) * norms[other].norm() / max(left.depth, 1) ** 0.5
-        size = exact.norm(dim=1) + norms[own] * typical * sampling.SIDE**0.5
-        yield _relative((got[own] - exact).norm(dim=1), size + _DAMPING * size.mean())
+        size = _norms(exact.T) + norms[own] * typical * sampling.SIDE**0.5
+        yield _relative(_norms((got[own] - exact).T), size + _DAMPING * size.mean())
 
 
 def _chunks(matrix: Matrix) -> _Chunks:
@@ -96,8 +99,8 @@ def _chunks(matrix: Matrix) -> _Chunks:
 
 def _mixed(chunks: _Chunks, signs: Tensor) -> tuple[Tensor, Tensor]:
     """The sums of a matrix's rows under these signs, and the norm of each row."""
-    sums, norms = zip(*((signs[rows].T @ c, _norms(c)) for rows, c in chunks()), strict=True)
-    return sum(sums[1:], sums[0]).T, torch.cat(norms)
+    sums, norms = zip(*((signs[:, rows] @ c, _norms(c)) for rows, c in chunks()), strict=True)
+    return sum(sums[1:], sums[0]), torch.cat(norms)
 
 
 def _norms(rows: Tensor) -> Tensor:

@@ -64,6 +64,22 @@ class FiniteChecks:
                     "finite", name, "the gradient that reaches its optimizer is not finite"
                 )
 
+    def clipped(self, event: Gradients) -> None:
+        """A norm can overflow where no gradient does, as in fp16."""
+        clips = [clip for found in event.gradients for clip in found.clips]
+        if not (event.optimizer and all(found.is_finite for found in event.gradients)):
+            return
+        before, after = ([getattr(c, when).values for c in clips] for when in ("before", "after"))
+        if any(own.any() for own in before) and not any(own.any() for own in after):
+            problem = (
+                "clipping sets all of its gradients to zero, though they are finite. Does their "
+                "norm overflow, or is the threshold 0?"
+            )
+            self.ledger.fail("finite", event.optimizer, problem)
+        elif any(clip.total is not None and np.isnan(clip.total).any() for clip in clips):
+            problem = "its gradients are finite, and the norm by which they are clipped is NaN"
+            self.ledger.fail("finite", event.optimizer, problem)
+
     @property
     def has_failed(self) -> bool:
         return any(failure.kind == "finite" for failure in self.ledger.failures.values())

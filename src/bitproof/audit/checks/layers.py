@@ -61,7 +61,7 @@ class _Known:
     # For each side of each result, and for the last two steps: the most that a call lost of it.
     losses: dict[tuple[str, str], dict[int, float]] = field(default_factory=dict)
     blind: dict[str, str | None] = field(default_factory=dict)  # why a result was never judged
-    factor: str | None = None  # that a Function in it applies, in words
+    applied: Applied | None = None  # the last Function in it that was given its weight
 
     def note_linear(self, call: int) -> None:
         self.linear = dict(list(self.linear.items())[-7:]) | {call: True}
@@ -82,7 +82,7 @@ class LayerChecks:
     def applied(self, event: Applied) -> None:
         """In a layer, the rest of the forward pass may undo a Function's factor."""
         if event.in_layer:
-            self._known[event.label].factor = stray_factor(event)
+            self._known[event.label].applied = event
         else:
             check_applied(self.ledger, event)
 
@@ -247,8 +247,8 @@ class LayerChecks:
             return True
         if reason := self._why_not_linear(event, want):
             _check_own_scales(role, want)
-            if known.factor:
-                self.ledger.doubt("layer", event.layer.name, known.factor)
+            if role == "y" and known.applied and (problem := stray_factor(known.applied)):
+                self.ledger.doubt("layer", event.layer.name, problem)
             known.linear[event.call] = role != "y" or event.exchanged
             known.blind.setdefault(role, reason)
             return False

@@ -81,7 +81,7 @@ class Reader:
                 lambda event: data.pass_ended(event.number, shares.pass_ended(event))
             ],
             events.PassesDropped: [shares.dropped],
-            events.Gradients: [finite.gradients, shares.gradients],
+            events.Gradients: [finite.gradients, finite.clipped, shares.gradients],
             events.Updates: [updates.updates, shares.updates, data.updates],
             events.Idle: [updates.idle],
             events.Thawed: [partial(parameters.check_thawed, ledger)],

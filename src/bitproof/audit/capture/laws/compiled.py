@@ -22,6 +22,7 @@ from bitproof.audit.capture.laws.replay import (
     Stage,
     Unrepeatable,
     Watch,
+    is_repeatable,
     label_of,
     layers_of,
 )
@@ -60,8 +61,9 @@ class Compiled(Law):
         if self.scene.turn((id(module), internals.in_backward())) is None:
             return None
         label = label_of(tensors, self._stage) or self.scene.visit().label
-        if not all(map(sampling.has_memory, tensors)):
-            self.scene.emit(Unread("compiled", label, "it takes subclasses of Tensor"))
+        if not all(map(is_repeatable, tensors)):
+            reason = "it takes DTensors, or activations that are subclasses of Tensor"
+            self.scene.emit(Unread("compiled", label, reason))
             return None
         # The graph may change its inputs, such as the history of a scale.
         kept = [
@@ -139,14 +141,11 @@ class Compiled(Law):
     def _run(
         self, call: _Call, kept: list[Any], dy: dict[int, Tensor], watch: Watch, *, jitter: float
     ) -> dict[tuple[str, int], Array]:
+        tensors = [own for own in kept if isinstance(own, Tensor)]
+        if not all(map(is_repeatable, tensors)):
+            raise Unrepeatable("its weights have been freed")
+        args = [_stand_in(a, jitter, i) if isinstance(a, Tensor) else a for i, a in enumerate(kept)]
         with internals.unobserved():
-            tensors = [own for own in kept if isinstance(own, Tensor)]
-            if not all(map(sampling.has_memory, tensors)):
-                raise Unrepeatable("its weights have been freed")
-            args = [
-                _stand_in(own, jitter, i) if isinstance(own, Tensor) else own
-                for i, own in enumerate(kept)
-            ]
             seeds = {i: _jittered(own, jitter, -1 - i) for i, own in dy.items()}
             aliases = {
                 id(a): b for a, b in zip(kept, args, strict=True) if isinstance(a, nn.Parameter)
@@ -192,8 +191,11 @@ def _copy(tensor: Tensor) -> Tensor:
 
 def _stand_in(tensor: Tensor, jitter: float, seed: int) -> Tensor:
     """A parameter's own hooks must not run, so the replay gets another tensor in its memory."""
-    own = _jittered(tensor.detach(), jitter, seed)
-    own = own if isinstance(tensor, nn.Parameter) else own.clone()
+    own = tensor.detach()
+    if sampling.has_memory(tensor):
+        with internals.unobserved():
+            own = _jittered(own, jitter, seed)
+            own = own if isinstance(tensor, nn.Parameter) else own.clone()
     return own.requires_grad_(tensor.requires_grad)
 
 

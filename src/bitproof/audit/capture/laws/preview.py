@@ -12,18 +12,25 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from bitproof.audit.capture import internals, sampling, taps
+from bitproof.audit.capture import internals, taps
 from bitproof.audit.capture.laws import Scene, modes
 from bitproof.audit.capture.laws.leaks import Leaks
 from bitproof.audit.capture.laws.modes import Autocast
-from bitproof.audit.capture.laws.replay import Interpreter, Stage, Watch, label_of, layers_of
+from bitproof.audit.capture.laws.replay import (
+    Interpreter,
+    Stage,
+    Watch,
+    is_repeatable,
+    label_of,
+    layers_of,
+)
 from bitproof.audit.capture.laws.tokens import Tokens
 
 
 @dataclass(frozen=True)
 class _Plan:
     label: str
-    args: list[Any]
+    shared: set[int]  # the ids of the inputs that are not copied
     layers: Any
     watch: Watch
 
@@ -39,6 +46,7 @@ class Preview:
         if not (plan := self._scene.guard.call(self._plan, module, args)):
             return None
         try:
+            own = [_stand_in(a, id(a) in plan.shared) if isinstance(a, Tensor) else a for a in args]
             with (
                 modes.same_random_state(taps.tensors_in(args)),
                 # The graph is needed for its shape alone, and checkpointing must not count it.
@@ -47,7 +55,7 @@ class Preview:
                 taps.observing(plan.watch.observe),
                 autocast.again(),
             ):
-                outputs = Interpreter(module, plan.layers, self).run(*plan.args)
+                outputs = Interpreter(module, plan.layers, self).run(*own)
         except Exception:  # the graph is the user's code. `compiled` says why it cannot be repeated
             return None
         self._leaks.paused = True
@@ -61,7 +69,7 @@ class Preview:
 
     def _plan(self, module: fx.GraphModule, args: Sequence[Any]) -> _Plan | None:
         tensors = taps.tensors_in(args)
-        if internals.in_backward() or not all(map(sampling.has_memory, tensors)):
+        if internals.in_backward() or not all(map(is_repeatable, tensors)):
             return None
         has_ids = any(own.dtype in (torch.int32, torch.int64) for own in tensors)
         is_telling = internals.run_records_graph() and (has_ids or self._tokens.texts)
@@ -72,10 +80,9 @@ class Preview:
         self._leaks.given(dict(zip(names, args, strict=False)))
         # An activation keeps its memory, and with that its tangent. The graph may change a buffer.
         shared = {id(t): t for t in tensors if isinstance(t, nn.Parameter) or t.ndim > 1}
-        own = [_stand_in(a, id(a) in shared) if isinstance(a, Tensor) else a for a in args]
         label = label_of(tensors, self._stage) or self._scene.visit().label
         layers = dict(layers_of(module, list(args), self._stage))
-        return _Plan(label, own, layers, Watch(shared.values()))
+        return _Plan(label, set(shared), layers, Watch(shared.values()))
 
     def _returned(self, label: str, eager: Sequence[Any], result: Any) -> None:
         self._leaks.paused = False
@@ -88,5 +95,7 @@ class Preview:
 
 
 def _stand_in(tensor: Tensor, is_shared: bool) -> Tensor:
-    own = tensor.detach() if is_shared else tensor.detach().clone()
+    own = tensor.detach()  # a wrapped weight needs its subclass for this
+    with internals.unobserved():
+        own = own if is_shared else own.clone()
     return own.requires_grad_(tensor.requires_grad)

@@ -9,7 +9,9 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, fx, nn
 
+from bitproof.audit.capture import sampling
 from bitproof.audit.capture.laws.opacity import roundoff
+from bitproof.audit.capture.placements import is_dtensor
 from bitproof.audit.capture.taps import Operation
 
 
@@ -43,6 +45,19 @@ def captured(module: fx.GraphModule) -> fx.GraphModule | None:
         return None
 
 
+def is_repeatable(tensor: Tensor) -> bool:
+    """Whether a replay can take this input. A weight may be wrapped, as gathered FP8 codes are."""
+    parts = _parts(tensor) if isinstance(tensor, nn.Parameter) else [tensor]
+    return all(map(sampling.has_memory, parts))
+
+
+def _parts(tensor: Any) -> list[Tensor]:
+    if is_dtensor(tensor) or not hasattr(tensor, "__tensor_flatten__"):
+        return [tensor]
+    inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+    return [part for own in inner if isinstance(own, Tensor) for part in _parts(own)]
+
+
 class Watch:
     """Stops a replay before it does what the run could notice."""
 
@@ -50,7 +65,7 @@ class Watch:
         """`shared` are the inputs that are no copies."""
         self.unit = 0.0
         self.is_random = False
-        self._weights = {own.untyped_storage() for own in shared}
+        self._weights = {part.untyped_storage() for own in shared for part in _parts(own)}
 
     def observe(self, operation: Operation) -> None:
         if operation.is_collective:

@@ -26,7 +26,7 @@ class NormJudge:
                 whole = sum(own[1:], own[0])
                 by_total[f"{whole.total:.4g}"] += [whole] * (whole.fraction > 0)
         if "nan" in by_total:
-            return
+            return  # `finite` fails that, unless a loss scaler skips the step
         for some in filter(None, by_total.values()):
             sizes, squares = np.sum([own.sums / own.fraction for own in some], axis=0)
             true, given = math.sqrt(squares), some[0].total
