@@ -62,8 +62,10 @@ class Runner:
         command = [sys.executable, "-P", "-m", "bitproof.harness", f"--basetemp={folder / 'tmp'}"]
         # The idle threads of NumPy's BLAS would spin on the cores that torch's need.
         defaults = {"OPENBLAS_NUM_THREADS": "1", "BITPROOF_KERNELS": str(folder.parent)}
+        if options.definition.judges_backends:  # the others measure memory, or must save it
+            defaults |= _KEEP_FREED_MEMORY
         if count > 1:
-            defaults |= _KEEP_FREED_MEMORY | {"OMP_NUM_THREADS": str(_cores() // count)}
+            defaults |= {"OMP_NUM_THREADS": str(_cores() // count)}
         handed = [fd for fd in (child_end, listener) if fd is not None]
         self.process = subprocess.Popen(
             [*command, *pytest_arguments(settings), *(extra or NO_LOGGING)],

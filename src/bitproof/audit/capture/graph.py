@@ -88,7 +88,7 @@ def multiplied(nodes: Iterable[Node]) -> set[Node]:
 
 def parameter_behind(tensor: Tensor) -> Tensor | None:
     """The parameter that it is, or that it is a view or a cast of."""
-    node = tensor.grad_fn
+    node: Node = tensor.grad_fn
     while node is not None and node.name().startswith(_VIEWS):
         node = node.next_functions[0][0]
     found = node.variable if node is not None and is_leaf(node) else tensor

@@ -41,7 +41,7 @@ def stray_factor(event: Applied) -> str | None:
     # A kernel that torch does not see may round in either way.
     for sides in [coarse] if event.quantizes else [pairs, *[coarse] * event.is_hidden]:
         gains = []
-        for pair, bias in product(sides, (0, *event.biases)):
+        for pair, bias in product(sides, (np.zeros(()), *event.biases)):
             want = products.expected_product(*pair)
             if not 2 * want.norm_slack < (size := np.linalg.norm(want.value)):
                 continue
@@ -60,7 +60,7 @@ def _is_near(got: Array, want: Array, share: float) -> bool:
     return bool(np.linalg.norm(got - want) < share * np.linalg.norm(want))
 
 
-def _meanings(event: Applied, want: Expected, x: Array, bias: Array | int) -> Iterator[Array]:
+def _meanings(event: Applied, want: Expected, x: Array, bias: Array) -> Iterator[Array]:
     """The results of sound Functions that can look like a multiple of the product."""
     means = list(map(float, event.means))
     numbers = [number for number in (*event.numbers, *means) if np.isfinite(number) and number]
