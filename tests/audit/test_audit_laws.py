@@ -62,6 +62,16 @@ QUICK = {
     }),
     "lion": ("update", {"shared": "Lion: .* in reverse order"}),
     "muon": ("update", {"plain": "is not orthogonalized"}),
+    "own_rule": ("update", {"coupled": "not Lion's: the weight decay goes into the sign"}),
+    "own_adam": ("update", {"ahead": "the bias correction is one step ahead"}),
+    "own_momentum": ("update", {
+        "swapped": "its exp_avg and the gradient have each other's weights",
+        "undecayed": "its exp_avg never decays",
+        "forgotten": "its exp_avg is not carried from step to step",
+    }),
+    "loader_workers": ("data", {"unsplit": "the 2 workers of a DataLoader give the same batches"}),
+    "windowed": ("causal", dict.fromkeys(("dropped", "off-by-one"), "window has 6 tokens")),
+    "eager_windowed": ("causal", {"off-by-one": "window has 6 tokens, and it sees further back"}),
     "rounded": ("update", {
         "truncates": "on average they end -0.[45]. steps",
         "narrow": "its rounding of the weights is biased",
@@ -70,6 +80,7 @@ QUICK = {
 }  # fmt: skip
 FULL = {
     "hooked_activation": ("derivative", {"halved": f"step 2, 1: .* {NOT_THE_DERIVATIVE}"}),
+    "zero_adapter": ("derivative", {"lost": f"step 2, 1: .* {NOT_THE_DERIVATIVE}"}),
     "fake_quantized": ("derivative", {"halved": NOT_THE_DERIVATIVE}),
     "changed_behind_autograd": ("derivative", {"data": f"step ., 1: .* {NOT_THE_DERIVATIVE}"}),
     "convolution": ("leak", {"centred": "head: .* depend on later tokens"}),

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.autograd import Function
 from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 VOCABULARY, WIDTH, LENGTH = 48, 32, 16
 CALLS = []  # of a kernel that keeps state
@@ -646,6 +647,102 @@ def muon(fault=None):
                 weight.mul_(0.999).sub_(update, alpha=self.param_groups[0]["lr"])
 
     return stepped_by(Muon)
+
+
+def own_rule(fault=None, name="Lion"):
+    """Optimizers by hand that keep their state under torch's names."""
+
+    @torch.no_grad()
+    def step(self):
+        (group,) = self.param_groups
+        (first, second), rate, decay = group["betas"], group["lr"], group["weight_decay"]
+        for weight in group["params"]:
+            state, gradient = self.state[weight], weight.grad
+            mean = state.setdefault("exp_avg", torch.zeros_like(weight))
+            count = state["step"] = state.get("step", 0) + 1
+            if fault == "coupled":
+                gradient = gradient + decay * weight
+            else:
+                weight *= 1 - rate * decay
+            if name == "Lion":
+                weight -= rate * mean.lerp(gradient, 1 - first).sign()
+                mean.lerp_(gradient, 1 - second)
+                continue
+            kept = {"swapped": 1 - first, "undecayed": 1, "forgotten": 0}.get(fault, first)
+            mean.mul_(kept).add_(gradient, alpha=1 - first)
+            square = state.setdefault("exp_avg_sq", torch.zeros_like(weight))
+            square.lerp_(gradient.square(), 1 - second)
+            count += fault == "ahead"
+            size = (square / (1 - second**count)).sqrt() + group["eps"]
+            weight -= rate * mean / (1 - first**count) / (size if name == "AdamW" else size.mean())
+
+    kind = type(name, (torch.optim.Optimizer,), {"step": step})
+    defaults = {"lr": 1e-2, "betas": (0.9, 0.95), "weight_decay": 0.1, "eps": 1e-8}
+    return stepped_by(lambda weights: kind(weights, defaults))
+
+
+def own_adam(fault=None):
+    return own_rule(fault, "AdamW")
+
+
+def own_momentum(fault=None):
+    return own_rule(fault, "Layerwise")
+
+
+class Stream(IterableDataset):
+    def __init__(self, is_split):
+        self.samples, self.is_split = torch.randn(64, WIDTH), is_split
+
+    def __iter__(self):
+        return iter(self.samples[get_worker_info().id * self.is_split :: 2])
+
+
+def loader_workers(fault=None):
+    torch.manual_seed(0)
+    model, batches = Around(torch.mul), iter(DataLoader(Stream(not fault), 8, num_workers=2))
+    return fit(model, lambda: model(next(batches)).square().mean())
+
+
+def windowed(fault=None, attention="sdpa"):
+    """The fault is that the mask has a wider window than the attention's own config."""
+    import transformers
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": WIDTH, "intermediate_size": WIDTH, "num_hidden_layers": 1}
+    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "vocab_size": VOCABULARY}
+    config = transformers.MistralConfig(**sizes, sliding_window=6, attn_implementation=attention)
+    model = transformers.MistralForCausalLM(config)
+    model.model.config = copy.copy(config)
+    model.model.config.sliding_window = {"dropped": None, "off-by-one": 7}.get(fault, 6)
+
+    def loss():
+        ids = torch.randint(VOCABULARY, (2, LENGTH))
+        return model(ids, labels=ids, use_cache=False).loss
+
+    return fit(model, loss)
+
+
+def eager_windowed(fault=None):
+    return windowed(fault, "eager")
+
+
+def zero_adapter(fault=None):
+    """Its gradient is lost, so it stays at zero, where no value shows that."""
+
+    class Adapted(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.base, self.adapter = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH, bias=False)
+            nn.init.zeros_(self.adapter.weight)
+
+        def forward(self, x):
+            added = 2 * self.adapter(x)
+            added.register_hook(lambda gradient: gradient * (not fault))
+            return self.base(x) + added
+
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(WIDTH, WIDTH), Adapted(), nn.Linear(WIDTH, WIDTH))
+    return fit(model, lambda: model(torch.randn(32, WIDTH)).square().mean())
 
 
 def rounded(fault=None):

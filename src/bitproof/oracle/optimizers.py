@@ -1,7 +1,8 @@
-"""One step of SGD or Adam in float64, as torch.optim documents them, on any sample of elements."""
+"""One step of SGD, Adam or Lion in float64, on any sample of elements. State has torch's names."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import numpy as np
 
@@ -9,7 +10,15 @@ from bitproof.oracle.bounds import Estimate
 from bitproof.oracle.elements import Array
 
 State = Mapping[str, Array]  # by torch's names. What is absent has not been allocated yet
+R = TypeVar("R", "SGD", "Adam", "Lion")
 WEIGHT = "weight"
+# These are mistakes in an optimizer of torch's. Another may mean them, as BERT's Adam does.
+DOUBLED = "it is applied twice"
+UNDECAYED = "the weight decay is left out"
+UNCORRECTED = "the bias correction is left out"
+COUPLED = "the weight decay goes into the moments"
+UNSCALED = "the weight decay is not multiplied by the learning rate"
+VARIANTS = DOUBLED, UNDECAYED, UNCORRECTED, COUPLED, UNSCALED
 # A kernel rounds this often on the way to one result, at most.
 _ROUNDINGS = 8
 # A kernel may compute 1 - beta2^t in float32, where the subtraction loses ten bits.
@@ -54,10 +63,7 @@ class SGD:
 
     def mistakes(self) -> Iterator[tuple[str, "SGD"]]:
         """Rules that an implementation may follow by mistake, each with a description."""
-        yield "it goes uphill", replace(self, maximize=not self.maximize)
-        yield "it is applied twice", replace(self, lr=2 * self.lr)
-        yield "the weight decay is left out", replace(self, weight_decay=0)
-        yield "the weight decay is applied twice", replace(self, weight_decay=2 * self.weight_decay)
+        yield from _mistakes_of_any(self)
 
 
 @dataclass(frozen=True)
@@ -104,18 +110,57 @@ class Adam:
 
     def mistakes(self) -> Iterator[tuple[str, "Adam"]]:
         """Rules that an implementation may follow by mistake, each with a description."""
-        yield "it goes uphill", replace(self, maximize=not self.maximize)
-        yield "it is applied twice", replace(self, lr=2 * self.lr)
-        yield "the bias correction is left out", replace(self, count=np.inf)
+        yield from _mistakes_of_any(self)
+        yield UNCORRECTED, replace(self, count=np.inf)
         yield "the bias correction is one step ahead", replace(self, count=self.count + 1)
         if self.count > 1:
             yield "the bias correction is one step behind", replace(self, count=self.count - 1)
             yield "the bias correction is that of the first step", replace(self, count=1)
         yield "the two betas are swapped", replace(self, betas=self.betas[::-1])
-        yield "the weight decay is left out", replace(self, weight_decay=0)
-        yield "the weight decay is applied twice", replace(self, weight_decay=2 * self.weight_decay)
         if self.decoupled:
-            yield "the weight decay goes into the moments", replace(self, decoupled=False)
+            yield COUPLED, replace(self, decoupled=False)
         if self.lr:
             unscaled = replace(self, decoupled=True, weight_decay=self.weight_decay / self.lr)
-            yield "the weight decay is not multiplied by the learning rate", unscaled
+            yield UNSCALED, unscaled
+
+
+@dataclass(frozen=True)
+class Lion:
+    """As in Chen et al., Symbolic Discovery of Optimization Algorithms, 2023."""
+
+    lr: float
+    betas: tuple[float, float]
+    weight_decay: float = 0
+    decoupled: bool = True
+    maximize: bool = False
+
+    def step(self, w: Array, g: Array, state: State, new: State, unit: float) -> Stepped:
+        coupled = 0 if self.decoupled else self.weight_decay
+        size = np.abs(g) + np.abs(coupled * w)
+        g = (-g if self.maximize else g) + coupled * w
+        m, error = state.get("exp_avg", np.zeros_like(w)), _ROUNDINGS * unit
+        mixed, moment = (
+            Estimate(
+                beta * m + (1 - beta) * g,
+                error * (np.abs(m) + (1 - beta) * size) + _BETA * (np.abs(m) + size),
+            )
+            for beta in self.betas
+        )
+        update = -self.lr * (np.sign(mixed.value) + (self.weight_decay - coupled) * w)
+        may_flip = np.abs(mixed.value) < mixed.slack
+        weight = Estimate(w + update, self.lr * (error + 2 * may_flip))
+        return Stepped({"exp_avg": moment, WEIGHT: weight}, update)
+
+    def mistakes(self) -> Iterator[tuple[str, "Lion"]]:
+        """Rules that an implementation may follow by mistake, each with a description."""
+        yield from _mistakes_of_any(self)
+        yield "the two betas are swapped", replace(self, betas=self.betas[::-1])
+        yield "the first beta serves for both", replace(self, betas=(self.betas[0],) * 2)
+        yield "the weight decay goes into the sign", replace(self, decoupled=False)
+
+
+def _mistakes_of_any(rule: R) -> Iterator[tuple[str, R]]:
+    yield "it goes uphill", replace(rule, maximize=not rule.maximize)
+    yield DOUBLED, replace(rule, lr=2 * rule.lr)
+    yield UNDECAYED, replace(rule, weight_decay=0)
+    yield "the weight decay is applied twice", replace(rule, weight_decay=2 * rule.weight_decay)

@@ -53,6 +53,7 @@ NAMES: dict[str, dict[str, str]] = {
         "torch.nn.utils.clip_grad": "_clip_grads_with_norm_",
         "torch.optim:Optimizer": "_optimizer_step_pre_hooks _optimizer_step_post_hooks",
         "torch.serialization": "_load _legacy_load",
+        "torch.utils.data.dataloader": "_BaseDataLoaderIter.__next__",
     },
     "torch.compile": {
         "torch._dynamo.utils": "counters",
@@ -80,6 +81,7 @@ CLIPPING = [
     (nn.utils.clip_grad, "_clip_grads_with_norm_"),
     (nn.utils, "clip_grads_with_norm_"),
 ]
+LOADER: Any = getattr(torch.utils.data.dataloader, "_BaseDataLoaderIter", None)
 COMPILER = "torch._dynamo.output_graph", "OutputGraph", "call_user_compiler"
 GENERATED = "GeneratedBackwardFor_"  # begins the name of a custom operator's Function
 # `torch.load` calls one of these. It stays as it is, since scripts import it and pickle it.
@@ -516,3 +518,8 @@ def float8_parts(tensor: Any) -> tuple[Tensor, Tensor]:
     """The codes of torchao's Float8TrainingTensor, and the scale that encoded them."""
     require("torchao")
     return tensor._data, tensor._scale
+
+
+def progress_of(loader: Any) -> tuple[int, int]:
+    """Of a DataLoader's iterator: its workers, and the batches that it has given in this epoch."""
+    return getattr(loader, "_num_workers", 0), getattr(loader, "_num_yielded", 0)

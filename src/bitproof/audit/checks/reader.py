@@ -102,6 +102,7 @@ class Reader:
             laws.Reach: [labels.reach],
             laws.TokenWeights: [data.token_weights],
             laws.Batch: [data.batch],
+            laws.Fetched: [data.fetched],
             laws.Narrowed: [data.narrowed],
             laws.Blank: [data.blank],
             laws.Balance: [lambda event: self._balances.add(event)],

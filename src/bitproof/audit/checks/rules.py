@@ -9,12 +9,14 @@ import numpy as np
 
 from bitproof.audit.events import Updates
 from bitproof.judge.check import Check, Mismatch
+from bitproof.judge.claims import require
 from bitproof.oracle import Array, elementwise
 from bitproof.oracle.bounds import Estimate
 from bitproof.oracle.elementwise import Elementwise
-from bitproof.oracle.optimizers import SGD, WEIGHT, Adam, State
+from bitproof.oracle.optimizers import SGD, WEIGHT, Adam, Lion, State
 
-Rule = SGD | Adam | Elementwise
+Rule = SGD | Adam | Lion | Elementwise
+UNMOVED = "the weight did not change"
 
 
 @dataclass(frozen=True)
@@ -47,12 +49,14 @@ def rule_of(
         }
         return Elementwise(str(event.base), numbers, count + 1, scalars)
     names = "".join(event.classes)
+    betas, eps = group.get("betas"), group.get("eps")
+    if not isinstance(betas, tuple) or len(betas) != 2 or "exp_avg" not in step.after:
+        return None
+    if names.endswith("Lion"):
+        return Lion(lr, (float(betas[0]), float(betas[1])), decay, maximize=maximize)
     is_adam = event.base == "Adam" or names.endswith(("Adam", "AdamW"))
     is_adam &= not names.endswith(("NAdam", "RAdam", "SparseAdam"))
-    if not (is_adam and {"exp_avg", "exp_avg_sq"} <= step.after.keys()):
-        return None
-    betas, eps = group.get("betas"), group.get("eps")
-    if eps is None or not isinstance(betas, tuple) or len(betas) != 2:
+    if not is_adam or "exp_avg_sq" not in step.after or eps is None:
         return None
     return Adam(
         lr,
@@ -106,7 +110,7 @@ def follows(step: Step, rule: Rule) -> bool:
 def mistake_in(step: Step, rule: Rule) -> str | None:
     """For an update that fails `rule`, the known mistake that explains it, if there is one."""
     if not step.change.any():
-        return "the weight did not change"
+        return UNMOVED
     if forgets(step):
         return "its moments are zero after the step"
     return next((text for text, other in rule.mistakes() if follows(step, other)), None)
@@ -116,6 +120,33 @@ def forgets(step: Step) -> bool:
     """Whether a first moment was not stored. No variant of Adam means that."""
     moment = step.after.get("exp_avg")
     return bool(moment is not None and not moment.any() and np.abs(step.gradient).max() > 1e-6)
+
+
+def check_momentum(check: Check, step: Step, group: Mapping[str, Any]) -> None:
+    """For any rule whose first moment is a mix of its old value, the gradient and the weight."""
+    name = next((own for own in ("momentum_buffer", "exp_avg") if own in step.before), None)
+    betas = group.get("betas")
+    given = [group.get("momentum"), group.get("beta"), *(betas if isinstance(betas, tuple) else ())]
+    rates = [float(own) for own in given if own is not None]
+    if not (name and name in step.after and rates and 0.6 < rates[0] < 1):
+        return
+    new, parts = step.after[name], (step.before[name], step.gradient, step.before[WEIGHT])
+    sizes = np.linalg.norm(parts, axis=1)
+    if np.count_nonzero(parts[0]) < 32 or not (np.isfinite(new).all() and sizes.all()):
+        return
+    mixed = np.transpose(parts) / sizes
+    if np.linalg.cond(mixed) > 10:  # the gradient is too like the moment to tell them apart
+        return
+    weights = np.linalg.lstsq(mixed, new, rcond=None)[0]
+    kept, noise = weights[0] / sizes[0], np.linalg.norm(new - mixed @ weights) / sizes[0]
+    room = 0.01 + 4 * noise
+    if room > 0.03 or any(abs(kept - rate) <= room for rate in rates):
+        return
+    mistakes = {1.0: "never decays", 0.0: "is not carried from step to step"}
+    mistakes |= {1 - rates[0]: "and the gradient have each other's weights"}
+    mistake = next((text for share, text in mistakes.items() if abs(kept - share) <= room), None)
+    problem = f"its {name} {mistake}: a step keeps {kept:.2f} of it, and not {rates[0]:g}"
+    require(check, "its momentum decays as it is set to", not mistake, problem)
 
 
 def goes_uphill(step: Step, *, maximize: bool) -> bool:

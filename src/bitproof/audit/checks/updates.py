@@ -13,7 +13,7 @@ from bitproof.audit.events import Array, Idle, State, Update, Updates, same
 from bitproof.judge.check import Check, Mismatch
 from bitproof.judge.claims import require
 from bitproof.oracle import BF16
-from bitproof.oracle.optimizers import SGD, WEIGHT, Adam
+from bitproof.oracle.optimizers import SGD, VARIANTS, WEIGHT, Adam
 
 _LOST = 0.5  # a 16-bit parameter that loses more than this share of its updates gets a warning
 _SPOILED = "the weight is no longer finite after this step"
@@ -184,6 +184,7 @@ class UpdateChecks:
             require(check, "the step counts once", steps <= 1, f"it counts {steps:g} steps for one")
             reason = "its steps are not replayed, and are only checked for what holds for any rule"
             if not event.wraps:
+                rules.check_momentum(check, step, update.settings)
                 self.ledger.skip("update", event.classes[0], reason, "rule")
             return None
         stock = event.stock and not event.hooked
@@ -199,7 +200,8 @@ class UpdateChecks:
             named = f"the update is not {event.base or type(rule).__name__}'s" + (
                 f": {mistake}" if mistake else ""
             )
-            if stock or (event.base and mistake and not event.hooked) or rules.forgets(step):
+            is_sure = mistake and (event.base or mistake not in (*VARIANTS, rules.UNMOVED))
+            if stock or (is_sure and not event.hooked) or rules.forgets(step):
                 raise Mismatch(f"{named}. {mismatch}") from None
             self.ledger.doubt("update", update.name, named)
             return None

@@ -151,6 +151,8 @@ class Read:
     ids: Array
     # For each attention over them, whether each position can see the next one.
     sees_next: tuple[tuple[str, Array], ...] = ()
+    # For each that has a window: its size, and whether each later position can see just beyond it.
+    sees_beyond: tuple[tuple[str, int, Array], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -182,6 +184,14 @@ class Batch(Event):
     """Samples of what a model was given."""
 
     inputs: tuple[Array, ...]
+
+
+@dataclass(frozen=True)
+class Fetched(Event):
+    """A DataLoader has given the first batch of each of two workers."""
+
+    workers: int
+    is_repeated: bool
 
 
 @dataclass(frozen=True)

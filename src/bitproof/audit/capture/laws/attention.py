@@ -1,16 +1,17 @@
-"""Samples torch's fused attention kernels, and notes which attention can see the next token."""
+"""Samples torch's fused attention kernels, and notes which tokens an attention can see."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from bitproof.audit.capture import dispatch, graph, host, internals, sampling
 from bitproof.audit.capture.internals import Node
-from bitproof.audit.capture.laws import Law, Scene, jvp
+from bitproof.audit.capture.laws import Law, Scene, Visit, jvp
 from bitproof.audit.capture.laws.tokens import Text, Tokens
+from bitproof.audit.capture.stacks import transformers
 from bitproof.audit.events import Unread
 from bitproof.audit.events.laws import Head
 
@@ -27,6 +28,7 @@ class Attention(Law):
         super().__init__(scene)
         self._tokens = tokens
         self._labels: dict[int, str] = {}  # by the number of the kernel's node
+        self._windows: dict[str, int] = {}  # by label
 
     def start(self, hooks: ExitStack) -> None:
         listen, backward = self.scene.listener, [f"{name}_backward" for name in jvp.ATTENTION]
@@ -36,18 +38,35 @@ class Attention(Law):
 
     def new_step(self, step: int) -> None:
         self._labels.clear()
+        self._windows.clear()
+
+    def entered(self, visit: Visit, module: nn.Module, inputs: list[Tensor]) -> None:
+        if window := transformers.window_of(module):
+            self._windows[visit.label] = window
+
+    def _window(self, length: int) -> int | None:
+        """That of the running attention, if the text is longer."""
+        window = self._windows.get(self.scene.visit().label, length)
+        return window if window < length else None
 
     def _forward(self, name: str, given: dict[str, Any]) -> Callable[[Any], None] | None:
         query, key, mask = given["query"], given["key"], jvp.mask_of(given)
         if not (sampling.has_memory(query) and query.ndim == 4 and query.numel()):
             return None
         shape = (*query.shape[:3], key.shape[2])
-        for text in self._texts(shape, key.grad_fn):
-            seen = torch.full((1, 1), not given.get("is_causal"), device=query.device)
-            if mask is not None:
-                seen = seen & (mask.expand(shape).diagonal(1, 2, 3) > _HIDDEN).any(1)
-            text.sees_next(self.scene.visit().label, seen)
         visit = self.scene.visit()
+
+        def sees(ahead: int) -> Tensor:
+            seen = torch.full((1, 1), ahead <= 0 or not given.get("is_causal"), device=query.device)
+            if mask is None:
+                return seen
+            along = mask.expand(shape).diagonal(ahead, 2, 3)
+            return seen & (along > _HIDDEN).any(1)
+
+        for text in self._texts(shape, key.grad_fn):
+            text.sees_next(visit.label, sees(1))
+            if window := self._window(shape[2]):
+                text.sees_beyond(visit.label, window, sees(-window))
         if (turn := self.scene.turn(("attention", visit.label, internals.in_backward()))) is None:
             return None
         if not internals.in_backward():
@@ -111,11 +130,18 @@ class Attention(Law):
             return None
         texts, label = self._texts(tuple(scores.shape), keys, _SINKS), self.scene.visit().label
 
+        window = self._window(scores.shape[-2])
+
+        def sees(weights: Tensor, text: Text, ahead: int) -> Tensor:
+            batch, length = text.shape
+            along = weights[..., :length].diagonal(ahead, -2, -1)
+            return along.reshape(batch, -1, length - abs(ahead)).amax(1) > 1e-12
+
         def then(weights: Tensor) -> None:
             for text in texts:
-                batch, length = text.shape
-                ahead = weights[..., :length].diagonal(1, -2, -1).reshape(batch, -1, length - 1)
-                text.sees_next(label, ahead.amax(1) > 1e-12)
+                text.sees_next(label, sees(weights, text, 1))
+                if window:
+                    text.sees_beyond(label, window, sees(weights, text, -window))
 
         return then if texts else None
 

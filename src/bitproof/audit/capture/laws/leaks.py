@@ -5,7 +5,6 @@ of the other tokens it must be zero.
 """
 
 import inspect
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -21,6 +20,7 @@ from bitproof.audit.capture.laws.applying import Application, Following
 from bitproof.audit.capture.laws.flow import Flow
 from bitproof.audit.capture.laws.jvp import NoDerivative
 from bitproof.audit.capture.laws.tangents import Forgotten, Held, Tangents, inner
+from bitproof.audit.capture.stacks import transformers
 from bitproof.audit.capture.taps import Operation
 from bitproof.audit.events import Array
 from bitproof.audit.events.laws import LOSS, Reach, Source
@@ -54,6 +54,7 @@ class Leaks(Law):
         self._arguments: dict[str, Any] | None = None  # of the model, until its first embedding
         self._trial: _Trial | None = None
         self._done = False
+        self._in_transformers = False  # one of its modules has run
         self.paused = False  # while compiled code runs whose graph has been followed
 
     def new_step(self, step: int) -> None:
@@ -66,6 +67,7 @@ class Leaks(Law):
     def entered(self, visit: Visit, module: nn.Module, inputs: list[Tensor]) -> None:
         if internals.in_backward() or not self.active:
             return
+        self._in_transformers |= transformers.is_own(module)
         if visit.is_outermost or self._arguments is not None:
             forward = inspect.unwrap(inspect.getattr_static(type(module), "forward"))
             code = getattr(forward, "__code__", None)
@@ -195,7 +197,7 @@ class Leaks(Law):
         if (later := intent.later_documents(arguments, ids, real)) is not None:
             sources["document"] = ~later, later
         self._trial = trial = _Trial(ids, table, sources, Tangents(len(sources)))
-        if "transformers" in sys.modules and "position_ids" in arguments:
+        if self._in_transformers and "position_ids" in arguments:
             trial.suspect = (
                 _ONLY_WITHOUT if real is not None or arguments.get("use_cache") is not False else ""
             )

@@ -13,6 +13,7 @@ from itertools import count
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from bitproof.audit.capture import graph, host, internals, sampling
@@ -319,7 +320,10 @@ class Segments(Law):
         values, node, slot = inner(tensor), tensor.grad_fn, tensor.output_nr
         assert values is not None
         assert node
-        drawn = tangents.noise(values, digest_of(values), DIRECTIONS)
+        # Zeros must move too, such as a new adapter's. Across ranks, all would look like replicas.
+        has_peers = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+        like = values if has_peers else values.detach() + ~values.any()
+        drawn = tangents.noise(like, digest_of(values), DIRECTIONS)
         fresh = self._tangents.draw(values, drawn, self._new())
         kept, segment = Kept(old), fresh.tangent.tag
 

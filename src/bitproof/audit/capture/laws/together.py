@@ -18,6 +18,7 @@ from bitproof.audit.capture.laws.full import Full
 from bitproof.audit.capture.laws.functions import Functions
 from bitproof.audit.capture.laws.gradients import Boundaries, Overwriting, Severing
 from bitproof.audit.capture.laws.leaks import Leaks
+from bitproof.audit.capture.laws.loading import Loading
 from bitproof.audit.capture.laws.operators import Operators
 from bitproof.audit.capture.laws.preview import Preview
 from bitproof.audit.capture.laws.recomputation import Recomputation
@@ -55,6 +56,7 @@ class Laws(Law):
             Recomputation(scene),
             Casts(scene),
             Sums(scene),
+            Loading(scene),
             Blanks(scene, emptied, name),
         ]
         if full:

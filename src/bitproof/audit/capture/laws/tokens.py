@@ -33,6 +33,7 @@ class Text:
         self.vocabulary = len(weight)
         self._ids = host.download(ids.reshape(self.shape))
         self._seen: list[tuple[str, Array]] = []
+        self._beyond: list[tuple[str, int, Array]] = []
         is_recorded = weight.requires_grad and internals.run_records_graph()
         self._node = internals.next_node() - 1 if is_recorded else None
         self._after_attention = after_attention
@@ -40,6 +41,9 @@ class Text:
 
     def sees_next(self, label: str, seen: Tensor) -> None:
         self._seen.append((label, host.download(seen)))
+
+    def sees_beyond(self, label: str, window: int, seen: Tensor) -> None:
+        self._beyond.append((label, window, host.download(seen)))
 
     def leads_to(self, keys: Node | None) -> bool:
         """Whether attention's keys come from this text, and not from an encoder."""
@@ -55,7 +59,7 @@ class Text:
         return False
 
     def read(self) -> Read:
-        return Read(self._ids, tuple(self._seen))
+        return Read(self._ids, tuple(self._seen), tuple(self._beyond))
 
 
 class Tokens(Law):

@@ -12,7 +12,7 @@ import numpy as np
 from bitproof.audit.checks.copies import Loss
 from bitproof.audit.checks.ledger import Fault, Ledger
 from bitproof.audit.events import Updates
-from bitproof.audit.events.laws import Batch, Blank, Narrowed, TokenWeights
+from bitproof.audit.events.laws import Batch, Blank, Fetched, Narrowed, TokenWeights
 from bitproof.judge.claims import require
 
 _APART = 0.01  # token weights that differ by less are the same
@@ -74,6 +74,14 @@ class DataChecks:
         varied = [own for own in event.inputs if np.unique(own).size > 1]
         self._has_tokens |= any(own.dtype.kind in "iu" for own in varied)
         self._batches += [own.tobytes() for own in varied]
+
+    def fetched(self, event: Fetched) -> None:
+        problem = (
+            f"the {event.workers} workers of a DataLoader give the same batches. Is an "
+            "IterableDataset not split among them, or do they draw from copies of one generator?"
+        )
+        with self.ledger.case("data", "workers") as check:
+            require(check, "each worker has samples of its own", not event.is_repeated, problem)
 
     def token_weights(self, event: TokenWeights) -> None:
         self._weights[event.number].append(event)

@@ -120,6 +120,16 @@ class LabelChecks:
             )
             with self.ledger.case("causal", label) as check:
                 require(check, "it does not see the next token", share == 0, problem)
+        for label, window, seen in head.text.sees_beyond:
+            counted = head.targets[:, window:] >= 0
+            # The last padding on a row's left may have a label, and a mask that hides everything.
+            most = (seen & counted).sum(axis=1).max()
+            problem = (
+                f"its sliding window has {window} tokens, and it sees further back. Does the "
+                "window reach the mask or the kernel, and is it off by one?"
+            )
+            with self.ledger.case("causal", label, "window") as check:
+                require(check, "it keeps to its window", most <= 1, problem)
 
     def _check_leaks(self, reach: Reach, head: _Head) -> None:
         logits = [sizes for label, sizes in reach.sizes if label == head.label][-1:]
