@@ -27,3 +27,13 @@ def test_a_sound_model_passes(tmp_path, name, precision, seed):
     assert warning_ids(report) <= {"rounded-updates", "lost-updates", "short-sums"}
     if architectures.ARCHITECTURES[name][0] in (architectures.causal, architectures.translated):
         assert judged(report, "labels")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["bf16", "fp8"])
+def test_a_trained_model_passes(tmp_path, precision):
+    """Its activations have outliers, which a random model's lack."""
+    report = report_of(tmp_path, architectures.fine_tune, precision, level="full")
+    assert_passed(report)
+    assert report.survey.coverage.derivative.percent == 100, report.survey.unseen
+    assert warning_ids(report) <= {"short-sums"}

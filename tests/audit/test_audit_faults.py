@@ -31,6 +31,7 @@ ALONE = {
     "cleared_inside_accumulation": "step 1, 0.weight: .* only the last 1 of them",
     "clipped_before_unscaling": "step 1, AdamW: .* while it still has the loss scale",
     "norm_overflows_in_one_step": "step 2, SGD: clipping sets all of its gradients to zero",
+    "untied_by_to_empty": "step 1, 2.weight: it was tied to 0.weight, and moving the model",
     "never_unscaled": "step 1, AdamW: the gradient is 65536 times too large",
     "one_gradient_twice": "step 1, 0.bias: .* counted twice",
     "left_out_of_the_optimizer": r"step 1, 0.\w+: it gets gradients, but belongs to no optimizer",

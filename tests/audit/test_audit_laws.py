@@ -64,14 +64,16 @@ QUICK = {
     "muon": ("update", {"plain": "is not orthogonalized"}),
     "own_rule": ("update", {"coupled": "not Lion's: the weight decay goes into the sign"}),
     "own_adam": ("update", {"ahead": "the bias correction is one step ahead"}),
+    "adam_with_a_hidden_count": ("update", {"ahead": "the bias correction is one step ahead"}),
     "own_momentum": ("update", {
         "swapped": "its exp_avg and the gradient have each other's weights",
         "undecayed": "its exp_avg never decays",
         "forgotten": "its exp_avg is not carried from step to step",
     }),
     "loader_workers": ("data", {"unsplit": "the 2 workers of a DataLoader give the same batches"}),
-    "windowed": ("causal", dict.fromkeys(("dropped", "off-by-one"), "window has 6 tokens")),
-    "eager_windowed": ("causal", {"off-by-one": "window has 6 tokens, and it sees further back"}),
+    "windowed": ("causal", dict.fromkeys(("dropped", "off-by-one"), "sees further back")),
+    "eager_windowed": ("causal", {"off-by-one": "it has a sliding window, and sees further back"}),
+    "alternating_windows": ("causal", {"dropped": "it has a sliding window"}),
     "rounded": ("update", {
         "truncates": "on average they end -0.[45]. steps",
         "narrow": "its rounding of the weights is biased",
@@ -153,6 +155,13 @@ def test_a_warning_is_no_cover_for_a_fault(tmp_path, script, warning, problem):
     assert_passed(report)
     assert warning in warning_ids(report)
     assert problem in first_failure(report_of(tmp_path, script, "fault"))
+
+
+def test_a_hidden_step_count_is_fitted_in_later_steps(tmp_path):
+    script = steps.adam_with_a_hidden_count
+    assert_passed(report_of(tmp_path, script, None, 12, steps=(10, 12)))
+    stuck = report_of(tmp_path, script, "stuck", 12, steps=(10, 12))
+    assert "the bias correction is" in first_failure(stuck)
 
 
 def test_a_kernel_with_state_is_not_called_again(tmp_path):

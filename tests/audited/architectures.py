@@ -1,11 +1,14 @@
 """Tiny random models of transformers, each with the kind of batch that it trains on."""
 
+from pathlib import Path
+
 import torch
 import transformers
 from families import TEXT, VISION, WINDOWED
 
 import bitproof
 
+REAL = "HuggingFaceTB/SmolLM2-135M"
 VOCABULARY, LENGTH = TEXT["vocab_size"], 32
 PLAIN = {k: own for k, own in TEXT.items() if k not in ("num_key_value_heads", "head_dim")}
 EXPERTS = {"num_experts_per_tok": 2, "output_router_logits": True}
@@ -97,3 +100,21 @@ def train(architecture, precision, seed):
         optimizer.step()
         optimizer.zero_grad()
     return model
+
+
+def fine_tune(precision):
+    """The real SmolLM2-135M, on English text, with float32 weights under autocast."""
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_pretrained(REAL, dtype=torch.float32).train()
+    text = Path(__file__).parents[2].joinpath("LICENSE").read_text()
+    ids = transformers.AutoTokenizer.from_pretrained(REAL)(text, return_tensors="pt").input_ids
+    if precision == "fp8":
+        bitproof.convert(model, "current", skip=["lm_head"])
+    optimizer = torch.optim.AdamW(model.parameters(), 2e-5)
+    for batch in ids.split(LENGTH, 1)[:3]:
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = model(batch, labels=batch, use_cache=False).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()

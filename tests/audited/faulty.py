@@ -261,6 +261,18 @@ def norm_overflows_in_one_step(fault):
         optimizer.zero_grad()
 
 
+def untied_by_to_empty(fault):
+    with torch.device("meta"):
+        model = nn.Sequential(nn.Linear(32, 32), nn.GELU(), nn.Linear(32, 32))
+        model[2].weight = model[0].weight
+    model.to_empty(device="cpu")
+    if not fault:
+        model[2].weight = model[0].weight
+    for layer in model[::2]:
+        layer.reset_parameters()
+    train(model, SGD(model.parameters(), 0.1))
+
+
 def never_unscaled(fault):
     model = mlp()
     optimizer = AdamW(model.parameters(), fused=True)

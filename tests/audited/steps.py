@@ -649,7 +649,7 @@ def muon(fault=None):
     return stepped_by(Muon)
 
 
-def own_rule(fault=None, name="Lion"):
+def own_rule(fault=None, name="Lion", counter="step", steps=3):
     """Optimizers by hand that keep their state under torch's names."""
 
     @torch.no_grad()
@@ -659,7 +659,7 @@ def own_rule(fault=None, name="Lion"):
         for weight in group["params"]:
             state, gradient = self.state[weight], weight.grad
             mean = state.setdefault("exp_avg", torch.zeros_like(weight))
-            count = state["step"] = state.get("step", 0) + 1
+            count = state[counter] = state.get(counter, 0) + 1
             if fault == "coupled":
                 gradient = gradient + decay * weight
             else:
@@ -672,17 +672,21 @@ def own_rule(fault=None, name="Lion"):
             mean.mul_(kept).add_(gradient, alpha=1 - first)
             square = state.setdefault("exp_avg_sq", torch.zeros_like(weight))
             square.lerp_(gradient.square(), 1 - second)
-            count += fault == "ahead"
+            count = {"ahead": count + 1, "stuck": 1}.get(fault, count)
             size = (square / (1 - second**count)).sqrt() + group["eps"]
             weight -= rate * mean / (1 - first**count) / (size if name == "AdamW" else size.mean())
 
     kind = type(name, (torch.optim.Optimizer,), {"step": step})
     defaults = {"lr": 1e-2, "betas": (0.9, 0.95), "weight_decay": 0.1, "eps": 1e-8}
-    return stepped_by(lambda weights: kind(weights, defaults))
+    return stepped_by(lambda weights: kind(weights, defaults), steps=steps)
 
 
 def own_adam(fault=None):
     return own_rule(fault, "AdamW")
+
+
+def adam_with_a_hidden_count(fault=None, steps=3):
+    return own_rule(fault, "AdamW", "iterations", steps)
 
 
 def own_momentum(fault=None):
@@ -724,6 +728,31 @@ def windowed(fault=None, attention="sdpa"):
 
 def eager_windowed(fault=None):
     return windowed(fault, "eager")
+
+
+def alternating_windows(fault=None):
+    """Both layers keep the size of the window, and the second attends to all."""
+
+    class Attention(nn.Module):
+        def __init__(self, is_local):
+            super().__init__()
+            self.qkv, self.is_local, self.window_size = nn.Linear(WIDTH, 3 * WIDTH), is_local, 4
+
+        def forward(self, x):
+            mask = torch.ones(LENGTH, LENGTH, dtype=torch.bool).tril()
+            mask = mask.triu(-self.window_size) if self.is_local and not fault else mask
+            qkv = self.qkv(x)[:, None].chunk(3, -1)
+            return x + F.scaled_dot_product_attention(*qkv, attn_mask=mask)[:, 0]
+
+    torch.manual_seed(0)
+    ends = nn.Embedding(VOCABULARY, WIDTH), nn.Linear(WIDTH, VOCABULARY)
+    model = nn.Sequential(ends[0], Attention(True), Attention(False), ends[1])
+
+    def loss():
+        ids = torch.randint(VOCABULARY, (2, LENGTH + 1))
+        return F.cross_entropy(model(ids[:, :-1]).flatten(0, 1), ids[:, 1:].flatten())
+
+    return fit(model, loss)
 
 
 def zero_adapter(fault=None):

@@ -33,6 +33,7 @@ class History:
         # Each with the values of the frozen parameter, and whether the new one has its very place.
         self._thawed: list[tuple[_Spot, Sample, bool]] = []
         self._ties: list[tuple[_Spot, _Spot]] = []
+        self._assigned: list[_Spot] = []  # of those: the ones that have got another parameter
         self._by_id: dict[int, _Spot] = {}
         self._by_address: dict[int, _Spot] = {}
 
@@ -41,6 +42,7 @@ class History:
         if new is None or nn.parameter.is_lazy(new):
             return
         spot = _Spot(weakref.ref(module), attribute)
+        self._assigned += [spot] * any(spot in tie for tie in self._ties)
         first = self._by_id.get(id(new))
         if first and first.tensor() is new and first != spot:
             self._ties.append((first, spot))
@@ -67,6 +69,7 @@ class History:
         for spot in spots:
             if spot.module() is old and spot.attribute in now:
                 spot.module = weakref.ref(new)
+                self._assigned.append(spot)
 
     def events(self, weights: Weights) -> Iterator[Event]:
         """Call this before the first step. It covers the parameters that have got gradients."""
@@ -81,7 +84,8 @@ class History:
         for spot, frozen, same_place in self._thawed:
             if (slot := slot_at(spot)) and (now := sampling.sample(slot.tensor())):
                 yield Thawed(models.slot_name(slot), frozen, now, same_place)
-        for first, second in (map(slot_at, tie) for tie in self._ties):
+        for tie in self._ties:
+            first, second = map(slot_at, tie)
             if not (first and second and first is not second):
                 continue
             a, b = first.tensor(), second.tensor()
@@ -92,6 +96,7 @@ class History:
                     (models.slot_name(first), models.slot_name(second)),
                     (sampling.sample(a), sampling.sample(b)),
                     kept=a is b,
+                    assigned=any(spot in self._assigned for spot in tie),
                     finding=torchao.UNTIES if any(map(torchao.is_wrapped, (a, b))) else None,
                 )
 

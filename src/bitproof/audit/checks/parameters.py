@@ -24,7 +24,10 @@ def check_thawed(ledger: Ledger, event: Thawed) -> None:
 def check_tie(ledger: Ledger, event: Tie) -> None:
     (first, name), (a, b) = event.names, event.samples
     if not (event.kept or (a and b and same(a.dense(), b.dense()))):
-        if a and a.held.any():
+        if a and a.held.any() and not event.assigned:
+            problem = f"it was tied to {first}, and moving the model, as to_empty does, untied it"
+            ledger.fail("parameters", name, f"{problem}. Tie it again afterwards")
+        elif a and a.held.any():
             ledger.warn("untied", name)
         return
     problem = f"it was tied to {first}, and is now a copy of it that is trained on its own"

@@ -1,7 +1,7 @@
 """Compares one step on one tensor with the rule of its optimizer, on a sample of the elements."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import ml_dtypes
@@ -16,6 +16,8 @@ from bitproof.oracle.elementwise import Elementwise
 from bitproof.oracle.optimizers import SGD, WEIGHT, Adam, Lion, State
 
 Rule = SGD | Adam | Lion | Elementwise
+_LONGEST = 10_000  # steps, after which the usual betas leave no bias
+_NEAREST = 4  # counts that are tried. The correction falls and then rises, so two fit alike
 UNMOVED = "the weight did not change"
 
 
@@ -105,6 +107,18 @@ def follows(step: Step, rule: Rule) -> bool:
     except Mismatch:
         return False
     return True
+
+
+def fitted_count(step: Step, rule: Adam, least: int) -> int:
+    """The count from `least` up whose bias correction is nearest to the one that the step shows."""
+    weight = step.before[WEIGHT]
+    plain = replace(rule, count=np.inf, weight_decay=0).step(weight, weight, {}, step.after, 0)
+    parts = np.nan_to_num(np.stack([plain.update, weight], axis=1))  # the second is for the decay
+    shown = np.linalg.lstsq(parts, np.nan_to_num(step.change), rcond=None)[0][0]
+    counts = np.arange(least, _LONGEST)
+    corrections = np.sqrt(1 - rule.betas[1] ** counts) / (1 - rule.betas[0] ** counts)
+    nearest = [int(count) for count in counts[np.abs(corrections - shown).argsort()[:_NEAREST]]]
+    return next((n for n in nearest if follows(step, replace(rule, count=n))), nearest[0])
 
 
 def mistake_in(step: Step, rule: Rule) -> str | None:

@@ -37,6 +37,8 @@ class _Last:
 class _Optimizer:
     last: dict[str, _Last] = field(default_factory=dict)
     moved: bool = False
+    # The steps of each tensor, for an optimizer that keeps its count outside its state.
+    counted: dict[str, int] = field(default_factory=dict)
 
 
 class UpdateChecks:
@@ -50,6 +52,7 @@ class UpdateChecks:
     def forget(self) -> None:
         for optimizer in self._optimizers.values():
             optimizer.last.clear()
+            optimizer.counted.clear()
 
     def idle(self, event: Idle) -> None:
         self.ledger.warn("idle-optimizer", event.optimizer)
@@ -61,8 +64,11 @@ class UpdateChecks:
         own = self._optimizers[event.optimizer]
         if event.loaded:
             own.last.clear()
+            own.counted.clear()
         self._check_first_step(event)
         pushed = False
+        for update in (idle for idle in event.updates if not idle.present):
+            own.counted.pop(update.name, None)  # a count that all tensors share goes on without it
         for update in event.updates:
             self._note_gradient(update)
             before, after = update.before, update.after
@@ -188,6 +194,8 @@ class UpdateChecks:
                 self.ledger.skip("update", event.classes[0], reason, "rule")
             return None
         stock = event.stock and not event.hooked
+        if isinstance(rule, Adam) and new is None and np.isfinite(rule.count):
+            rule = self._with_count(event, update, step, rule)
         if isinstance(rule, Adam) and not event.base:  # its name need not say how it decays
             other = replace(rule, decoupled=not rule.decoupled)
             rule = other if rules.follows(step, other) else rule
@@ -211,6 +219,18 @@ class UpdateChecks:
         if isinstance(rule, Adam) and new is not None and new != (old or 0) + 1:
             raise Mismatch(f"its step count went from {old or 0:g} to {new:g}")
         return exact
+
+    def _with_count(self, event: Updates, update: Update, step: Step, rule: Adam) -> Adam:
+        """Its count is known if the audit has seen all of its steps. Otherwise it is fitted."""
+        assert update.before
+        counted = self._optimizers[event.optimizer].counted
+        if event.first and not (event.loaded or update.before.exists):
+            counted[update.name] = 0
+        if update.name in counted:
+            counted[update.name] += 1
+            return replace(rule, count=counted[update.name])
+        has_moments = bool(np.any(step.before.get("exp_avg_sq", 0)))
+        return replace(rule, count=rules.fitted_count(step, rule, 1 + has_moments))
 
     def _count_lost(self, update: Update, step: Step, intended: Array) -> None:
         meant = (intended != 0) & (step.gradient != 0)

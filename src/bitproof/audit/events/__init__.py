@@ -498,6 +498,7 @@ class Tie(Event):
     samples: tuple[Sample | None, Sample | None]
     kept: bool
     finding: str | None = None  # the known fault that unties such parameters
+    assigned: bool = True  # some code has given one of them a parameter since they were tied
 
 
 @dataclass(frozen=True)

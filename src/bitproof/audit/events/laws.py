@@ -145,14 +145,23 @@ class Head(Event):
 
 
 @dataclass(frozen=True)
+class Window:
+    """How many tokens a query of one attention may see, with its own."""
+
+    label: str
+    size: int
+    is_exact: bool = False  # its library declares it. Another may keep a size in layers with none
+
+
+@dataclass(frozen=True)
 class Read:
     """The tokens [batch, length] that an embedding read."""
 
     ids: Array
     # For each attention over them, whether each position can see the next one.
     sees_next: tuple[tuple[str, Array], ...] = ()
-    # For each that has a window: its size, and whether each later position can see just beyond it.
-    sees_beyond: tuple[tuple[str, int, Array], ...] = ()
+    # For each that has a window, whether each later position can see just beyond that.
+    sees_beyond: tuple[tuple[Window, Array], ...] = ()
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,10 @@ from bitproof.audit.capture.laws import Law, Scene, Visit, jvp
 from bitproof.audit.capture.laws.tokens import Text, Tokens
 from bitproof.audit.capture.stacks import transformers
 from bitproof.audit.events import Unread
-from bitproof.audit.events.laws import Head
+from bitproof.audit.events.laws import Head, Window
 
 _SOFTMAX = "aten::_softmax", "aten::_safe_softmax"
+_WINDOWS = "sliding_window", "window_size"  # attributes of an attention
 _SINKS = 0, 1  # columns that follow those of the keys
 _ROWS = 16
 _WHOLE = 2**16  # scores. A smaller head is read whole, which shows the gradients of k and v too
@@ -28,7 +29,7 @@ class Attention(Law):
         super().__init__(scene)
         self._tokens = tokens
         self._labels: dict[int, str] = {}  # by the number of the kernel's node
-        self._windows: dict[str, int] = {}  # by label
+        self._windows: dict[str, Window] = {}  # by label
 
     def start(self, hooks: ExitStack) -> None:
         listen, backward = self.scene.listener, [f"{name}_backward" for name in jvp.ATTENTION]
@@ -41,13 +42,17 @@ class Attention(Law):
         self._windows.clear()
 
     def entered(self, visit: Visit, module: nn.Module, inputs: list[Tensor]) -> None:
-        if window := transformers.window_of(module):
-            self._windows[visit.label] = window
+        size = next((own for own in map(vars(module).get, _WINDOWS) if type(own) is int), 0)
+        if exact := transformers.window_of(module):
+            self._windows[visit.label] = Window(visit.label, exact, is_exact=True)
+        elif size > 0 and not transformers.is_own(module):
+            # Some count the token itself, and some do not.
+            self._windows[visit.label] = Window(visit.label, size + 1)
 
-    def _window(self, length: int) -> int | None:
+    def _window(self, length: int) -> Window | None:
         """That of the running attention, if the text is longer."""
-        window = self._windows.get(self.scene.visit().label, length)
-        return window if window < length else None
+        window = self._windows.get(self.scene.visit().label)
+        return window if window and window.size < length else None
 
     def _forward(self, name: str, given: dict[str, Any]) -> Callable[[Any], None] | None:
         query, key, mask = given["query"], given["key"], jvp.mask_of(given)
@@ -66,7 +71,7 @@ class Attention(Law):
         for text in self._texts(shape, key.grad_fn):
             text.sees_next(visit.label, sees(1))
             if window := self._window(shape[2]):
-                text.sees_beyond(visit.label, window, sees(-window))
+                text.sees_beyond(window, sees(-window.size))
         if (turn := self.scene.turn(("attention", visit.label, internals.in_backward()))) is None:
             return None
         if not internals.in_backward():
@@ -141,7 +146,7 @@ class Attention(Law):
             for text in texts:
                 text.sees_next(label, sees(weights, text, 1))
                 if window:
-                    text.sees_beyond(label, window, sees(weights, text, -window))
+                    text.sees_beyond(window, sees(weights, text, -window.size))
 
         return then if texts else None
 

@@ -17,7 +17,7 @@ from bitproof.audit.capture.internals import Node
 from bitproof.audit.capture.laws import Backward, Law, Scene, Visit
 from bitproof.audit.capture.laws.applying import Gradients
 from bitproof.audit.events import Array
-from bitproof.audit.events.laws import LOSS, Batch, Labels, Read, TokenWeights, TwoSoftmaxes
+from bitproof.audit.events.laws import LOSS, Batch, Labels, Read, TokenWeights, TwoSoftmaxes, Window
 
 _TEXTS = 8  # embeddings of one forward pass that are kept
 _LEAST = 8  # entries of a vocabulary
@@ -33,7 +33,7 @@ class Text:
         self.vocabulary = len(weight)
         self._ids = host.download(ids.reshape(self.shape))
         self._seen: list[tuple[str, Array]] = []
-        self._beyond: list[tuple[str, int, Array]] = []
+        self._beyond: list[tuple[Window, Array]] = []
         is_recorded = weight.requires_grad and internals.run_records_graph()
         self._node = internals.next_node() - 1 if is_recorded else None
         self._after_attention = after_attention
@@ -42,8 +42,8 @@ class Text:
     def sees_next(self, label: str, seen: Tensor) -> None:
         self._seen.append((label, host.download(seen)))
 
-    def sees_beyond(self, label: str, window: int, seen: Tensor) -> None:
-        self._beyond.append((label, window, host.download(seen)))
+    def sees_beyond(self, window: Window, seen: Tensor) -> None:
+        self._beyond.append((window, host.download(seen)))
 
     def leads_to(self, keys: Node | None) -> bool:
         """Whether attention's keys come from this text, and not from an encoder."""
