@@ -103,7 +103,8 @@ if IN_CHECKOUT:
         """The xla suite and the tests that need torch-xla, in a 7 GB environment of their own."""
         session.run("images/tpu/local", "nox", "-s", "xla", "--", "--ranks", "2")
         files = "judge/test_findings", "quant/test_triton", "faults/test_faults", "train/test_train"
-        session.run("images/tpu/local", "pytest", "-m", "xla", *(f"tests/{f}.py" for f in files))
+        tests = (f"tests/{name}.py" for name in (*files, "harness/test_accelerators"))
+        session.run("images/tpu/local", "pytest", "-m", "xla", *tests)
 
     @nox.session
     def exports(session: nox.Session) -> None:

@@ -1,6 +1,7 @@
 """What is planned or refused on GPUs and TPUs, whose presence is mocked."""
 
 import os
+import re
 import resource
 import subprocess
 import sys
@@ -10,6 +11,8 @@ from types import SimpleNamespace
 import mock_xla
 import pytest
 import torch
+from helpers import command as bitproof_command
+from helpers import read_reports
 from torch import nn
 
 from bitproof import devices
@@ -226,8 +229,17 @@ def test_numerics_refuses_an_xla_device_with_no_true_float64(monkeypatch):
     given = options("numerics --device xla --backend bitproof --recipe current")
     assert plan.Plan(given).offered
     monkeypatch.setattr(xla, "_in_float64", lambda func, args, kwargs: func(*args, **kwargs))
-    with pytest.raises(CannotRun, match="cannot be held to the oracle's bits on this device"):
+    with pytest.raises(CannotRun, match="cannot match the oracle's bits on this device"):
         plan.Plan(given)
+
+
+@pytest.mark.xla
+def test_the_quick_level_says_what_it_leaves_out_on_xla(tmp_path):
+    given = "--device=xla", "--backend=bitproof", "--recipe=current", f"--results={tmp_path}"
+    subprocess.run(bitproof_command("check", "numerics", *given), check=True)
+    (report,) = read_reports(tmp_path / "numerics")
+    assert {"quantize", "gemm_exact", "linear"} <= {case.check for case in report.cases if case.ran}
+    assert re.search(r"left to --level full: .* 6 of gemm_long", " ".join(report.warnings))
 
 
 def _process_id(rank):

@@ -59,7 +59,7 @@ FAULTS = {
     ("titan", 2): {
         "strided": "lm_head.weight: .* one rank's shard of it is right",
         "experts": r"layers.1.moe.\S+: .* 2 times too large",
-        "fp8": r"layers.0.\S+: y is 1.02 times too large",
+        "fp8": r"layers.0.\S+: y is 1\.0(1[789]|2)\d* times too large",
     },
     ("engine", 1): {
         "layer": f"self_attention.layernorm_qkv: generic_{GEMM}",

@@ -41,6 +41,7 @@ class Collector:
     def __init__(self, options: Options) -> None:
         self.options = options
         self.all_cases: list[Case] = []  # before any selection
+        self.left_to_full: list[Case] = []
 
     def refuse(self, error: BitproofError) -> None:
         raise NotImplementedError
@@ -67,6 +68,7 @@ class Collector:
         for item in items:
             item.stash[CASE] = self._case(item)
             item.stash[CHECK] = Check(past_mild=not world_of(item), past_explained=True)
+        self._leave_slow_compiles(items)
         self.all_cases = [item.stash[CASE] for item in items]
         for case_id, count in Counter(case.id for case in self.all_cases).most_common(1):
             if count > 1:
@@ -95,6 +97,16 @@ class Collector:
 
     def is_fatal(self, case: Case) -> bool:
         return any(f.fatal and f.expects(case.id) for f in self.findings(case))
+
+    def _leave_slow_compiles(self, items: list[pytest.Function]) -> None:
+        """`--case` can still name any of them."""
+        options = self.options
+        if options.device != "xla" or options.full or options.case:
+            return
+        globs = options.definition.quick_on_xla
+        slow = {i for i in items if not any(fnmatchcase(i.stash[CASE].id, g) for g in globs)}
+        self.left_to_full = [item.stash[CASE] for item in items if item in slow]
+        items[:] = [item for item in items if item not in slow]
 
     def _order(self, item: pytest.Item) -> tuple[int, bool]:
         """By world size, so that ranks start once for each. Cases known to kill them come last."""

@@ -7,6 +7,7 @@ import os
 import signal
 import time
 import zlib
+from collections import Counter
 from collections.abc import Generator, Iterator
 from contextlib import suppress
 
@@ -132,6 +133,10 @@ class Reporter(Collector):
         self.cases = {item.stash[CASE].id: item.stash[CASE] for item in session.items}
         if ignored := session.config.option.ignore or session.config.option.ignore_glob:
             self.send(warnings=[f"pytest was told to leave out the checks in {', '.join(ignored)}"])
+        if left := Counter(case.check for case in self.left_to_full):
+            checks = ", ".join(f"{count} of {check}" for check, count in left.items())
+            why = "take long to compile on XLA, and are left to --level full"
+            self.send(warnings=[f"{left.total()} cases {why}: {checks}"])
         if narrowed := 0 < len(self.cases) < len(self.all_cases):
             share = f"{len(self.cases)} of its {len(self.all_cases)} cases"
             self.send(warnings=[f"--case or pytest's options narrow this run to {share}"])

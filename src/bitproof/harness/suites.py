@@ -12,6 +12,16 @@ from bitproof.judge.results import Coverage
 # Each option that names files of the user's, and the check that judges them.
 FILE_CHECKS = {"tensors": "tensor", "golden": "golden", "model": "gemm_model"}
 TRAINING_RECIPES = ("delayed", "current", "rowwise", "block", "mxfp8", "nvfp4")
+# XLA compiles a graph for each spec, shape and dtype, and a long sum takes minutes. Other values
+# cost nothing. So these cases of `numerics` have every family of inputs, in few shapes.
+_QUICK_TO_COMPILE = (
+    *(f"{check}/*" for check in ("available", "cast*", "dequantize", "delayed_update")),
+    *(f"{check}/*" for check in ("scale_layout", "gemm_nan", *FILE_CHECKS.values())),
+    "quantize/*-bf16",
+    "shape/*-ragged",
+    "gemm_exact/*-few_rows-fprop",
+    "linear/*-bf16-bias",
+)
 
 
 @dataclass(frozen=True)
@@ -34,6 +44,8 @@ class Suite:
     needs_trainer: bool = False  # it runs `bitproof train`, and so needs the `train` extra
     needs_layers: bool = False  # a backend that has only a recipe's quantizer cannot take part
     spreads_over_cores: bool = False  # it has many small cases, which several processes can share
+    # Globs of the cases that the quick level runs on XLA, if it cannot run them all there.
+    quick_on_xla: tuple[str, ...] = ("*",)
     # For each backend, slow imports that it makes on first use. Ranks get them ready-made.
     preload: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
 
@@ -50,6 +62,7 @@ SUITES = {
         takes=("tensors", "golden", "model"),
         needs="quantizer",
         spreads_over_cores=True,
+        quick_on_xla=_QUICK_TO_COMPILE,
     ),
     "grad-norm": Suite(
         "grad_norm",
