@@ -12,15 +12,18 @@ from bitproof.judge.results import Coverage
 # Each option that names files of the user's, and the check that judges them.
 FILE_CHECKS = {"tensors": "tensor", "golden": "golden", "model": "gemm_model"}
 TRAINING_RECIPES = ("delayed", "current", "rowwise", "block", "mxfp8", "nvfp4")
-# XLA compiles a graph for each spec, shape and dtype, and a long sum takes minutes. Other values
-# cost nothing. So these cases of `numerics` have every family of inputs, in few shapes.
+# XLA compiles a graph for each spec, shape and dtype. That takes minutes for a long sum, and up to
+# 20 s for a layer with block scales. Other values cost nothing, so every family of inputs is kept.
 _QUICK_TO_COMPILE = (
-    *(f"{check}/*" for check in ("available", "cast*", "dequantize", "delayed_update")),
-    *(f"{check}/*" for check in ("scale_layout", "gemm_nan", *FILE_CHECKS.values())),
-    "quantize/*-bf16",
+    *(f"{check}/*" for check in ("available", "cast_*", "stochastic_cast", "quantize", "buffers")),
+    *(f"{check}/*" for check in ("dequantize", "delayed_update", "scale_layout", "gemm_nan")),
+    *(f"{check}/*" for check in FILE_CHECKS.values()),
+    *(f"{check}/*-current*" for check in ("recompute", "frozen", "gradient_accumulation")),
     "shape/*-ragged",
-    "gemm_exact/*-few_rows-fprop",
+    "gemm_exact/*-few_rows-*",
+    "gemm_bounded/*-current-*",
     "linear/*-bf16-bias",
+    "layernorm_linear/*-current-*-bf16",
 )
 
 
