@@ -83,6 +83,7 @@ QUICK = {
 FULL = {
     "hooked_activation": ("derivative", {"halved": f"step 2, 1: .* {NOT_THE_DERIVATIVE}"}),
     "zero_adapter": ("derivative", {"lost": f"step 2, 1: .* {NOT_THE_DERIVATIVE}"}),
+    "singular_values": ("derivative", {"hooked": NOT_THE_DERIVATIVE}),
     "fake_quantized": ("derivative", {"halved": NOT_THE_DERIVATIVE}),
     "changed_behind_autograd": ("derivative", {"data": f"step ., 1: .* {NOT_THE_DERIVATIVE}"}),
     "convolution": ("leak", {"centred": "head: .* depend on later tokens"}),

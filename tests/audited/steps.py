@@ -755,6 +755,17 @@ def alternating_windows(fault=None):
     return fit(model, loss)
 
 
+def singular_values(fault=None):
+    """torch has no tangent for them unless it is also asked for the vectors."""
+
+    def middle(x, gain):
+        scaled = x * gain / torch.linalg.matrix_norm(x.detach()[0], 2)
+        scaled.register_hook(lambda gradient: gradient * (3 if fault else 1))
+        return scaled
+
+    return regress(middle)
+
+
 def zero_adapter(fault=None):
     """Its gradient is lost, so it stays at zero, where no value shows that."""
 

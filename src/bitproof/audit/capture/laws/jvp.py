@@ -47,7 +47,7 @@ def of(
     try:
         try:
             found = _by_formula(operation, function, tangents)
-        except NotImplementedError:
+        except RuntimeError:  # it has no formula, or that needs a result which was not asked for
             found = _by_difference(operation, function, tangents)
     except (RuntimeError, TypeError, IndexError) as error:
         raise NoDerivative(f"{operation.name} has no derivative that the audit knows") from error
