@@ -71,6 +71,7 @@ QUICK = {
         "forgotten": "its exp_avg is not carried from step to step",
     }),
     "loader_workers": ("data", {"unsplit": "the 2 workers of a DataLoader give the same batches"}),
+    "echoing_sampler": ("data", {"unsplit": "workers of a DataLoader give the same batches"}),
     "windowed": ("causal", dict.fromkeys(("dropped", "off-by-one"), "sees further back")),
     "eager_windowed": ("causal", {"off-by-one": "it has a sliding window, and sees further back"}),
     "alternating_windows": ("causal", {"dropped": "it has a sliding window"}),

@@ -707,6 +707,15 @@ def loader_workers(fault=None):
     return fit(model, lambda: model(next(batches)).square().mean())
 
 
+def echoing_sampler(fault=None):
+    """The sampler gives each batch twice. The fault is in another loader, which has workers too."""
+    torch.manual_seed(0)
+    rows = [list(range(start, start + 8)) for start in (0, 0, 8)]
+    echoed = iter(DataLoader(torch.randn(16, WIDTH), batch_sampler=rows, num_workers=2))
+    model, other = Around(torch.mul), iter(DataLoader(Stream(not fault), 8, num_workers=2))
+    return fit(model, lambda: model(next(echoed) + next(other)).square().mean())
+
+
 def windowed(fault=None, attention="sdpa"):
     """The fault is that the mask has a wider window than the attention's own config."""
     import transformers

@@ -35,7 +35,10 @@ class Loading(Law):
     def _fetched(self, loader: Any, batch: object) -> None:
         """Workers take turns, so a loader's first two batches come from two of them."""
         workers, number = internals.progress_of(loader)
-        if workers > 1 and number == 1:
+        # Another sampler may repeat a batch on purpose, as that of GRPO does.
+        samplers = internals.samplers_of(loader)
+        is_stock = all(type(own).__module__.startswith("torch.") for own in samplers)
+        if workers > 1 and number == 1 and is_stock:
             self._first[loader] = list(_fields(batch))
             return
         first = self._first.pop(loader, [])
