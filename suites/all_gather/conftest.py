@@ -10,6 +10,7 @@ from dataclasses import replace
 import combinations
 import numpy as np
 import pytest
+from rows import Place, in_turns
 
 from bitproof.backends.protocol import SupportsConvert, SupportsShard
 from bitproof.harness.collection import PLAN
@@ -29,6 +30,13 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize(["backend", "recipe", "settings"], cases)
         return
     (rows,) = metafunc.definition.get_closest_marker("rows").args
+    options = plan.options
+    found = [
+        Place(backend, recipe, world, label, row)
+        for backend, recipe in plan.offered
+        for world in plan.worlds
+        for label, row in rows(recipe, world, options.full)
+    ]
     cases = [
         param(
             backend,
@@ -39,9 +47,9 @@ def pytest_generate_tests(metafunc):
             label=f"{recipe.name}-{label}",
             ranks=world,
         )
-        for backend, recipe in plan.offered
-        for world in plan.worlds
-        for label, row in rows(recipe, world, plan.options.full)
+        for backend, recipe, world, label, row in (
+            found if options.full or options.ranks or options.case else in_turns(found)
+        )
     ]
     metafunc.parametrize(["backend", "recipe", "row"], cases)
 
@@ -61,7 +69,8 @@ def _design(plan, backend):
     ]
     arguments = inspect.signature(backend.adapter.shard).parameters.values()
     takes_overrides = any(a.name == "overrides" or a.kind is a.VAR_KEYWORD for a in arguments)
-    return combinations.cases(plan, backend, recipes, lacking, takes_overrides, has_recipes=True)
+    without = () if takes_overrides else combinations.OVERRIDES
+    return combinations.cases(plan, backend, recipes, lacking, without, has_recipes=True)
 
 
 def _rounding_to_nearest(recipe):

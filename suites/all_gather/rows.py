@@ -4,6 +4,7 @@ Each function takes (recipe, world, full) and yields (label, row). The label is 
 id, and the id seeds the case's inputs.
 """
 
+from collections import defaultdict, namedtuple
 from dataclasses import dataclass
 from itertools import count, product
 
@@ -17,6 +18,24 @@ NVFP4_SIZES = [(64, 128, 128), (128, 128, 128), (128, 256, 256)]
 LARGE_SIZES = [(512, 1024, 768), (512, 256, 1024), (2048, 2048, 2048)]
 COLUMNS = 160  # whole blocks of 16 and of 32, and a short one of 128
 NVFP4_BLOCK = 16  # a shard of the columnwise copy must hold whole blocks
+
+Place = namedtuple("Place", ["backend", "recipe", "world", "label", "row"])
+
+
+def in_turns(places):
+    """Enough of them that each backend runs each row under every recipe and on every world size.
+
+    The recipes take turns at the world sizes, and each row starts its turns at another size.
+    """
+    by_row = defaultdict(dict)
+    for at, (backend, recipe, world, label, row) in enumerate(places):
+        by_row[backend.name, getattr(row, "kind", label)][recipe.name, world] = at
+    kept = set()
+    for start, own in enumerate(by_row.values()):
+        recipes, worlds = (list(dict.fromkeys(side)) for side in zip(*own, strict=True))
+        for turn in range(max(len(recipes), len(worlds))):
+            kept.add(own[recipes[turn % len(recipes)], worlds[(start + turn) % len(worlds)]])
+    return [places[at] for at in sorted(kept)]
 
 
 @dataclass(frozen=True)
@@ -48,6 +67,7 @@ def mesh_dims(recipe, world, full):
 
 @dataclass(frozen=True)
 class ParallelLayer:
+    kind: tuple  # the same at every world size, unlike the label
     style: str  # "column" or "row"
     batch: int
     hidden: int
@@ -59,14 +79,15 @@ class ParallelLayer:
 def parallel_layers(recipe, world, full):
     even = 128 * world, 32 * world, 48 * world
     uneven = 32 * world - 1, *(_with_no_empty_shard(n, world) for n in (32 * world + 1, 130))
-    options = {even: {}, uneven: {"needs_peers": True}}
+    options = {even: ("even", {}), uneven: ("uneven", {"needs_peers": True})}
     if world & (world - 1) == 0:
         for size in NVFP4_SIZES * (recipe.name == "nvfp4"):
-            options.setdefault(_in_whole_blocks(size, world), {})
+            options.setdefault(_in_whole_blocks(size, world), (size, {}))
         for size in LARGE_SIZES * full:
-            options.setdefault(_in_whole_blocks(size, world), {"steps": 1})
-    for style, size in product(("column", "row"), options):
-        yield f"{style}-{'x'.join(map(str, size))}", ParallelLayer(style, *size, **options[size])
+            options.setdefault(_in_whole_blocks(size, world), (size, {"steps": 1}))
+    for style, (size, (name, more)) in product(("column", "row"), options.items()):
+        label = f"{style}-{'x'.join(map(str, size))}"
+        yield label, ParallelLayer((style, name), style, *size, **more)
 
 
 def _with_no_empty_shard(least, world):

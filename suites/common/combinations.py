@@ -56,7 +56,12 @@ _INVALID = [
 # Faults of FSDP2 that would hide the rest of a row. So each gets a row of its own.
 _ALONE = [("each", "nosync", "unused"), ("each", "reent", "again")]
 _NEED_A_GRID = {"2xN", "tp", "pairs"}
-_OVERRIDES = {"pairs", "dim1", "sum16", "out32", "nocast", "ignored"}  # of `shard`
+OVERRIDES = {"pairs", "dim1", "sum16", "out32", "nocast", "ignored"}  # of `shard`
+# These change how a gradient is computed, and not its layout, its dtype or whether there is one.
+UNSEEN_BY_CLIPPING = {
+    *("each", "keep", "pairs", "mixed", "fp16", "sum16", "out32", "nocast", "factor", "accum"),
+    *("nosync", "partial", "ckpt", "reent", "rare", "twice", "again", "reload"),
+}
 
 
 def case_id(backend, variant, row, world):
@@ -67,23 +72,25 @@ def _label(row):
     return "+".join(row) or "defaults"
 
 
-def cases(plan, backend, variants, lacking=(), takes_overrides=True, has_recipes=False):
+def cases(plan, backend, variants, lacking=(), without=(), has_recipes=False):
     """`variants` has the recipes or the clipping functions by name, which are a setting too.
 
-    `lacking` has the pairs of a variant's name and a word that the backend does not offer.
+    `lacking` has the pairs of a variant's name and a word that the backend does not offer. The
+    design uses no word of `without`.
     """
     if not (variants and plan.worlds):
         return []
     least = min(plan.worlds, key=lambda world: (world == 1, world))
     grid = next(filter(is_grid, plan.worlds), None)
-    absent = (set() if grid else _NEED_A_GRID) | (set() if takes_overrides else _OVERRIDES)
+    absent = (set() if grid else _NEED_A_GRID) | set(without)
     known = _known(backend, variants, least)
     absent |= {row[0] for row in known if len(row) == 1}
     apart = [*_INVALID, *_ALONE, *lacking, *(row for row in known if len(row) == 2)]
     strength = 3 if plan.options.full else 2
     if (key := f"design/{backend.name}") not in plan.memo:
         plan.memo[key] = design(variants, absent, apart, strength, plan.options.seed)
-    rows = [*plan.memo[key], *((next(iter(variants)), row) for row in _ALONE)]
+    alone = [row for row in _ALONE if absent.isdisjoint(row)]
+    rows = [*plan.memo[key], *((next(iter(variants)), row) for row in alone)]
     chosen = [(name, tuple(row), grid if _NEED_A_GRID & set(row) else least) for name, row in rows]
     chosen += _asked_for(plan, backend, variants)
     return [

@@ -1,6 +1,7 @@
 """Compares a sharded run with an unsharded one, and finds the settings that make it fail."""
 
 from collections import defaultdict
+from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 
@@ -114,8 +115,11 @@ def _shares_amaxes(run, recipe, bits):
     if not recipe or run.tp == 1:
         return False
 
+    step = run.steps[0]
+    first = replace(step, calls=step.calls[:1], data=step.data[:1], results=step.results[:1])
+
     def error(shared):
-        wanted = _expect(run, run.steps[0], recipe, bits, shared=shared)[0]
+        wanted = _expect(run, first, recipe, bits, shared=shared)[0]
         return sum(np.square(got.astype(np.float64) - want.value).sum() for _, got, want in wanted)
 
     return error(True) < error(False)

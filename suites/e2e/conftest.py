@@ -2,33 +2,22 @@
 
 The quick level trains with `current`, and `@pytest.mark.also(name)` adds a recipe to one check.
 It runs the model with experts only in the checks with `@pytest.mark.experts`, which share one run.
+A check with `@pytest.mark.shallow` has long runs of its own, and so gets a model of one block.
 """
+
+from functools import cache
 
 import pytest
 import transformers
-from runs import Trainings, forking
+from runs import Trainings
 from sample_model import MOE_SHAPES, REAL_MODEL, SMALL_SHAPES, make_config
 
 from bitproof.backends import Unsupported
 from bitproof.errors import brief
-from bitproof.harness import forks
 from bitproof.harness.collection import PLAN
 from bitproof.harness.plan import param
 
-# Modules that each run needs, imported once before forking. Other models share most of Llama's.
-IMPORTS = [
-    "bitproof.cli",
-    "bitproof.train.command",
-    "bitproof.train.launch",
-    "bitproof.backends.runtime",
-    "transformers.models.auto.tokenization_auto",
-    "transformers.models.llama.modeling_llama",
-]
-
-
-def pytest_collection(session):
-    if forking(session.config.stash[PLAN].options):
-        forks.preload(IMPORTS)
+ONE_BLOCK = {"num_hidden_layers": 1}
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -41,6 +30,8 @@ def pytest_generate_tests(metafunc):
     with_recipe = "recipe" in metafunc.fixturenames
     if not with_recipe:
         offered = [(backend, None) for backend in plan.backends.values()]
+    is_shallow = not options.full and metafunc.definition.get_closest_marker("shallow")
+    first = "config" if options.config else "shallow" if is_shallow else "small"
     cases = []
     for backend, recipe in offered:
         name = recipe and recipe.name
@@ -49,7 +40,7 @@ def pytest_generate_tests(metafunc):
         moe = bool(
             marked and not options.config and not (recipe and backend.why_no_experts(recipe))
         )
-        for model in ["config" if options.config else "small", *["moe"] * moe, *["real"] * real]:
+        for model in [first, *["moe"] * moe, *["real"] * real]:
             values = (backend, model, recipe) if with_recipe else (backend, model)
             label = "-".join(filter(None, (name, model)))
             cases.append(param(*values, backend=backend.name, recipe=name, label=label))
@@ -57,40 +48,45 @@ def pytest_generate_tests(metafunc):
 
 
 @pytest.fixture(scope="session")
-def made():
-    """The session's configs by model, and its `Trainings` by backend and model."""
-    return {}
+def trainings_of(options, tmp_path_factory, request):
+    """Gives the `Trainings` of a backend and a model."""
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    (ranks,) = request.config.stash[PLAN].worlds
+
+    @cache
+    def config_of(model):
+        base_model = _real_model() if model == "real" else None
+        shapes = MOE_SHAPES if model == "moe" else SMALL_SHAPES
+        if model in ("moe", "shallow") and not options.full:
+            shapes = shapes | ONE_BLOCK
+        folder = tmp_path_factory.mktemp(model)
+        return make_config(folder, options.seed, base_model, shapes, quick=not options.full)
+
+    @cache
+    def of(backend, model):
+        path, scratch = options.config or config_of(model), tmp_path_factory.mktemp("runs")
+        return Trainings(path, backend, options, ranks, scratch, audits=model != "shallow")
+
+    if options.forks_trainings and not options.config:
+        _compile_meanwhile(of, request.session)
+    return of
 
 
 @pytest.fixture
-def trainings(backend, model, options, made, tmp_path_factory, request):
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    if model not in made:
-        folder = tmp_path_factory.mktemp(model)
-        base_model = _real_model() if model == "real" else None
-        shapes = MOE_SHAPES if model == "moe" else SMALL_SHAPES
-        made[model] = options.config or make_config(
-            folder, options.seed, base_model, shapes, quick=not options.full
-        )
-    if (backend.name, model) not in made:
-        scratch = tmp_path_factory.mktemp("runs")
-        (ranks,) = request.config.stash[PLAN].worlds
-        made[backend.name, model] = Trainings(made[model], backend, options, ranks, scratch)
-        if model == "small" and forking(options):
-            _compile_meanwhile(made[backend.name, model], request.session)
-    return made[backend.name, model]
+def trainings(backend, model, trainings_of):
+    return trainings_of(backend, model)
 
 
-def _compile_meanwhile(trainings, session):
+def _compile_meanwhile(trainings_of, session):
     """A first compile is slow and leaves cores idle, so it runs beside the earlier checks."""
     for item in session.items:
         if item.originalname == "test_compiled":
             given = item.callspec.params
-            if given["backend"] is trainings.backend:
-                name = trainings.start_compiled(given["recipe"])
-                session.addfinalizer(trainings.processes[name].terminate)
-                return
+            trainings = trainings_of(given["backend"], given["model"])
+            name = trainings.start_compiled(given["recipe"])
+            session.addfinalizer(trainings.processes[name].terminate)
+            return
 
 
 def _real_model():

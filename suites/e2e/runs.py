@@ -61,13 +61,14 @@ class Run:
 class Trainings:
     """The training runs of one config on one backend. Each runs once, and checks share it."""
 
-    def __init__(self, path, backend, options, ranks, scratch):
+    def __init__(self, path, backend, options, ranks, scratch, *, audits):
         self.path = path
         self.config = load_config(path).model_copy(update={"unfrozen_parameters": []})
         self.backend = backend
         self.scratch = scratch
         self.ranks = ranks
-        self.fresh = not forking(options)
+        self.fresh = not options.forks_trainings
+        self.audits = audits
         self.steps = steps_of(self.config)
         # `stand_ins` tells the user of each of these that overrides their config.
         self.common = dict.fromkeys(" ".join(UNSET.values()).split()) | {
@@ -103,8 +104,8 @@ class Trainings:
         return asked and not self.backend.why_no_gather(recipe)
 
     def main(self, recipe):
-        """The low-precision run. Its first steps are audited."""
-        return self.train(recipe.name, audited=True, **self.low_precision(recipe))
+        """The low-precision run. With `audits`, its first steps are audited."""
+        return self.train(recipe.name, audited=self.audits, **self.low_precision(recipe))
 
     def twin(self):
         """The same run in high precision."""
@@ -150,11 +151,6 @@ class Trainings:
 
     def output(self, name):
         return (self.scratch / f"{name}.log").read_text(errors="replace")
-
-
-def forking(options):
-    """Whether runs are forked from a process that has the imports. CUDA state cannot be forked."""
-    return options.device == "cpu" and not options.full
 
 
 def _as_flag(value):

@@ -119,6 +119,7 @@ def test_twin(check, trainings, recipe):
     )
 
 
+@pytest.mark.shallow
 def test_compiled(check, trainings, recipe):
     """Compiled losses are near eager ones. Fusion moves bf16 roundings, which can change codes."""
     if not trainings.config.torch_compile:

@@ -52,6 +52,7 @@ def killed_while_saving(process, folder, after):
     return False
 
 
+@pytest.mark.shallow
 @pytest.mark.also("delayed")
 def test_resume_after_kill(check, trainings, recipe):
     """A run that is killed during a save, and resumed, ends with the bits of an unbroken run."""

@@ -30,7 +30,10 @@ def pytest_generate_tests(metafunc):
         rows = []
         for backend in plan.backends.values():
             forms = {clip.form: clip for clip in clippers(backend)}
-            rows += combinations.cases(plan, backend, forms, [(form, "gather") for form in forms])
+            # FSDP2 is the same for all backends, so once is enough for what concerns it alone.
+            without = combinations.UNSEEN_BY_CLIPPING if rows and not plan.options.full else ()
+            lacking = [(form, "gather") for form in forms]
+            rows += combinations.cases(plan, backend, forms, lacking, without)
         metafunc.parametrize(["backend", "clipper", "settings"], rows)
         return
     marker = metafunc.definition.get_closest_marker("layouts")

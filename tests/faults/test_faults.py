@@ -63,7 +63,7 @@ GROUPS = {
         "ConvertsNothing": "quantized_gemms/{}-current-small",
     },
     "e2e-fp8 --ranks 2": {
-        "F32": "resume_after_kill/{}-delayed-small",
+        "F32": "resume_after_kill/{}-delayed-shallow",
         "F33": "outputs/{}-current-small",
         "F34": "resume_on_other_ranks/{}-current-small",
     },

@@ -9,8 +9,37 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 from bitproof.audit.launch import startup
+from bitproof.backends import BUILT_IN
+from bitproof.harness.options import Options
 
 Main = Callable[[list[str]], int]
+_FOR_RANKS = ("bitproof.harness.ranks.agent", "bitproof.harness.plugin", "torch._dynamo")
+# Other models share most of Llama's.
+_FOR_TRAINING = (
+    "bitproof.cli",
+    "bitproof.train.command",
+    "bitproof.train.launch",
+    "bitproof.backends.runtime",
+    "transformers.models.auto.tokenization_auto",
+    "transformers.models.llama.modeling_llama",
+)
+
+
+def preload_for(options: Options) -> None:
+    """Start the fork server, if this run has ranks or trainings that are forks of it.
+
+    A user's backend is left to the ranks, since it may read RANK on import.
+    """
+    suite = options.definition
+    if options.forks_trainings:
+        preload(_FOR_TRAINING)
+    elif suite.ranks and not options.has_xla_ranks:
+        modules = list(_FOR_RANKS)
+        if options.device == "cpu":
+            for name in sorted(set(options.backend or suite.backends) & BUILT_IN.keys()):
+                modules += [BUILT_IN[name].partition(":")[0], *suite.preload.get(name, ())]
+        os.environ.update(options.cluster.environment())
+        preload(modules)
 
 
 def preload(modules: Sequence[str]) -> None:

@@ -75,6 +75,11 @@ class Options(BaseModel):
         """The user's files that the run reads."""
         return [path for name in _PATHS if (path := getattr(self, name))]
 
+    @property
+    def forks_trainings(self) -> bool:
+        """Whether they are forks of a process that has the imports. CUDA state cannot be forked."""
+        return self.definition.one_world and self.device == "cpu" and not self.full
+
     def repeat(self, case: Case) -> str:
         """The command that runs one case again."""
         words = ["bitproof", "check", self.suite, "--seed", str(self.seed)]

@@ -26,7 +26,7 @@ from bitproof.harness.parent_watch import exit_with_parent
 from bitproof.harness.ranks.pool import Pool
 from bitproof.harness.ranks.worker import Worker
 from bitproof.harness.ranks.xla import XlaRanks
-from bitproof.harness.settings import RankSettings, RunnerSettings, read_settings
+from bitproof.harness.settings import OPTION, RankSettings, RunnerSettings, read_settings
 from bitproof.judge.check import Check
 from bitproof.judge.results import Case
 from bitproof.judge.verdicts import conclude, worst_mismatch
@@ -41,13 +41,13 @@ _BATCH = 24
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.addoption("--bitproof", help="set by `bitproof check`")
+    parser.addoption(OPTION, help="set by `bitproof check`")
 
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "about(backend, recipe): what the case is about")
     config.addinivalue_line("markers", "ranks(n, devices): it runs on n ranks, or XLA devices")
-    settings = read_settings(config.getoption("bitproof"))
+    settings = read_settings(config.getoption(OPTION))
     role = Worker(settings) if isinstance(settings, RankSettings) else Reporter(settings)
     config.pluginmanager.register(role)
 

@@ -12,6 +12,7 @@ from bitproof.harness.suites import suites_folder
 # pytest's log capture walks all of torch's loggers three times per case, which is slow.
 # Without it, logs go to stderr.
 NO_LOGGING = ("-p", "no:logging")
+OPTION = "--bitproof"  # of the plugin. Its value is the settings, as JSON
 
 
 class RunnerSettings(BaseModel):
@@ -51,7 +52,7 @@ def pytest_arguments(settings: Settings) -> list[str]:
         *("-c", str(suites / "pytest.ini")),
         *("-p", "bitproof.harness.plugin"),
         # `json` can write a path that is not valid Unicode, which pydantic's own writer refuses.
-        f"--bitproof={json.dumps(settings.model_dump(), default=str)}",
+        f"{OPTION}={json.dumps(settings.model_dump(), default=str)}",
     ]
 
 

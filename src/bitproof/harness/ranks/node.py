@@ -14,7 +14,6 @@ import torch
 from torch.distributed import DistError
 
 import bitproof
-from bitproof.backends import BUILT_IN
 from bitproof.errors import CannotRun, brief
 from bitproof.harness import forks
 from bitproof.harness.options import Options
@@ -27,6 +26,7 @@ def follow(options: Options) -> int:
     """Serve the leading node, and return its verdict. Only that node writes reports."""
     endpoint = options.cluster.endpoint
     print(f"{options.suite}: joining {endpoint}, which writes the reports", flush=True)
+    forks.preload_for(options)
     try:
         with tempfile.TemporaryDirectory(prefix="bitproof-") as scratch:
             code = serve(options, Path(scratch))
@@ -46,7 +46,6 @@ def must_agree(options: Options) -> dict[str, object]:
 
 def serve(options: Options, scratch: Path) -> int:
     """Launch ranks on each order, until one gives the run's exit code."""
-    _start_fork_server(options)
     store = Store(options)
     node = store.count("nodes", add=1) - 1
     store.post(f"node/{node}", {"host": socket.gethostname(), "options": must_agree(options)})
@@ -67,20 +66,6 @@ def serve(options: Options, scratch: Path) -> int:
     with suppress(DistError):  # the store may close before it answers
         store.count("left", add=1)
     return order["exit_code"]
-
-
-def _start_fork_server(options: Options) -> None:
-    """Imports take seconds, so one process does them and each launch is a fork of it.
-
-    A user's backend is left to the ranks, since it may read RANK on import.
-    """
-    modules = [agent.__name__, "bitproof.harness.plan", "torch._dynamo"]
-    if options.device == "cpu":
-        suite = options.definition
-        for name in sorted(set(options.backend or suite.backends) & BUILT_IN.keys()):
-            modules += [BUILT_IN[name].partition(":")[0], *suite.preload.get(name, ())]
-    os.environ.update(options.cluster.environment())
-    forks.preload(modules)
 
 
 def _run_agent(store: Store, options: Options, launch: int, per_node: int, folder: Path) -> None:

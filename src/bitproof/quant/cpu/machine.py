@@ -66,7 +66,7 @@ def _once(file: Path, build: Callable[[], bytes]) -> bytes:
     """
     draft = file.with_suffix(".draft")
     try:
-        with FileLock(file.with_suffix(".lock")):
+        with FileLock(file.with_suffix(".lock"), poll_interval=0.005):
             if not file.exists():
                 draft.write_bytes(build())
                 draft.rename(file)
