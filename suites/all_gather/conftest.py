@@ -70,7 +70,12 @@ def _design(plan, backend):
     arguments = inspect.signature(backend.adapter.shard).parameters.values()
     takes_overrides = any(a.name == "overrides" or a.kind is a.VAR_KEYWORD for a in arguments)
     without = () if takes_overrides else combinations.OVERRIDES
-    return combinations.cases(plan, backend, recipes, lacking, without, has_recipes=True)
+    # torchao's layers are sharded by the runtime's code, whose own rows have the other pairs.
+    is_peer = backend.name == "torchao" and not (plan.options.full or plan.options.backend)
+    around = ("gather", "tp") if is_peer else ()
+    return combinations.cases(
+        plan, backend, recipes, lacking, without, around=around, has_recipes=True
+    )
 
 
 def _rounding_to_nearest(recipe):

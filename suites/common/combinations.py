@@ -72,11 +72,11 @@ def _label(row):
     return "+".join(row) or "defaults"
 
 
-def cases(plan, backend, variants, lacking=(), without=(), has_recipes=False):
+def cases(plan, backend, variants, lacking=(), without=(), *, around=(), has_recipes=False):
     """`variants` has the recipes or the clipping functions by name, which are a setting too.
 
     `lacking` has the pairs of a variant's name and a word that the backend does not offer. The
-    design uses no word of `without`.
+    design uses no word of `without`. Given `around`, it keeps only the pairs with those words.
     """
     if not (variants and plan.worlds):
         return []
@@ -88,8 +88,9 @@ def cases(plan, backend, variants, lacking=(), without=(), has_recipes=False):
     apart = [*_INVALID, *_ALONE, *lacking, *(row for row in known if len(row) == 2)]
     strength = 3 if plan.options.full else 2
     if (key := f"design/{backend.name}") not in plan.memo:
-        plan.memo[key] = design(variants, absent, apart, strength, plan.options.seed)
-    alone = [row for row in _ALONE if absent.isdisjoint(row)]
+        rows = design(variants, absent, apart, strength, plan.options.seed)
+        plan.memo[key] = enough_for(around, rows) if around else rows
+    alone = [row for row in _ALONE if absent.isdisjoint(row) and not around]
     rows = [*plan.memo[key], *((next(iter(variants)), row) for row in alone)]
     chosen = [(name, tuple(row), grid if _NEED_A_GRID & set(row) else least) for name, row in rows]
     chosen += _asked_for(plan, backend, variants)
@@ -137,6 +138,20 @@ def design(variants, absent, apart, strength, seed):
     ]
     rows = covertable.make(factors, strength=strength, salt=seed, constraints=constraints)
     return [(name, tuple(filter(None, words))) for name, *words in rows]
+
+
+def enough_for(words, rows):
+    """Few of the rows, with all their values, and with every pair that has one of `words`."""
+
+    def pairs(row):
+        name, own = row
+        return {*product(set(words) & set(own), own), *own, name}
+
+    missing, kept = set().union(*map(pairs, rows)), []
+    while missing:
+        kept.append(max(rows, key=lambda row: len(pairs(row) & missing)))
+        missing -= pairs(kept[-1])
+    return kept
 
 
 def _asked_for(plan, backend, variants):

@@ -40,7 +40,8 @@ class Model(nn.Module):
     def __init__(self, row, features):
         super().__init__()
         self.a = Block(2, [0, 1, *[1] * ("twice" in row)], features)
-        self.b = Block(2 + ("unused" in row or "rare" in row), [0, 1], features)
+        self.usual = [0, *[1] * ("ignored" in row)]  # the layers of `b` that every pass calls
+        self.b = Block(len(self.usual) + ("unused" in row or "rare" in row), self.usual, features)
         self.head = nn.Linear(*features)
         self.order = ["a", "b", *["a"] * ("again" in row)]
 
@@ -187,16 +188,26 @@ class Run:
             if "partial" in row:
                 model.set_requires_all_reduce(is_last)
             self.passes += 1
-            model.b.calls = [0, 1, 2] if "rare" in row and self.passes % 2 else [0, 1]
+            calls_all = "rare" in row and self.passes % 2
+            model.b.calls = range(len(model.b.layers)) if calls_all else model.usual
             calls.append(model.calls())
             data.append(self._batch())
             results.append(self._pass(calls[-1], data[-1]))
         grads = _local({name: p.grad for name, p in self.parameters.items()})
         norm = self.stack.clip(list(self.parameters.values()), self)
-        optimizer.step()
+        self._update(optimizer)
         optimizer.zero_grad()
         before, grads, after = self._whole([before, grads, _local(self.parameters)])
         return Step(calls, data, results, before, grads, norm, after)
+
+    @torch.no_grad()
+    def _update(self, optimizer):
+        """Split layers are updated shard by shard, since DTensor is slow to plan that for them."""
+        for p in self.parameters.values() if self.tp_mesh else ():
+            if isinstance(p.grad, DTensor) and p.grad.placements == p.placements:
+                p.to_local().add_(p.grad.to_local(), alpha=-RATE)
+                p.grad = None
+        optimizer.step()
 
     def _batch(self):
         def draw(width):

@@ -38,7 +38,7 @@ def pytest_generate_tests(metafunc):
         return
     marker = metafunc.definition.get_closest_marker("layouts")
     layouts = [LAYOUTS[name] for name in (marker.args if marker else LAYOUTS)]
-    once = metafunc.definition.get_closest_marker("once") and not plan.options.full
+    sizes = None if plan.options.full else metafunc.definition.get_closest_marker("sizes")
     rows = [
         param(
             clip,
@@ -52,7 +52,7 @@ def pytest_generate_tests(metafunc):
         for clip in clippers(backend)
         for layout in layouts
         if clip.form in layout.forms
-        for world in [w for w in plan.worlds if layout.fits(w)][: 1 if once else None]
+        for world in [w for w in plan.worlds if layout.fits(w)][: sizes and sizes.args[0]]
     ]
     metafunc.parametrize(["clip", "layout"], rows)
 

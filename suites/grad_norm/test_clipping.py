@@ -76,7 +76,7 @@ def test_below_threshold(check, clip, layout, device, rng):
     call(clip, build(layout, device, rng), fraction=1.01)(check)
 
 
-@pytest.mark.once
+@pytest.mark.sizes(1)
 @pytest.mark.layouts("fsdp")
 def test_zero_gradients(check, clip, layout, device, rng):
     grads = build(layout, device, rng, size=0)
@@ -85,7 +85,7 @@ def test_zero_gradients(check, clip, layout, device, rng):
         check.same_bits("gradient", abs(grad), np.zeros_like(grad))
 
 
-@pytest.mark.once
+@pytest.mark.sizes(1)
 @pytest.mark.layouts("fsdp")
 def test_many_tensors(check, clip, layout, device, rng):
     """There are more tensors than one launch of a fused kernel takes."""
@@ -97,7 +97,7 @@ def test_many_tensors(check, clip, layout, device, rng):
     call(clip, build(repeated, device, rng))(check)
 
 
-@pytest.mark.once
+@pytest.mark.sizes(1)
 @pytest.mark.layouts("replicas", "plain_shards")
 def test_strided_gradients(check, clip, layout, device, rng):
     grads = build(layout, device, rng)
@@ -129,6 +129,7 @@ KINDS = {
 }
 
 
+@pytest.mark.sizes(2)
 @pytest.mark.layouts("fsdp")
 @pytest.mark.parametrize("kind", KINDS)
 def test_dtype_and_magnitude(check, clip, layout, kind, device, rng):
@@ -137,7 +138,7 @@ def test_dtype_and_magnitude(check, clip, layout, kind, device, rng):
         compare(check)
 
 
-@pytest.mark.once
+@pytest.mark.sizes(1)
 @pytest.mark.layouts("fsdp")
 def test_many_elements(check, clip, layout, device, rng):
     """2^24 on each rank: a running float32 sum loses the later ones."""
@@ -187,7 +188,7 @@ def _holds_copy(layout, rank):
     return copies.get(layout.__name__, own == rank)
 
 
-@pytest.mark.once
+@pytest.mark.sizes(1)
 @pytest.mark.layouts("uneven")
 def test_rank_without_gradients(check, clip, layout, device, rng):
     grads = build(layout, device, rng)

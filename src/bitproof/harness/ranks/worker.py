@@ -19,6 +19,8 @@ from bitproof.judge.check import Mismatch
 from bitproof.judge.verdicts import with_traceback
 from bitproof.printable import clean
 
+_YOUNG_OBJECTS = 20_000  # between collections. One operator of DTensor makes Python's usual 700
+
 
 class Worker(Collector):
     def __init__(self, settings: RankSettings) -> None:
@@ -40,6 +42,7 @@ class Worker(Collector):
     def pytest_runtestloop(self, session: pytest.Session) -> None:
         items = {item.stash[CASE].id: item for item in session.items}
         gc.freeze()
+        gc.set_threshold(_YOUNG_OBJECTS)
         gc.enable()
         # NCCL alone, as in most training: a function that reduces a CPU tensor must not pass.
         dist.init_process_group("nccl" if self.options.device == "cuda" else "gloo")
