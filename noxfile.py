@@ -1,8 +1,11 @@
 """One session for each suite. Options follow `--`: nox -s numerics -- --recipe mxfp8"""
 
-from contextlib import chdir
+import os
+from contextlib import chdir, suppress
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import nox
 
@@ -14,7 +17,15 @@ IN_CHECKOUT = Path("scripts").is_dir()  # and not in an image
 
 
 def check(session: nox.Session) -> None:
+    with suppress(OSError):  # the suite itself says that it has no temporary folder
+        os.environ.setdefault("BITPROOF_KERNELS", kernels().name)
     run(session, "check", session.name)
+
+
+@cache
+def kernels() -> TemporaryDirectory[str]:
+    """The suites of one command compile each CPU kernel once. The folder goes when nox ends."""
+    return TemporaryDirectory(prefix="bitproof-", dir=os.environ.get("TMPDIR"))
 
 
 def run(session: nox.Session, *command: str) -> None:

@@ -1,6 +1,6 @@
 """Gives each check its backend, recipe and config. Checks share the runs that they have in common.
 
-The quick level trains with `current`, and `@pytest.mark.also(name)` adds a recipe to one check.
+The quick level trains with `current`, unless `@pytest.mark.under(name)` prefers another recipe.
 It runs the model with experts only in the checks with `@pytest.mark.experts`, which share one run.
 A check with `@pytest.mark.shallow` has long runs of its own, and so gets a model of one block.
 """
@@ -24,9 +24,11 @@ ONE_BLOCK = {"num_hidden_layers": 1}
 def pytest_generate_tests(metafunc):
     plan = metafunc.config.stash[PLAN]
     options = plan.options
-    also = metafunc.definition.get_closest_marker("also")
-    usual = ["current", *(also.args if also else ())]
-    offered = [(s, r) for s, r in plan.offered if options.full or options.recipe or r.name in usual]
+    under = metafunc.definition.get_closest_marker("under")
+    preferred = [(s, r) for s, r in plan.offered if under and r.name in under.args]
+    served = [backend for backend, _ in preferred]
+    usual = preferred + [(s, r) for s, r in plan.offered if r.name == "current" and s not in served]
+    offered = plan.offered if options.full or options.recipe else usual
     with_recipe = "recipe" in metafunc.fixturenames
     if not with_recipe:
         offered = [(backend, None) for backend in plan.backends.values()]

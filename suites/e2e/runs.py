@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+import torch
 from safetensors.numpy import load_file
 from survey import survey
 
@@ -69,6 +70,7 @@ class Trainings:
         self.ranks = ranks
         self.fresh = not options.forks_trainings
         self.audits = audits
+        self.traces_only = options.forks_trainings and not options.config
         self.steps = steps_of(self.config)
         # `stand_ins` tells the user of each of these that overrides their config.
         self.common = dict.fromkeys(" ".join(UNSET.values()).split()) | {
@@ -145,12 +147,19 @@ class Trainings:
             records.mkdir()
             variables |= command.environment(Settings(str(records), last=AUDITED_STEPS), os.environ)
         log = self.scratch / f"{name}.log"
+        main = _traced_only if flags["torch_compile"] and self.traces_only else cli.main
         return forks.start(
-            cli.main, ["train", str(self.path), *words], log, variables, fresh=self.fresh
+            main, ["train", str(self.path), *words], log, variables, fresh=self.fresh
         )
 
     def output(self, name):
         return (self.scratch / f"{name}.log").read_text(errors="replace")
+
+
+def _traced_only(words):
+    """Dynamo and AOTAutograd run. Inductor's C++ is slow to build, and no GPU would run it."""
+    torch.compiler.set_stance(force_backend="aot_eager")
+    return cli.main(words)
 
 
 def _as_flag(value):

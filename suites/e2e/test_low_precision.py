@@ -126,6 +126,7 @@ def test_compiled(check, trainings, recipe):
         raise Unsupported("the config has no torch_compile")
     eager = trainings.main(recipe)
     run = trainings.train(trainings.start_compiled(recipe))
+    check.notes["compiler"] = "aot_eager" if trainings.traces_only else "inductor"
     check.curve("loss: compiled", run.losses)
     check.curve("loss: eager twin", eager.losses)
     if not run.summary.compiled_graphs:

@@ -53,7 +53,7 @@ def killed_while_saving(process, folder, after):
 
 
 @pytest.mark.shallow
-@pytest.mark.also("delayed")
+@pytest.mark.under("delayed")  # the only recipe with a state to restore
 def test_resume_after_kill(check, trainings, recipe):
     """A run that is killed during a save, and resumed, ends with the bits of an unbroken run."""
     if trainings.common["device"] != "cpu" and not trainings.common["deterministic"]:

@@ -30,8 +30,8 @@ def pytest_generate_tests(metafunc):
         rows = []
         for backend in plan.backends.values():
             forms = {clip.form: clip for clip in clippers(backend)}
-            # FSDP2 is the same for all backends, so once is enough for what concerns it alone.
-            without = combinations.UNSEEN_BY_CLIPPING if rows and not plan.options.full else ()
+            # all-gather varies those, and its rows end with the runtime's clipping.
+            without = () if plan.options.full else combinations.UNSEEN_BY_CLIPPING
             lacking = [(form, "gather") for form in forms]
             rows += combinations.cases(plan, backend, forms, lacking, without)
         metafunc.parametrize(["backend", "clipper", "settings"], rows)

@@ -5,7 +5,7 @@ import shlex
 from itertools import combinations, product
 
 import pytest
-from combinations import SETTINGS, design
+from combinations import SETTINGS, design, enough_for
 from helpers import run_suite
 
 
@@ -22,6 +22,16 @@ def test_any_values_meet_unless_they_must_stay_apart(strength, seed):
         met = {tuple(min(row & values, default="") for values in some) for row in rows}
         for words in product(*(values if "a" in values else {"", *values} for values in some)):
             assert words in met or any(set(pair) <= set(words) for pair in apart)
+
+
+def test_fewer_rows_keep_each_value_and_the_pairs_that_were_asked_for():
+    rows = design(("a", "b"), frozenset(), (), 2, 0)
+    fewer = enough_for(("gather", "tp"), rows)
+    assert len(fewer) < len(rows) / 2
+    assert {name for name, _ in fewer} == {"a", "b"}
+    for word in ("gather", "tp"):
+        met = [{w for _, own in some if word in own for w in own} for some in (rows, fewer)]
+        assert met[0] == met[1]
 
 
 @pytest.mark.slow

@@ -67,6 +67,24 @@ def test_the_runtime_takes_every_fsdp_layer(rows, world):
         assert (len(set(shards.rows)) > 1) == row.needs_peers, label
 
 
+@pytest.mark.parametrize("recipes", [["current"], ["current", "mxfp8"], list(RECIPES)], ids=len)
+@pytest.mark.parametrize("name", ["gathers", "parallel_layers", "fsdp_layers", "mesh_dims"])
+def test_in_turns_each_row_keeps_every_recipe_and_world_size(rows, recipes, name):
+    def met(places):
+        kinds = [(getattr(own.row, "kind", own.label), own) for own in places]
+        return {(kind, side) for kind, own in kinds for side in (own.recipe.name, own.world)}
+
+    backend = SimpleNamespace(name="ours")
+    places = [
+        rows.Place(backend, RECIPES[recipe], world, *row)
+        for recipe, world in product(recipes, (2, 3, 4))
+        for row in getattr(rows, name)(RECIPES[recipe], world, False)
+    ]
+    kept = rows.in_turns(places)
+    assert met(kept) == met(places)
+    assert len(kept) < len(places) or len(recipes) == 1 or name == "mesh_dims"
+
+
 def test_the_usual_sizes_keep_their_shapes(rows):
     """A shape is a part of a case's id, by which `diff` matches it with that of an earlier run."""
     shapes = {
