@@ -83,6 +83,8 @@ ON_RANKS = {
     "all_reduce_stays_off": "step 1, rank 0, 0.weight: the last backward pass did not reduce",
     "optimizer_is_built_before_sharding": r"step 1, \S+: it gets gradients, but belongs to no",
 }
+# With the exit code in high precision. No GEMM of the second is seen, so its coverage is too low.
+UNREPEATABLE = {"compiled_with_a_collective": 0, "compiled_and_split": 3}
 SOUND_WARNINGS = {
     "broadcast_in_place_of_an_average": {"local-sgd", "weights-changed"},
 }
@@ -128,7 +130,7 @@ def test_a_failure_can_be_allowed(tmp_path):
 
 
 def _audit_all(results):
-    for name in [*ON_RANKS, "replicas_are_seeded_apart"]:
+    for name in [*ON_RANKS, *UNREPEATABLE, "replicas_are_seeded_apart"]:
         for fault in (False, True):
             audit(results / f"{name}-{fault}", getattr(ranked, name), fault)
 
@@ -156,6 +158,17 @@ def test_weights_that_may_be_replicas_are_not_judged(ranked_results):
     assert_passed(sound)
     assert unreduced.exit_code == 3
     assert "seeded differently? If that is meant: --allow" in unreduced.survey.unseen[0]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", UNREPEATABLE)
+def test_quantized_layers_that_cannot_be_run_again_are_not_green(ranked_results, name):
+    results = (ranked_results / f"{name}-{is_quantized}/audit" for is_quantized in (False, True))
+    plain, quantized = (read_reports(folder)[0] for folder in results)
+    assert plain.exit_code == UNREPEATABLE[name], plain.cause or plain.cases[0].message
+    assert quantized.exit_code == 3
+    doubt = "its low-precision layers are not judged"
+    assert [doubt in str(own.survey.unseen) for own in (plain, quantized)] == [False, True]
 
 
 def test_updates_that_are_rounded_away_get_a_warning(tmp_path, capsys):

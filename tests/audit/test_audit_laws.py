@@ -5,6 +5,7 @@ import sys
 from functools import partial
 
 import pytest
+import stepping
 import steps
 import torch
 from audits import assert_passed, first_failure, judged, report_of, warning_ids
@@ -74,7 +75,7 @@ QUICK = {
     "echoing_sampler": ("data", {"unsplit": "workers of a DataLoader give the same batches"}),
     "windowed": ("causal", dict.fromkeys(("dropped", "off-by-one"), "sees further back")),
     "eager_windowed": ("causal", {"off-by-one": "it has a sliding window, and sees further back"}),
-    "alternating_windows": ("causal", {"dropped": "it has a sliding window"}),
+    "alternating_windows": ("causal", dict.fromkeys(("dropped", "wide"), "has a sliding window")),
     "rounded": ("update", {
         "truncates": "on average they end -0.[45]. steps",
         "narrow": "its rounding of the weights is biased",
@@ -93,10 +94,14 @@ FULL = {
     "packed_by_lengths": ("leak", {"off-by-one": "an earlier document in their row"}),
     "balance_loss": ("recompute", {"reentrant": "computes a tensor that is not returned"}),
     "padded": ("leak", {"ignored": "the padding that the attention mask hides"}),
-    "clipped": ("gradient", {"twice": r"norm: .* 1\.\d+ times too large"}),
+    "clipped": ("gradient", {"twice": r"norm: .* 1\.\d+ times too large", "nan": "finite"}),
 }  # fmt: skip
 SCRIPTS = QUICK | FULL
 FAULTS = [(name, fault) for name, (_, faults) in SCRIPTS.items() for fault in faults]
+
+
+def script_of(name):
+    return getattr(stepping if hasattr(stepping, name) else steps, name)
 
 
 def bits_of(model):
@@ -106,7 +111,7 @@ def bits_of(model):
 
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_a_sound_script_is_judged_and_keeps_its_bits(tmp_path, name):
-    script, found = getattr(steps, name), []
+    script, found = script_of(name), []
     report = report_of(tmp_path, lambda: found.append(bits_of(script())), level="full")
     assert_passed(report)
     assert judged(report, SCRIPTS[name][0]), report.survey.unseen
@@ -118,7 +123,7 @@ def test_a_sound_script_is_judged_and_keeps_its_bits(tmp_path, name):
 @pytest.mark.parametrize(("name", "fault"), FAULTS)
 def test_a_fault_fails_for_its_cause(tmp_path, name, fault):
     level = "full" if name in FULL else "quick"
-    report = report_of(tmp_path, getattr(steps, name), fault, level=level)
+    report = report_of(tmp_path, script_of(name), fault, level=level)
     assert re.search(SCRIPTS[name][1][fault], first_failure(report))
 
 
@@ -134,7 +139,7 @@ def test_a_fault_fails_for_its_cause(tmp_path, name, fault):
     ],
 )
 def test_what_may_be_meant_gets_a_warning(tmp_path, name, fault, warning):
-    report = report_of(tmp_path, getattr(steps, name), fault)
+    report = report_of(tmp_path, script_of(name), fault)
     assert_passed(report)
     assert re.match(warning, *report.warnings)
 
@@ -160,10 +165,16 @@ def test_a_warning_is_no_cover_for_a_fault(tmp_path, script, warning, problem):
 
 
 def test_a_hidden_step_count_is_fitted_in_later_steps(tmp_path):
-    script = steps.adam_with_a_hidden_count
+    script = stepping.adam_with_a_hidden_count
     assert_passed(report_of(tmp_path, script, None, 12, steps=(10, 12)))
     stuck = report_of(tmp_path, script, "stuck", 12, steps=(10, 12))
     assert "the bias correction is" in first_failure(stuck)
+
+
+def test_a_variant_of_adam_may_be_meant_and_is_not_green(tmp_path):
+    report = report_of(tmp_path, stepping.own_adam, "uncorrected")
+    assert report.exit_code == 3
+    assert re.search("bias correction is left out.* --allow", *report.survey.unseen)
 
 
 def test_a_kernel_with_state_is_not_called_again(tmp_path):
@@ -223,7 +234,7 @@ def test_each_optimizer_of_torch_is_replayed(tmp_path, name, monkeypatch):
             weight.lerp_(old, -0.3)
 
     kind = getattr(torch.optim, name)
-    script = partial(steps.stepped_by, partial(kind, **SETTINGS[name]), steps=8)
+    script = partial(stepping.stepped_by, partial(kind, **SETTINGS[name]), steps=8)
     report = report_of(tmp_path, script, steps=8)
     assert_passed(report)
     assert not report.survey.unseen

@@ -5,6 +5,7 @@ import torch.distributed as dist
 from parts import Fp8Linear, batches, encode, loss_of, main, mlp, train
 from split import Moved
 from torch import nn
+from torch.distributed._functional_collectives import all_reduce
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -43,6 +44,34 @@ def compiled_on_gathered_codes(fault):
     model[0] = torch.compile(model[0], backend="aot_eager")
     fully_shard(model)
     train(model, SGD(model.parameters(), 0.1), seed=dist.get_rank())
+
+
+def compiled_with_a_collective(quantized):
+    """Such a graph cannot be run again, so nothing would show a wrong scale in it."""
+
+    class Mixing(nn.Module):
+        def forward(self, x):
+            return x + all_reduce(x.detach(), "sum", dist.group.WORLD)
+
+    torch._dynamo.reset()
+    layers = mlp()
+    if quantized:
+        convert_to_float8_training(layers, config=Float8LinearConfig(emulate=True))
+    model = nn.Sequential(torch.compile(nn.Sequential(Mixing(), layers), backend="aot_eager"))
+    fully_shard(model)
+    train(model, SGD(model.parameters(), 0.1), seed=dist.get_rank())
+
+
+def compiled_and_split(quantized):
+    """The same for a graph that takes DTensors."""
+    torch._dynamo.reset()
+    model = mlp()
+    if quantized:
+        convert_to_float8_training(model, config=Float8LinearConfig(emulate=True))
+    plan = {"0": ColwiseParallel(), "2": RowwiseParallel()}
+    parallelize_module(model, init_device_mesh("cpu", (2,)), plan)
+    run = torch.compile(model, backend="aot_eager")
+    train(run, SGD(model.parameters(), 0.1, foreach=False))
 
 
 def replicas_are_not_reduced(fault):

@@ -599,100 +599,6 @@ def resumed(fault=None):
     return model
 
 
-def stepped_by(make, dtype=torch.float32, steps=3):
-    torch.manual_seed(0)
-    model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(4))).to(dtype)
-
-    def loss():
-        x = torch.randn(64, WIDTH, dtype=dtype)
-        return (model(x) - x).float().square().mean()
-
-    return fit(model, loss, make(model.parameters()), steps)
-
-
-def lion(fault=None):
-    class Lion(torch.optim.Optimizer):
-        def __init__(self, params, lr=1e-2):
-            super().__init__(params, {"lr": lr})
-            self.count = 0
-
-        @torch.no_grad()
-        def step(self):
-            self.count += 1
-            for group in self.param_groups:
-                for weight in group["params"]:
-                    owner = group["params"][0] if fault == "shared" else weight
-                    state = self.state[owner]
-                    state["count"] = state.get("count", 0) + 1
-                    mean = state.setdefault("mean", torch.zeros_like(weight))
-                    count = self.count if fault == "unsaved" else state["count"]
-                    rate = (1e-2 if fault == "fixed-rate" else group["lr"]) * min(count / 4, 1)
-                    weight -= rate * (0.9 * mean + 0.1 * weight.grad).sign()
-                    mean.lerp_(weight.grad, 0.5)
-
-    return stepped_by(Lion)
-
-
-def muon(fault=None):
-    class Muon(torch.optim.Optimizer):
-        def __init__(self, params):
-            super().__init__(params, {"lr": 0.02})
-
-        @torch.no_grad()
-        def step(self):
-            for weight in self.param_groups[0]["params"]:
-                mean = self.state[weight].setdefault("mean", torch.zeros_like(weight))
-                left, _, right = torch.linalg.svd(mean.lerp_(weight.grad, 0.1))
-                update = mean / mean.norm() if fault else left @ right
-                weight.mul_(0.999).sub_(update, alpha=self.param_groups[0]["lr"])
-
-    return stepped_by(Muon)
-
-
-def own_rule(fault=None, name="Lion", counter="step", steps=3):
-    """Optimizers by hand that keep their state under torch's names."""
-
-    @torch.no_grad()
-    def step(self):
-        (group,) = self.param_groups
-        (first, second), rate, decay = group["betas"], group["lr"], group["weight_decay"]
-        for weight in group["params"]:
-            state, gradient = self.state[weight], weight.grad
-            mean = state.setdefault("exp_avg", torch.zeros_like(weight))
-            count = state[counter] = state.get(counter, 0) + 1
-            if fault == "coupled":
-                gradient = gradient + decay * weight
-            else:
-                weight *= 1 - rate * decay
-            if name == "Lion":
-                weight -= rate * mean.lerp(gradient, 1 - first).sign()
-                mean.lerp_(gradient, 1 - second)
-                continue
-            kept = {"swapped": 1 - first, "undecayed": 1, "forgotten": 0}.get(fault, first)
-            mean.mul_(kept).add_(gradient, alpha=1 - first)
-            square = state.setdefault("exp_avg_sq", torch.zeros_like(weight))
-            square.lerp_(gradient.square(), 1 - second)
-            count = {"ahead": count + 1, "stuck": 1}.get(fault, count)
-            size = (square / (1 - second**count)).sqrt() + group["eps"]
-            weight -= rate * mean / (1 - first**count) / (size if name == "AdamW" else size.mean())
-
-    kind = type(name, (torch.optim.Optimizer,), {"step": step})
-    defaults = {"lr": 1e-2, "betas": (0.9, 0.95), "weight_decay": 0.1, "eps": 1e-8}
-    return stepped_by(lambda weights: kind(weights, defaults), steps=steps)
-
-
-def own_adam(fault=None):
-    return own_rule(fault, "AdamW")
-
-
-def adam_with_a_hidden_count(fault=None, steps=3):
-    return own_rule(fault, "AdamW", "iterations", steps)
-
-
-def own_momentum(fault=None):
-    return own_rule(fault, "Layerwise")
-
-
 class Stream(IterableDataset):
     def __init__(self, is_split):
         self.samples, self.is_split = torch.randn(64, WIDTH), is_split
@@ -749,7 +655,8 @@ def alternating_windows(fault=None):
 
         def forward(self, x):
             mask = torch.ones(LENGTH, LENGTH, dtype=torch.bool).tril()
-            mask = mask.triu(-self.window_size) if self.is_local and not fault else mask
+            is_limited = self.is_local and fault != "dropped"
+            mask = mask.triu(-self.window_size - (fault == "wide")) if is_limited else mask
             qkv = self.qkv(x)[:, None].chunk(3, -1)
             return x + F.scaled_dot_product_attention(*qkv, attn_mask=mask)[:, 0]
 
@@ -794,27 +701,6 @@ def zero_adapter(fault=None):
     return fit(model, lambda: model(torch.randn(32, WIDTH)).square().mean())
 
 
-def rounded(fault=None):
-    class Rounding(torch.optim.SGD):
-        @torch.no_grad()
-        def step(self):
-            for weight in self.param_groups[0]["params"]:
-                exact = weight.float() - self.param_groups[0]["lr"] * weight.grad.float()
-                generator = torch.Generator().manual_seed(0) if fault == "one-seed" else None
-                most = {"truncates": 1, "narrow": 1 << 14}.get(fault, 1 << 16)
-                noise = torch.randint(most, exact.shape, generator=generator, dtype=torch.int32)
-                weight.copy_((exact.view(torch.int32) + noise >> 16 << 16).view(torch.float32))
-
-    torch.manual_seed(0)
-    model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(24))).bfloat16()
-
-    def loss():
-        x = torch.randn(16, WIDTH, dtype=torch.bfloat16)
-        return sum((layer(x) - x).float().square().mean() for layer in model)
-
-    return fit(model, loss, Rounding(model.parameters(), 2e-3))
-
-
 def clipped(fault=None):
     torch.manual_seed(0)
     model = Decoder()
@@ -822,7 +708,8 @@ def clipped(fault=None):
     for _ in range(3):
         next_token(model(ids := text()), ids).backward()
         grads = [weight.grad for weight in model.parameters()]
-        norm = nn.utils.get_total_norm(grads + grads[1:] * bool(fault))
+        norm = nn.utils.get_total_norm(grads + grads[1:] * (fault == "twice"))
+        norm = norm * torch.nan if fault == "nan" else norm
         nn.utils.clip_grads_with_norm_(list(model.parameters()), 0.1, norm)
         optimizer.step()
         optimizer.zero_grad()

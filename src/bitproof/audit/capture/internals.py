@@ -522,10 +522,10 @@ def float8_parts(tensor: Any) -> tuple[Tensor, Tensor]:
 
 def samplers_of(loader: Any) -> tuple[object, object]:
     """Of a DataLoader's iterator: what gives the indices of its batches, and of its samples."""
-    outer = getattr(loader, "_index_sampler", None)
+    outer = loader._index_sampler
     return outer, getattr(outer, "sampler", outer)
 
 
 def progress_of(loader: Any) -> tuple[int, int]:
     """Of a DataLoader's iterator: its workers, and the batches that it has given in this epoch."""
-    return getattr(loader, "_num_workers", 0), getattr(loader, "_num_yielded", 0)
+    return loader._num_workers, loader._num_yielded

@@ -193,7 +193,11 @@ class Reader:
 
     def _unread(self, event: events.Unread) -> None:
         variant = {"gemm": "other", "update": "closure"}.get(event.kind, event.variant)
-        self.ledger.skip(event.kind, event.subject, event.reason, variant)
+        if event.hides_scales:
+            problem = f"its low-precision layers are not judged, since {event.reason}"
+            self.ledger.doubt(event.kind, event.subject, f"{problem}. Audit it without compiling")
+        else:
+            self.ledger.skip(event.kind, event.subject, event.reason, variant)
 
     def _flops_by_precision(self) -> dict[str, int]:
         """An emulated GEMM multiplies floats. Its layer's check has found their formats."""

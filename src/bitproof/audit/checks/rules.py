@@ -18,6 +18,11 @@ from bitproof.oracle.optimizers import SGD, WEIGHT, Adam, Lion, State
 Rule = SGD | Adam | Lion | Elementwise
 _LONGEST = 10_000  # steps, after which the usual betas leave no bias
 _NEAREST = 4  # counts that are tried. The correction falls and then rises, so two fit alike
+# The decay of a momentum is fitted to one step. These say when that fit can name a mistake.
+_SLOW_DECAY = 0.6  # under this, a rate is too near to its own complement
+_ELEMENTS = 32  # for three unknowns
+_CONDITION = 10  # over this, the gradient is too like the moment to tell them apart
+_ROOM = 0.01, 0.03  # for the fitted rate: the least, and the most with the fit's own noise
 UNMOVED = "the weight did not change"
 
 
@@ -142,19 +147,19 @@ def check_momentum(check: Check, step: Step, group: Mapping[str, Any]) -> None:
     betas = group.get("betas")
     given = [group.get("momentum"), group.get("beta"), *(betas if isinstance(betas, tuple) else ())]
     rates = [float(own) for own in given if own is not None]
-    if not (name and name in step.after and rates and 0.6 < rates[0] < 1):
+    if not (name and name in step.after and rates and _SLOW_DECAY < rates[0] < 1):
         return
     new, parts = step.after[name], (step.before[name], step.gradient, step.before[WEIGHT])
     sizes = np.linalg.norm(parts, axis=1)
-    if np.count_nonzero(parts[0]) < 32 or not (np.isfinite(new).all() and sizes.all()):
+    if np.count_nonzero(parts[0]) < _ELEMENTS or not (np.isfinite(new).all() and sizes.all()):
         return
     mixed = np.transpose(parts) / sizes
-    if np.linalg.cond(mixed) > 10:  # the gradient is too like the moment to tell them apart
+    if np.linalg.cond(mixed) > _CONDITION:
         return
     weights = np.linalg.lstsq(mixed, new, rcond=None)[0]
     kept, noise = weights[0] / sizes[0], np.linalg.norm(new - mixed @ weights) / sizes[0]
-    room = 0.01 + 4 * noise
-    if room > 0.03 or any(abs(kept - rate) <= room for rate in rates):
+    room = _ROOM[0] + 4 * noise
+    if room > _ROOM[1] or any(abs(kept - rate) <= room for rate in rates):
         return
     mistakes = {1.0: "never decays", 0.0: "is not carried from step to step"}
     mistakes |= {1 - rates[0]: "and the gradient have each other's weights"}

@@ -65,6 +65,7 @@ class Unread(Event):
     subject: str
     reason: str
     variant: str = ""  # tells several cases of one subject apart
+    hides_scales: bool = False  # it may quantize, and no other case would show a wrong scale
 
 
 @dataclass(frozen=True)

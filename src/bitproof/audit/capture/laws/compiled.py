@@ -25,6 +25,7 @@ from bitproof.audit.capture.laws.replay import (
     is_repeatable,
     label_of,
     layers_of,
+    may_quantize,
 )
 from bitproof.audit.events import Array, Unread
 from bitproof.audit.events.laws import Replayed, Threefold
@@ -34,6 +35,7 @@ from bitproof.audit.events.laws import Replayed, Threefold
 class _Call:
     module: fx.GraphModule
     label: str
+    unread: Callable[[str], Unread]  # given why it cannot be run again
     kept: list[Any]  # the parameters, and copies of all else
     autocast: Autocast
     outputs: dict[int, Array] = field(default_factory=dict)  # sums with random signs, by position
@@ -61,16 +63,20 @@ class Compiled(Law):
         if self.scene.turn((id(module), internals.in_backward())) is None:
             return None
         label = label_of(tensors, self._stage) or self.scene.visit().label
+        unread = partial(
+            Unread, "compiled", label, hides_scales=may_quantize(module, tensors, self._stage)
+        )
         if not all(map(is_repeatable, tensors)):
-            reason = "it takes DTensors, or activations that are subclasses of Tensor"
-            self.scene.emit(Unread("compiled", label, reason))
+            self.scene.emit(
+                unread("it takes DTensors, or activations that are subclasses of Tensor")
+            )
             return None
         # The graph may change its inputs, such as the history of a scale.
         kept = [
             a if not isinstance(a, Tensor) or isinstance(a, nn.Parameter) else _copy(a)
             for a in args
         ]
-        call = _Call(module, label, kept, autocast)
+        call = _Call(module, label, unread, kept, autocast)
         return partial(self._returned, call, list(args), internals.next_node())
 
     def _returned(self, call: _Call, args: list[Any], start: int, result: Any) -> None:
@@ -84,7 +90,7 @@ class Compiled(Law):
             return None
         if len(compiled) != 1 or any(base is own for base in bases for own in made.values()):
             reason = "its outputs do not come from one compiled backward pass"
-            return self.scene.emit(Unread("compiled", call.label, reason))
+            return self.scene.emit(call.unread(reason))
         hook = self.scene.guard.hook
         call.outputs = {i: found for i, own in outputs.items() if (found := _sums(own)) is not None}
         seen = set()
@@ -114,7 +120,7 @@ class Compiled(Law):
             reason = (
                 str(error) if isinstance(error, Unrepeatable) else "its graph does not run eagerly"
             )
-            self.scene.guard.call(self.scene.emit, Unread("compiled", call.label, reason))
+            self.scene.guard.call(self.scene.emit, call.unread(reason))
             return
         self.scene.guard.call(self._compare, call, kept, grads, (eager, jittered), watch)
 

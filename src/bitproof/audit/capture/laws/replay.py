@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, fx, nn
 
-from bitproof.audit.capture import sampling
+from bitproof.audit.capture import linear, sampling
 from bitproof.audit.capture.laws.opacity import roundoff
 from bitproof.audit.capture.placements import is_dtensor
 from bitproof.audit.capture.taps import Operation
@@ -149,6 +149,19 @@ def _example(node: fx.Node) -> Any:
 
 def _is_activation(node: fx.Node) -> bool:
     return isinstance(own := _example(node), Tensor) and own.is_floating_point() and own.ndim > 1
+
+
+def may_quantize(module: fx.GraphModule, tensors: list[Tensor], stage: Stage) -> bool:
+    """Whether it has a value of 8 bits or less, or the weight of a layer that replaces torch's.
+
+    torchao's casts are inside a Function that dynamo does not look into.
+    """
+    graphs = (own.graph for own in module.modules() if isinstance(own, fx.GraphModule))
+    values = (_example(node) for graph in graphs for node in graph.nodes)
+    owners = filter(None, (stage.owner(own) for own in tensors if isinstance(own, nn.Parameter)))
+    return any(
+        isinstance(own, Tensor) and own.is_floating_point() and own.itemsize == 1 for own in values
+    ) or any(isinstance(own, nn.Linear) and not linear.is_stock(own) for own, _ in owners)
 
 
 def label_of(tensors: list[Tensor], stage: Stage) -> str | None:
