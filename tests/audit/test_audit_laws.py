@@ -255,7 +255,20 @@ def test_sparse_adam_is_replayed(tmp_path):
     assert not report.survey.unseen
 
 
-def test_a_wrong_attention_kernel_fails(tmp_path):
+def after_a_pass_on_subnormals():
+    """A pipeline finds its shapes by a pass on memory that was never written."""
+    tiny = torch.randn(3, 2, 2, 16, 16, generator=torch.manual_seed(0)).mul(1e-40).bfloat16()
+    torch.nn.functional.scaled_dot_product_attention(*tiny, is_causal=True)
+    steps.labels()
+
+
+def test_attention_on_subnormals_is_no_fault(tmp_path):
+    assert_passed(report := report_of(tmp_path, after_a_pass_on_subnormals))
+    assert judged(report, "attention")
+
+
+@pytest.mark.parametrize("script", [steps.labels, after_a_pass_on_subnormals])
+def test_a_wrong_attention_kernel_fails(tmp_path, script):
     name = "_scaled_dot_product_flash_attention_for_cpu"
 
     def forgets_scale(keys, *args, **kwargs):
@@ -264,7 +277,7 @@ def test_a_wrong_attention_kernel_fails(tmp_path):
     real = torch.library.get_kernel(f"aten::{name}", "CPU")
     with torch.library._scoped_library("aten", "IMPL") as library:
         library.impl(name, forgets_scale, "CPU", with_keyset=True)
-        report = report_of(tmp_path, steps.labels)
+        report = report_of(tmp_path, script)
     assert re.search("kernel's y is .* from its definition", first_failure(report))
 
 

@@ -33,11 +33,12 @@ def check_head(ledger: Ledger, event: Head) -> None:
             if not ((by_row or kept.all()) and np.isfinite(value).all() and size.any()):
                 continue
             found = result[kept] if by_row else result
-            # fp16 flushes a small gradient.
-            floor = 2.0**-24 * np.sqrt(value.size) * (result.dtype == np.float16) / limit
-            error = np.linalg.norm(found.astype(np.float64) - value) / (
-                np.linalg.norm(size) + floor
-            )
+            # Under its dtype's normal range, a value has no relative precision, or is flushed.
+            least = 2.0**-24 if result.dtype == np.float16 else 2.0**-126
+            floor = least * np.sqrt(value.size) / limit
+            if (scale := np.linalg.norm(size)) < least * np.sqrt(value.size):
+                continue
+            error = np.linalg.norm(found.astype(np.float64) - value) / (scale + floor)
             check.measure(f"error of {name}", error, limit)
             if not error <= limit:
                 raise Mismatch(
