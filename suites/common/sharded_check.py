@@ -27,6 +27,7 @@ OWN_COPIES = "Each layer has a copy of its own"
 FIRST_CALL = "It lacks the term of the first call of its group"
 _PATIENCE = timedelta(seconds=3)  # of a rank that has raised, for the others to do so too
 _DISPENSABLE = ("odd", "fp16", "offload", "gather", "tp")  # a backend may decline these alone
+_FEWEST = defaultdict(list)  # settings that are known to fail, by backend, variant and world size
 
 
 def judge_row(check, backend, options, variant, row, run, recipe=None):
@@ -48,9 +49,8 @@ def judge_row(check, backend, options, variant, row, run, recipe=None):
     world = dist.get_world_size()
     own_id = case_id(backend, variant, row, world)
     if failed and not any(finding.expects(own_id) for finding in fatal_findings(backend)):
-        for word in row:
-            fewer = tuple(other for other in row if other != word)
-            row = fewer if attempt(fewer, Check(past_explained=True))[0] else row
+        found = _FEWEST[backend.name, variant, world]
+        row = _fewest(row, found, lambda words: attempt(words, Check(past_explained=True))[0])
         case = Case(id=case_id(backend, variant, row, world), backend=backend.name)
         case.recipe = recipe and recipe.name
         settings = "; ".join(MEANINGS[word] for word in row) or "the defaults"
@@ -61,6 +61,18 @@ def judge_row(check, backend, options, variant, row, run, recipe=None):
             error.args = (f"{error}\n{needs}",)
     if error:
         raise error
+
+
+def _fewest(row, found, fails):
+    """Each try is a whole run, so an earlier answer among `found` serves each row that has it."""
+    for earlier in found:
+        if set(earlier) <= set(row):
+            return earlier
+    for word in row:
+        fewer = tuple(other for other in row if other != word)
+        row = fewer if fails(fewer) else row
+    found.append(row)
+    return row
 
 
 def _agreed(work):
