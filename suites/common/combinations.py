@@ -89,7 +89,9 @@ def cases(plan, backend, variants, lacking=(), without=(), *, around=(), has_rec
     strength = 3 if plan.options.full else 2
     if (key := f"design/{backend.name}") not in plan.memo:
         rows = design(variants, absent, apart, strength, plan.options.seed)
-        plan.memo[key] = enough_for(around, rows) if around else rows
+        if around:  # a variant's only other row may be one that a finding excuses
+            rows = [*enough_for(around, rows), *((name, ()) for name in variants)]
+        plan.memo[key] = rows
     alone = [row for row in _ALONE if absent.isdisjoint(row) and not around]
     rows = [*plan.memo[key], *((next(iter(variants)), row) for row in alone)]
     chosen = [(name, tuple(row), grid if _NEED_A_GRID & set(row) else least) for name, row in rows]
