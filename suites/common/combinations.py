@@ -89,7 +89,7 @@ def cases(plan, backend, variants, lacking=(), without=(), *, around=(), has_rec
     strength = 3 if plan.options.full else 2
     if (key := f"design/{backend.name}") not in plan.memo:
         rows = design(variants, absent, apart, strength, plan.options.seed)
-        if around:  # a variant's only other row may be one that a finding excuses
+        if around:  # each variant gets a default row, since a finding may excuse its others
             rows = [*enough_for(around, rows), *((name, ()) for name in variants)]
         plan.memo[key] = rows
     alone = [row for row in _ALONE if absent.isdisjoint(row) and not around]

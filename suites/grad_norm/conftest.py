@@ -30,7 +30,7 @@ def pytest_generate_tests(metafunc):
         rows = []
         for backend in plan.backends.values():
             forms = {clip.form: clip for clip in clippers(backend)}
-            # all-gather varies those, and its rows end with the runtime's clipping.
+            # The all-gather suite varies the settings that clipping cannot see.
             without = () if plan.options.full else combinations.UNSEEN_BY_CLIPPING
             lacking = [(form, "gather") for form in forms]
             rows += combinations.cases(plan, backend, forms, lacking, without)

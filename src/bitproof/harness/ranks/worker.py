@@ -19,7 +19,7 @@ from bitproof.judge.check import Mismatch
 from bitproof.judge.verdicts import with_traceback
 from bitproof.printable import clean
 
-_YOUNG_OBJECTS = 20_000  # between collections. One operator of DTensor makes Python's usual 700
+_YOUNG_OBJECTS = 20_000  # new objects between garbage collections, in place of Python's 700
 
 
 class Worker(Collector):
