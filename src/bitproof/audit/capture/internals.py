@@ -12,6 +12,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache, partial, reduce
+from operator import or_
 from typing import Any, TypeVar
 
 import torch
@@ -34,7 +35,7 @@ NAMES: dict[str, dict[str, str]] = {
         "_autograd._get_sequence_nr _functorch.peek_interpreter_stack "
         "_functorch.is_functorch_wrapped_tensor _parse_dispatch_key _ExcludeDispatchKeyGuard "
         "_SetExcludeDispatchKeyGuard _dispatch_tls_set_dispatch_key_included "
-        "_set_fwd_grad_enabled _dispatch_get_all_op_names "
+        "_set_fwd_grad_enabled _dispatch_get_all_op_names _IncludeDispatchKeyGuard "
         "_dispatch_has_kernel_for_dispatch_key _dispatch_tls_is_dispatch_key_excluded "
         "_autograd._top_saved_tensors_default_hooks _autograd._get_current_graph_task_keep_graph",
         "torch:_C._functions.AccumulateGrad": "_sequence_nr _input_metadata",
@@ -402,19 +403,33 @@ def keys_below() -> Any:
     return torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 
 
-TAP_KEY = "Fake"  # torch keeps it for other projects. It is below autograd and tensor subclasses
+TAP_KEY = "Fake"  # torch keeps it for other projects. It is below autograd
+# In torch 2.13 it is also below tensor subclasses and dispatch modes. In 2.11 it is above them, and
+# off while they run. So the operators that they call are tapped on a backend that torch lacks.
+_INNER_KEY = "FPGA"
 
 
 @cache
-def _tap_key() -> tuple[Any, Any, Any]:
-    """The key, the set of it alone, and the set of all below it."""
-    key: Any = torch._C._parse_dispatch_key(TAP_KEY)
-    return key, torch._C.DispatchKeySet(key), torch._C._dispatch_keyset_full_after(key)
+def _key(name: str) -> Any:
+    return torch._C._parse_dispatch_key(name)
+
+
+@cache
+def tap_keys() -> tuple[str, ...]:
+    is_above = torch._C._dispatch_keyset_full_after(_key(TAP_KEY)).has(_key("Python"))
+    return (TAP_KEY, _INNER_KEY) if is_above else (TAP_KEY,)
+
+
+@cache
+def _tap_sets() -> tuple[Any, Any]:
+    """The set of those keys, and that of all others below the first."""
+    own = reduce(or_, (torch._C.DispatchKeySet(_key(name)) for name in tap_keys()))
+    return own, torch._C._dispatch_keyset_full_after(_key(TAP_KEY)) - own
 
 
 def set_tapped(tapped: bool) -> None:
-    """Whether this thread's operators go to the fallback on that key."""
-    torch._C._dispatch_tls_set_dispatch_key_included(_tap_key()[0], tapped)
+    """Whether this thread's operators go to the taps."""
+    torch._C._dispatch_tls_set_dispatch_key_included(_key(TAP_KEY), tapped)
 
 
 def operator_names() -> list[str]:
@@ -430,7 +445,8 @@ def is_composite(name: str) -> bool:
 
 def add_tap(library: Any, name: str, kernel: Callable[..., Any]) -> None:
     """It goes past the checks of `Library.impl`, since thousands of operators get one."""
-    library.m.impl(name, TAP_KEY, kernel, True)
+    for key in tap_keys():
+        library.m.impl(name, key, kernel, True)
 
 
 def in_python_dispatch() -> bool:
@@ -439,17 +455,44 @@ def in_python_dispatch() -> bool:
 
 
 def untapped() -> AbstractContextManager[Any]:
-    return torch._C._ExcludeDispatchKeyGuard(_tap_key()[1])
+    return torch._C._ExcludeDispatchKeyGuard(_tap_sets()[0])
+
+
+def goes_to_python(keys: Any) -> bool:
+    """Whether a tensor subclass or a dispatch mode has yet to get this call."""
+    return keys.has(_key("Python"))
+
+
+def into_python(operator: Any, keys: Any, args: Any, kwargs: Any) -> Any:
+    """Passes such a call on. The operators that it leads to are tapped."""
+    own = torch._C
+    with own._IncludeDispatchKeyGuard(_key(_INNER_KEY)):
+        if not _has_number(operator, args):
+            return operator.redispatch(keys & _tap_sets()[1], *args, **kwargs)
+        with own._SetExcludeDispatchKeyGuard(_key(TAP_KEY), True):
+            return _from_the_top(operator, args, kwargs)
 
 
 def below_tap(operator: Any, keys: Any, args: Any, kwargs: Any) -> Any:
+    if not _has_number(operator, args):
+        return operator.redispatch(keys & _tap_sets()[1], *args, **kwargs)
+    with torch._C._DisableTorchDispatch(), untapped():
+        return _from_the_top(operator, args, kwargs)
+
+
+def _has_number(operator: Any, args: Any) -> bool:
     """torch gives a kernel the 2 of `x * 2` as a number, and takes one back only from the top."""
-    if not any(isinstance(args[i], int | float | complex) for i in _tensors_of(operator)):
-        return operator.redispatch(keys & _tap_key()[2], *args, **kwargs)
+    return any(isinstance(args[i], int | float | complex) for i in _tensors_of(operator))
+
+
+def _from_the_top(operator: Any, args: Any, kwargs: Any) -> Any:
     own = torch._C
-    with own._AutoDispatchBelowADInplaceOrView(), own._DisableAutocast():  # noqa: SIM117
-        with own.DisableTorchFunction(), own._DisableTorchDispatch(), untapped():
-            return operator(*args, **kwargs)
+    with (
+        own._AutoDispatchBelowADInplaceOrView(),
+        own._DisableAutocast(),
+        own.DisableTorchFunction(),
+    ):
+        return operator(*args, **kwargs)
 
 
 @cache

@@ -130,7 +130,8 @@ def rest() -> None:
 @cache
 def _let_pass() -> torch.library.Library:
     library = torch.library.Library("_", "IMPL")
-    library.fallback(torch.library.fallthrough_kernel, internals.TAP_KEY)
+    for key in internals.tap_keys():
+        library.fallback(torch.library.fallthrough_kernel, key)
     return library
 
 
@@ -155,6 +156,8 @@ def _operator(name: str) -> Any:
 
 def _run(name: str, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
     operator = _operator(name)
+    if internals.goes_to_python(keys):
+        return internals.into_python(operator, keys, args, kwargs)
     operation = Operation(operator, args, kwargs)
     observers = () if internals.is_auditing() else (*_everywhere, *_thread.observers)
     waiting = [then for own in observers if (then := own(operation))]
