@@ -5,8 +5,11 @@ import pytest
 
 from bitproof.audit import events
 from bitproof.audit.checks.reader import Reader
+from bitproof.audit.events.laws import Adjoint, AdjointInput
 from bitproof.audit.layout import Weight
+from bitproof.judge import findings
 from bitproof.oracle.modes import EMULATED
+from bitproof.stored.findings import stock_findings
 
 RANDOM = np.random.default_rng(0)
 WEIGHT = Weight("w", (8, 8), leader=0)
@@ -64,7 +67,10 @@ def test_a_gemm_of_zeros_shows_nothing():
         ((FIRST + SECOND) / 2, "passed"),
         (FIRST, "stops short of backward pass 2 of 2"),
         (2 * FIRST + SECOND, "backward pass 1 of 2 is counted twice"),
-        (VALUES, "unrelated"),
+        (FIRST + SECOND + VALUES / 2, "passed"),
+        # Only the weight decay is left, and so exactly that the fit has no residue.
+        *((VALUES * 2.0**-n, "unrelated") for n in range(2)),
+        ((VALUES + 2.0**-40 * (FIRST + SECOND)), "unrelated"),
     ],
 )
 def test_a_gradient_of_two_passes(gradient, says):
@@ -97,3 +103,17 @@ def test_an_update(rate, says):
     update = events.Update(WEIGHT, {"lr": 0.1}, before, after, sample(FIRST))
     found = verdicts(read(events.Updates("SGD", ("SGD",), (update,), "SGD", stock=True)))
     assert says in found["update/w"]
+
+
+@pytest.mark.parametrize(
+    ("version", "gain", "named"), [("2.11.0", 0, True), ("2.11.0", 2, False), ("2.13.0", 0, False)]
+)
+def test_a_gradient_that_torch_compile_zeroes_fails_with_that_cause(
+    version, gain, named, monkeypatch
+):
+    monkeypatch.setattr(findings, "_version_of", lambda _: version)
+    sums = np.ones((2, 3))
+    event = Adjoint("layer", "ApplyTemplate", (AdjointInput("argument 1", sums, gain * sums),), 0)
+    found = verdicts(read(event, reader=Reader(stock_findings())))["backward/layer-ApplyTemplate"]
+    assert "is not the derivative" in found
+    assert ("torch-compile-zeroes-gradient" in found) == named

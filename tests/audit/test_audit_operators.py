@@ -8,6 +8,7 @@ import pytest
 import torch
 from audits import report_of
 from ranks import on_ranks
+from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._pytree import tree_leaves
 
 from bitproof.audit.capture import taps
@@ -107,3 +108,35 @@ def test_a_seeded_part_of_the_operators(tmp_path):
 @pytest.mark.slow
 def test_every_sample_of_every_operator(tmp_path):
     assert on_ranks(1, compare_some, tmp_path, None, 10**6)[0] > 30_000
+
+
+def test_an_operator_that_is_defined_under_the_taps_runs_its_devices_kernel():
+    seen = []
+    with taps.observing(lambda operation: seen.append(operation.name)):
+        library = torch.library.Library("defined_late", "DEF")
+        library.define("which(Tensor x) -> int")
+        library.impl("which", lambda x: 1, "CompositeExplicitAutograd")
+        library.impl("which", lambda x: 2, "CPU")
+        assert torch.ops.defined_late.which(torch.ones(1)) == 2
+    assert "defined_late::which" in seen
+
+
+def test_between_the_steps_operators_run_their_devices_kernels():
+    """The generic kernel of layer norm gives other bits."""
+    x = torch.randn(8, 1000)
+    want = torch.layer_norm(x, [1000])
+    taps.register()
+    taps.keep_on(True)
+    try:
+        taps.rest()
+        assert torch.equal(torch.layer_norm(x, [1000]), want)
+    finally:
+        taps.keep_on(False)
+
+
+def test_the_taps_see_inside_a_subclass_and_not_the_subclass():
+    x, seen = TwoTensor(torch.ones(1), torch.zeros(1)), []
+    with taps.observing(lambda call: seen.append((call.name, type(call.inputs[0])))):
+        y = x * 2
+    assert seen == [("aten::mul", torch.Tensor)] * 2
+    assert (y.a.item(), y.b.item()) == (2, 0)

@@ -161,6 +161,7 @@ class Attachment:
             inputs: Any = (),
             allow_unreachable: bool = False,
             accumulate_grad: bool = False,
+            **others: Any,
         ) -> Any:
             keeps = keep_graph and not create_graph
             request = Request(

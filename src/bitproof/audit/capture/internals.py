@@ -5,6 +5,7 @@ adapter. `require` is called for a part before
 anything of that part is patched or read, and `bitproof doctor` shows `missing` for all parts.
 """
 
+import importlib
 import inspect
 import pkgutil
 import sys
@@ -12,7 +13,6 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache, partial, reduce
-from operator import or_
 from typing import Any, TypeVar
 
 import torch
@@ -35,7 +35,7 @@ NAMES: dict[str, dict[str, str]] = {
         "_autograd._get_sequence_nr _functorch.peek_interpreter_stack "
         "_functorch.is_functorch_wrapped_tensor _parse_dispatch_key _ExcludeDispatchKeyGuard "
         "_SetExcludeDispatchKeyGuard _dispatch_tls_set_dispatch_key_included "
-        "_set_fwd_grad_enabled _dispatch_get_all_op_names _IncludeDispatchKeyGuard "
+        "_set_fwd_grad_enabled _dispatch_get_all_op_names "
         "_dispatch_has_kernel_for_dispatch_key _dispatch_tls_is_dispatch_key_excluded "
         "_autograd._top_saved_tensors_default_hooks _autograd._get_current_graph_task_keep_graph",
         "torch:_C._functions.AccumulateGrad": "_sequence_nr _input_metadata",
@@ -43,7 +43,7 @@ NAMES: dict[str, dict[str, str]] = {
         "torch:_C._functions.LogSoftmaxBackward0": "_saved_dim",
         "torch._guards": "TracingContext.try_get",
         "torch._library.custom_ops": "OPDEFS CustomOpDef._backend_fns CustomOpDef._init_fn",
-        "torch._ops:OpOverload": "_schema redispatch",
+        "torch._ops": "OpOverload._schema OpOverload.redispatch _OpNamespace.__getattr__",
         "torch:Tensor": "_base _is_view _version _backward_hooks",
         "torch.autograd": "Variable._execution_engine Function._backward_cls._forward_cls",
         "torch.autograd.function": "_SingleLevelFunction",
@@ -82,6 +82,7 @@ CLIPPING = [
     (nn.utils.clip_grad, "_clip_grads_with_norm_"),
     (nn.utils, "clip_grads_with_norm_"),
 ]
+NAMESPACE: Any = getattr(torch._ops, "_OpNamespace", None)  # such as torch.ops.aten
 LOADER: Any = getattr(torch.utils.data.dataloader, "_BaseDataLoaderIter", None)
 COMPILER = "torch._dynamo.output_graph", "OutputGraph", "call_user_compiler"
 GENERATED = "GeneratedBackwardFor_"  # begins the name of a custom operator's Function
@@ -197,6 +198,10 @@ def run_records_graph() -> bool:
 def eager(function: F, *, recursive: bool = True) -> F:
     """The function, which dynamo will not trace. Its first call imports dynamo."""
     return torch._disable_dynamo(function, recursive)  # type: ignore[attr-defined,return-value]
+
+
+def load_dynamo() -> None:
+    importlib.import_module("torch._dynamo")
 
 
 def has_compiled() -> bool:
@@ -390,7 +395,7 @@ def dimension_of(node: Node) -> int:
 
 # The dispatcher
 
-LAST_KEY = "BackendSelect"  # every call passes it just before the device's own kernel
+LAST_KEY = "BackendSelect"  # every call passes it, after autograd and tensor subclasses
 
 
 @cache
@@ -403,33 +408,21 @@ def keys_below() -> Any:
     return torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 
 
-TAP_KEY = "Fake"  # torch keeps it for other projects. It is below autograd
-# In torch 2.13 it is also below tensor subclasses and dispatch modes. In 2.11 it is above them, and
-# off while they run. So the operators that they call are tapped on a backend that torch lacks.
-_INNER_KEY = "FPGA"
+# A backend that torch lacks. In every version it comes after autograd, tensor subclasses and
+# `LAST_KEY`, and before the device's own kernel.
+TAP_KEY = "FPGA"
 
 
 @cache
-def _key(name: str) -> Any:
-    return torch._C._parse_dispatch_key(name)
-
-
-@cache
-def tap_keys() -> tuple[str, ...]:
-    is_above = torch._C._dispatch_keyset_full_after(_key(TAP_KEY)).has(_key("Python"))
-    return (TAP_KEY, _INNER_KEY) if is_above else (TAP_KEY,)
-
-
-@cache
-def _tap_sets() -> tuple[Any, Any]:
-    """The set of those keys, and that of all others below the first."""
-    own = reduce(or_, (torch._C.DispatchKeySet(_key(name)) for name in tap_keys()))
-    return own, torch._C._dispatch_keyset_full_after(_key(TAP_KEY)) - own
+def _tap_key() -> tuple[Any, Any, Any]:
+    """The key, the set of it alone, and the set of all below it."""
+    key: Any = torch._C._parse_dispatch_key(TAP_KEY)
+    return key, torch._C.DispatchKeySet(key), torch._C._dispatch_keyset_full_after(key)
 
 
 def set_tapped(tapped: bool) -> None:
-    """Whether this thread's operators go to the taps."""
-    torch._C._dispatch_tls_set_dispatch_key_included(_key(TAP_KEY), tapped)
+    """Whether this thread's operators go to the kernels on that key."""
+    torch._C._dispatch_tls_set_dispatch_key_included(_tap_key()[0], tapped)
 
 
 def operator_names() -> list[str]:
@@ -445,8 +438,11 @@ def is_composite(name: str) -> bool:
 
 def add_tap(library: Any, name: str, kernel: Callable[..., Any]) -> None:
     """It goes past the checks of `Library.impl`, since thousands of operators get one."""
-    for key in tap_keys():
-        library.m.impl(name, key, kernel, True)
+    library.m.impl(name, TAP_KEY, kernel, True)
+
+
+def add_bypass(library: Any, name: str) -> None:
+    library.m.impl(name, TAP_KEY, torch.library.fallthrough_kernel, False)
 
 
 def in_python_dispatch() -> bool:
@@ -455,44 +451,17 @@ def in_python_dispatch() -> bool:
 
 
 def untapped() -> AbstractContextManager[Any]:
-    return torch._C._ExcludeDispatchKeyGuard(_tap_sets()[0])
-
-
-def goes_to_python(keys: Any) -> bool:
-    """Whether a tensor subclass or a dispatch mode has yet to get this call."""
-    return keys.has(_key("Python"))
-
-
-def into_python(operator: Any, keys: Any, args: Any, kwargs: Any) -> Any:
-    """Passes such a call on. The operators that it leads to are tapped."""
-    own = torch._C
-    with own._IncludeDispatchKeyGuard(_key(_INNER_KEY)):
-        if not _has_number(operator, args):
-            return operator.redispatch(keys & _tap_sets()[1], *args, **kwargs)
-        with own._SetExcludeDispatchKeyGuard(_key(TAP_KEY), True):
-            return _from_the_top(operator, args, kwargs)
+    return torch._C._ExcludeDispatchKeyGuard(_tap_key()[1])
 
 
 def below_tap(operator: Any, keys: Any, args: Any, kwargs: Any) -> Any:
-    if not _has_number(operator, args):
-        return operator.redispatch(keys & _tap_sets()[1], *args, **kwargs)
-    with torch._C._DisableTorchDispatch(), untapped():
-        return _from_the_top(operator, args, kwargs)
-
-
-def _has_number(operator: Any, args: Any) -> bool:
     """torch gives a kernel the 2 of `x * 2` as a number, and takes one back only from the top."""
-    return any(isinstance(args[i], int | float | complex) for i in _tensors_of(operator))
-
-
-def _from_the_top(operator: Any, args: Any, kwargs: Any) -> Any:
+    if not any(isinstance(args[i], int | float | complex) for i in _tensors_of(operator)):
+        return operator.redispatch(keys & _tap_key()[2], *args, **kwargs)
     own = torch._C
-    with (
-        own._AutoDispatchBelowADInplaceOrView(),
-        own._DisableAutocast(),
-        own.DisableTorchFunction(),
-    ):
-        return operator(*args, **kwargs)
+    with own._AutoDispatchBelowADInplaceOrView(), own._DisableAutocast():  # noqa: SIM117
+        with own.DisableTorchFunction(), own._DisableTorchDispatch(), untapped():
+            return operator(*args, **kwargs)
 
 
 @cache

@@ -2,14 +2,16 @@
 
 Like `dispatch`, it is no dispatch mode, and so changes no operator's path. Each operator gets a
 kernel on a dispatch key of the audit's own, which a thread turns on. Autograd and tensor subclasses
-have had their turn by then. One fallback for all would be shorter, and torch cannot call that while
-the run has a dispatch mode.
+have had their turn by then. A factory such as `zeros` shows only as the operators that fill it.
+
+The key is a backend's, so an operator with no entry for it would run its generic kernel in place of
+the device's. Hence each keeps an entry for good: a tap, or one that passes the call on in C++.
 """
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from functools import cache, cached_property, partial
+from contextlib import contextmanager, nullcontext, suppress
+from functools import cache, cached_property, partial, wraps
 from typing import Any
 
 import torch
@@ -75,7 +77,8 @@ _thread = _Thread()
 _stays_on = False
 _everywhere: list[Observer] = []
 _libraries: dict[str, torch.library.Library] = {}  # by namespace
-_tapped: set[str] = set()
+_entered: set[str] = set()  # the operators that `_libraries` have been filled for
+_is_tapping = False  # their entries are taps
 # torch makes instances of subclasses from their results, which Python must not have seen before.
 _UNTAPPED = {"aten::detach", "aten::alias", "aten::lift_fresh", "aten::empty.memory_format"}
 
@@ -89,7 +92,7 @@ def tensors_in(value: object) -> list[Tensor]:
 @contextmanager
 def observing(*observers: Observer) -> Iterator[None]:
     """These see the operators of this thread."""
-    if not _tapped:
+    if not _is_tapping:
         register()
     _thread.observers += observers
     internals.set_tapped(bool(_thread.observers) or _stays_on)
@@ -115,36 +118,62 @@ def keep_on(on: bool) -> None:
     """dynamo compiles again if a thread's keys change, so the key may stay on between the steps."""
     global _stays_on
     _stays_on = on
-    _let_pass()
+    if on and not _entered:
+        _enter_all(tapping=False)
     internals.set_tapped(on or bool(_thread.observers))
 
 
 def rest() -> None:
     """If the key stays on, operators pass it in C++ again."""
     if _stays_on:
-        _tapped.clear()
-        while _libraries:
-            internals.unregister(_libraries.popitem()[1])
-
-
-@cache
-def _let_pass() -> torch.library.Library:
-    library = torch.library.Library("_", "IMPL")
-    for key in internals.tap_keys():
-        library.fallback(torch.library.fallthrough_kernel, key)
-    return library
+        _enter_all(tapping=False)
 
 
 def register() -> None:
-    """Tap all operators that exist by now. A composite one is seen through those that it calls."""
-    _let_pass()
-    for name in set(internals.operator_names()) - _tapped:
-        _tapped.add(name)
-        if name not in _UNTAPPED and not internals.is_composite(name):
-            namespace = name.partition("::")[0]
-            if namespace not in _libraries:
-                _libraries[namespace] = torch.library.Library(namespace, "IMPL")
+    """Tap all operators, and any that are defined later."""
+    _enter_all(tapping=True)
+
+
+def _enter_all(*, tapping: bool) -> None:
+    """A composite operator gets no entry. It is seen through those that it calls."""
+    global _is_tapping
+    _prepare()
+    if tapping != _is_tapping:
+        _is_tapping = tapping
+        _entered.clear()
+        while _libraries:
+            internals.unregister(_libraries.popitem()[1])
+    for name in set(internals.operator_names()) - _entered:
+        _entered.add(name)
+        if internals.is_composite(name):
+            continue
+        namespace = name.partition("::")[0]
+        if namespace not in _libraries:
+            _libraries[namespace] = torch.library.Library(namespace, "IMPL")
+        if tapping and name not in _UNTAPPED:
             internals.add_tap(_libraries[namespace], name, partial(_kernel, name))
+        else:
+            internals.add_bypass(_libraries[namespace], name)
+
+
+@cache
+def _prepare() -> torch.library.Library:
+    """Python looks a new operator up before it first calls it, and that gives it its entry."""
+    find = internals.NAMESPACE.__getattr__
+
+    @wraps(find)
+    def finding(namespace: Any, name: str) -> Any:
+        found = find(namespace, name)
+        if namespace.name != "aten":
+            with suppress(Exception):  # no error of the audit's may reach the run
+                _enter_all(tapping=_is_tapping)
+        return found
+
+    internals.load_dynamo()  # or `eager` would, and that import looks operators up
+    internals.NAMESPACE.__getattr__ = internals.eager(finding)
+    library = torch.library.Library("_", "IMPL")
+    library.fallback(torch.library.fallthrough_kernel, internals.TAP_KEY)
+    return library
 
 
 @cache
@@ -156,8 +185,6 @@ def _operator(name: str) -> Any:
 
 def _run(name: str, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
     operator = _operator(name)
-    if internals.goes_to_python(keys):
-        return internals.into_python(operator, keys, args, kwargs)
     operation = Operation(operator, args, kwargs)
     observers = () if internals.is_auditing() else (*_everywhere, *_thread.observers)
     waiting = [then for own in observers if (then := own(operation))]

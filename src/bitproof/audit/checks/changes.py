@@ -106,7 +106,8 @@ def _decayed(found: Sum, weight: Values) -> Change | None:
         rest = np.linalg.norm(found.gradient - basis @ (factor, decay))
         limit = factor * found.limit + UNIT * np.linalg.norm(found.gradient)
         # The sum must still show, or a gradient that is only the decay would pass.
-        if decay > 0 and rest <= limit and 4 * rest < factor * found.size:
+        noise = max(rest, 2.0**-24 * np.linalg.norm(found.gradient))
+        if decay > 0 and rest <= limit and 4 * noise < factor * found.size:
             return Change(f"{name} of {decay:.2g} is added", factor)
     return None
 

@@ -13,6 +13,8 @@ from bitproof.judge.claims import times
 _QUANTIZED = 0.4  # the limit where values or gradients pass through 8 bits
 _NOISE = 4  # deviations of a difference quotient
 _SHARE = 0.05  # a gradient that cancels has the rounding errors of this share of the largest
+_TRACED = "ApplyTemplate"  # dynamo's name for any Function that it has traced
+_ZEROED = "torch-compile-zeroes-gradient"
 
 
 class BackwardChecks:
@@ -63,8 +65,15 @@ class BackwardChecks:
         else:
             raise Mismatch(
                 f"the backward pass of {name} is not the derivative of its forward pass: the "
-                f"gradient of its {own.name} {_how(own, error, limit)}"
+                f"gradient of its {own.name} {_how(own, error, limit)}{self._cause(event, own)}"
             )
+
+    def _cause(self, event: Adjoint, own: AdjointInput) -> str:
+        finding = self.ledger.findings.get(_ZEROED)
+        is_zeroed = event.function == _TRACED and own.claimed is not None and not own.claimed.any()
+        if not (finding and is_zeroed) or finding.is_of_other_versions():
+            return ""
+        return f". The likely cause is a known finding, {finding.headline(None)}"
 
     def long_sum(self, event: LongSum) -> None:
         error = rms(event.result.astype(np.float64) - event.exact) / (rms(event.exact) or math.inf)
