@@ -10,6 +10,7 @@ import threading
 from collections import Counter
 
 import pytest
+import steps
 import torch
 from audits import SCRIPTS, assert_passed, report_of, run_audit
 from helpers import ENV, ROOT
@@ -220,3 +221,10 @@ def test_more_micro_batches_add_no_gemm_or_layer_checks(tmp_path, monkeypatch):
         assert_passed(report_of(tmp_path, busy_script, [], 1, passes))
         found.append((counts["Gemm"], counts["LayerResult"]))
     assert found[0] == found[1] != (0, 0)
+
+
+def test_a_function_whose_calls_torch_hides_is_not_green(tmp_path, monkeypatch):
+    """So it is on torch 2.16, for an `apply` that was bound before the audit began."""
+    monkeypatch.setattr(internals, "escapes_applying", lambda kind: True)
+    report = report_of(tmp_path, steps.fused_norm)
+    assert (report.exit_code, "apply was bound to a name" in report.cause) == (3, True)

@@ -73,13 +73,23 @@ def compare(results, operators, most):
             ):  # as inside a Function, or at the full level
                 watched.append(outcome(*case))
 
+    def resting():
+        """As after the judged steps of a compiled run."""
+        taps.keep_on(True)
+        taps.rest()
+        try:
+            return [outcome(*case) for case in cases]
+        finally:
+            taps.keep_on(False)
+
     errors = []
     with patch.object(Guard, "fail", lambda _, error: errors.append(error)):
         report = report_of(results, script)
     assert not errors, errors
     wrong = [case.message for case in report.cases if case.failed and "gemm/" in case.id]
     assert not wrong, wrong
-    differing = [i for i, own in enumerate(watched) if own != before[i]]
+    both = zip(before, watched, resting(), strict=True)
+    differing = [i for i, (want, *got) in enumerate(both) if got != [want, want]]
     # A few operators return memory that was never written, and differ from run to run anyway.
     unstable = {cases[i][0].name for i in differing if _is_unstable(cases[i], before[i])}
     changed = {cases[i][0].name for i in differing} - unstable
@@ -130,6 +140,7 @@ def test_between_the_steps_operators_run_their_devices_kernels():
     try:
         taps.rest()
         assert torch.equal(torch.layer_norm(x, [1000]), want)
+        assert torch.equal(want.double(), want.to("cpu", torch.float64))
     finally:
         taps.keep_on(False)
 
@@ -140,3 +151,10 @@ def test_the_taps_see_inside_a_subclass_and_not_the_subclass():
         y = x * 2
     assert seen == [("aten::mul", torch.Tensor)] * 2
     assert (y.a.item(), y.b.item()) == (2, 0)
+
+
+def test_a_higher_order_operator_runs_under_the_taps():
+    x = torch.ones(2)
+    with taps.observing(lambda operation: None):
+        y = torch.cond(x.sum() > 0, torch.exp, torch.sin, (x,))
+    assert torch.equal(y, x.exp())

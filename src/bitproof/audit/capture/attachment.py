@@ -54,7 +54,7 @@ def _with_graph(graph: Any, function: Callable[..., Any]) -> Callable[..., Any]:
                 then(result)
         return result
 
-    return call
+    return internals.never_unwrapped(call)
 
 
 class Attachment:
@@ -195,6 +195,7 @@ class Attachment:
         def made(_: None, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
             self.start().register(optimizer, fresh=True)
 
+        self._patches.enter_context(internals.routing_apply())
         self._after([(Optimizer, "__init__")], made)
         self._after([(torch.amp.GradScaler, "scale")], scaled)
         run = self._watched(backward, getattr(*internals.ENGINE).run_backward)

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache, partial, reduce
 from typing import Any, TypeVar
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -200,6 +201,12 @@ def eager(function: F, *, recursive: bool = True) -> F:
     return torch._disable_dynamo(function, recursive)  # type: ignore[attr-defined,return-value]
 
 
+def never_unwrapped(wrapper: F) -> F:
+    """In torch 2.9, dynamo skips a wrapper that has copied this mark from the function inside."""
+    vars(wrapper).pop("_torchdynamo_orig_callable", None)
+    return wrapper
+
+
 def load_dynamo() -> None:
     importlib.import_module("torch._dynamo")
 
@@ -348,6 +355,34 @@ def applying(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> Iterat
             base.apply = before
 
 
+_APPLY_IS_COMPILED = not isinstance(vars(torch.autograd.Function).get("apply"), classmethod)
+_routed: WeakSet[type] = WeakSet()  # the Functions that have come through `routing_apply`
+
+
+@contextmanager
+def routing_apply() -> Iterator[None]:
+    """In torch 2.16, `Function.apply` is compiled, and skips the class that `applying` wraps."""
+    if not _APPLY_IS_COMPILED:
+        yield
+        return
+    function: Any = torch.autograd.Function
+
+    def apply(kind: Any, *args: Any, **kwargs: Any) -> Any:
+        _routed.add(kind)
+        return super(function, kind).apply(*args, **kwargs)
+
+    before, function.apply = vars(function)["apply"], classmethod(eager(apply, recursive=False))
+    try:
+        yield
+    finally:
+        function.apply = before
+
+
+def escapes_applying(kind: type) -> bool:
+    """Whether its compiled `apply` was bound to a name before `routing_apply` began."""
+    return _APPLY_IS_COMPILED and kind not in _routed
+
+
 def kernels_behind(kind: type) -> list[Callable[..., Any]] | None:
     """The Python kernel of the custom operator that torch made this Function for, if it did."""
     if not kind.__name__.startswith(GENERATED):
@@ -439,6 +474,11 @@ def is_composite(name: str) -> bool:
 def add_tap(library: Any, name: str, kernel: Callable[..., Any]) -> None:
     """It goes past the checks of `Library.impl`, since thousands of operators get one."""
     library.m.impl(name, TAP_KEY, kernel, True)
+
+
+def can_bypass(name: str) -> bool:
+    """A kernel that chooses the backend sends the call on to a bypass too, which is an error."""
+    return not torch._C._dispatch_has_kernel_for_dispatch_key(name, LAST_KEY)
 
 
 def add_bypass(library: Any, name: str) -> None:

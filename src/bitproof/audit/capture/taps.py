@@ -150,7 +150,7 @@ def _enter_all(*, tapping: bool) -> None:
         namespace = name.partition("::")[0]
         if namespace not in _libraries:
             _libraries[namespace] = torch.library.Library(namespace, "IMPL")
-        if tapping and name not in _UNTAPPED:
+        if name not in _UNTAPPED and (tapping or not internals.can_bypass(name)):
             internals.add_tap(_libraries[namespace], name, partial(_kernel, name))
         else:
             internals.add_bypass(_libraries[namespace], name)

@@ -11,11 +11,12 @@ from torch import Tensor, nn
 
 from bitproof.audit.capture import graph, internals, taps
 from bitproof.audit.capture.internals import Node
-from bitproof.audit.capture.laws import Law, Scene, Visit
+from bitproof.audit.capture.laws import Backward, Law, Scene, Visit
 from bitproof.audit.capture.laws.modes import Autocast
 from bitproof.audit.capture.laws.opacity import Opacity
 from bitproof.audit.capture.laws.tangents import inner
 from bitproof.audit.capture.taps import Observer
+from bitproof.errors import CannotRun
 
 Gradients = tuple[Tensor | None, ...]
 
@@ -99,6 +100,15 @@ class Applications(Law):
         for call in self._running if internals.own_parameters(module) else ():
             call.calls_modules = True
             call.opacity.hidden = "it calls modules, which are judged by themselves"
+
+    def backward(self, begun: Backward) -> None:
+        for node in begun.nodes:
+            name = graph.function_name(node)
+            if name and internals.escapes_applying(internals.function_of(node)):
+                raise CannotRun(
+                    f"{name}.apply was bound to a name before the audit began, and this version of "
+                    "torch then hides its calls. Run the script under `bitproof audit`"
+                )
 
     def compiling(self) -> None:
         """Compiled code is about to run."""

@@ -41,6 +41,14 @@ _broken: set[tuple[int, ...]] = set()
 _counts: Counter[tuple[int, ...]] = Counter()  # of the collectives of each group
 
 
+def _reduction_of(given: Any) -> int | None:
+    if isinstance(given, str):
+        return {"sum": _SUM, "avg": _AVERAGE}.get(given)
+    if not hasattr(given, "op"):  # as in torch 2.9
+        raise NoDerivative("this version of torch does not show how a collective reduces")
+    return given.op()
+
+
 class Collective:
     def __init__(self, operation: Operation) -> None:
         if operation.name not in _KINDS:
@@ -51,12 +59,7 @@ class Collective:
         group = internals.process_group(given.get("process_group", given.get("group_name")))
         self._ranks = tuple(dist.get_process_group_ranks(group))
         self._number = _counts[self._ranks] = _counts[self._ranks] + 1
-        reduction = given.get("reduce_op", "sum")
-        self._reduction = (
-            {"sum": _SUM, "avg": _AVERAGE}.get(reduction)
-            if isinstance(reduction, str)
-            else reduction.op()
-        )
+        self._reduction = _reduction_of(given.get("reduce_op", "sum"))
 
     @property
     def is_linear(self) -> bool:
