@@ -18,6 +18,7 @@ from torch import Tensor
 from bitproof.audit.capture import internals
 from bitproof.audit.capture.laws.jvp import NoDerivative
 from bitproof.audit.capture.taps import Operation, tensors_in
+from bitproof.errors import CannotRun
 
 PATIENCE = timedelta(seconds=120)
 _SUM, _AVERAGE = 0, 1  # of torch's ReduceOp
@@ -45,7 +46,10 @@ def _reduction_of(given: Any) -> int | None:
     if isinstance(given, str):
         return {"sum": _SUM, "avg": _AVERAGE}.get(given)
     if not hasattr(given, "op"):  # as in torch 2.9
-        raise NoDerivative("this version of torch does not show how a collective reduces")
+        raise CannotRun(
+            "this version of torch does not show how a collective reduces, which the full level "
+            "needs here. Use a later one, or --level quick"
+        )
     return given.op()
 
 
