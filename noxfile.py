@@ -129,7 +129,7 @@ if IN_CHECKOUT:
 
     @nox.session
     def guest(session: nox.Session) -> None:
-        """Installs bitproof beside the oldest stack that it supports, and runs the suites there."""
+        """Installs bitproof beside the oldest and the newest torch, and checks it there."""
         session.run("scripts/test-guest", *session.posargs)
 
     @nox.session

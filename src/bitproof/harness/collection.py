@@ -69,6 +69,7 @@ class Collector:
             item.stash[CASE] = self._case(item)
             item.stash[CHECK] = Check(past_mild=not world_of(item), past_explained=True)
         self._leave_slow_compiles(items)
+        self._leave_repeated_deaths(items)
         self.all_cases = [item.stash[CASE] for item in items]
         for case_id, count in Counter(case.id for case in self.all_cases).most_common(1):
             if count > 1:
@@ -107,6 +108,17 @@ class Collector:
         slow = {i for i in items if not any(fnmatchcase(i.stash[CASE].id, g) for g in globs)}
         self.left_to_full = [item.stash[CASE] for item in items if item in slow]
         items[:] = [item for item in items if item not in slow]
+
+    def _leave_repeated_deaths(self, items: list[pytest.Function]) -> None:
+        """A default run restarts its ranks for a known fatal case only on the fewest of them."""
+        options = self.options
+        if options.full or options.case or options.ranks or options.backend:
+            return
+        fatal = sorted((item for item in items if self.is_fatal(item.stash[CASE])), key=world_of)
+        first: dict[str, pytest.Function] = {}
+        for item in fatal:
+            first.setdefault(item.stash[CASE].id.replace(f"-{world_of(item)}ranks", ""), item)
+        items[:] = [item for item in items if item not in fatal or item in first.values()]
 
     def _order(self, item: pytest.Item) -> tuple[int, bool]:
         """By world size, so that ranks start once for each. Cases known to kill them come last."""
