@@ -207,6 +207,9 @@ def _accounts():
     assert (len(summary.quantized), list(summary.unquantized)) == (6, ["4"])
     model(torch.arange(4)).sum().backward()
     assert model[3][0].weight is model[2][0].weight
+    model[1].unshard()
+    zeros = torch.zeros_like(model[1][0].weight, dtype=torch.float64)
+    torch.testing.assert_close(zeros, torch.zeros(model[1][0].weight.shape, dtype=torch.float64))
     model[1][0].register_forward_pre_hook(lambda layer, _: layer.weight.sum())
     with pytest.raises(ValueError, match="a weight that FSDP2 gathered as codes"):
         model(torch.arange(4))

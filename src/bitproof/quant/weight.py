@@ -48,6 +48,9 @@ class QuantizedWeight(Tensor):
             parts, (experts, rows, columns) = weight.parts(), weight.shape
             half = len(parts) // 2
             return cls(parts[half:] + parts[:half], (experts, columns, rows), weight.dtype)
+        if func is aten.zeros_like.default:  # FSDP2 in torch 2.16 makes a missing gradient so
+            dtype = (kwargs or {}).get("dtype") or weight.dtype
+            return torch.zeros(weight.shape, dtype=dtype, device=weight.device)
         raise BadInput(
             f"{func} was applied to a weight that FSDP2 gathered as codes. Only its own layer "
             "can use it: leave that layer unconverted, or turn the quantized gather off"
