@@ -7,6 +7,10 @@ at that moment: ours, LLVM's, or the one that Python holds on a module while it 
 import os
 import threading
 
+# A fork runs the latest handler first. filelock's keeps other threads from taking a file lock, as
+# a thread that compiles does. So it must be registered before ours, and run after it.
+import filelock  # noqa: F401
+
 # A thread holds this while it compiles a kernel or imports on first use. A fork waits for it.
 NO_FORK = threading.RLock()
 
