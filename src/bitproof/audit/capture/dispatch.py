@@ -2,7 +2,7 @@
 
 A dispatch mode would not do. While one is active, torch treats every tensor as a subclass, and
 takes other paths in `prod`, `svdvals` and more; inside one, it ignores the conjugate bit. So each
-chosen operator gets a kernel on the last dispatch key, which calls the listeners and then the
+chosen operator gets a kernel on a late dispatch key, which calls the listeners and then the
 device's own kernel. All other operators never leave C++.
 """
 
