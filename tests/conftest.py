@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import SHARED
+from helpers import ROOT, SHARED
 from hypothesis import settings
 
 from bitproof.cluster import schedule_for_gloo
@@ -13,7 +13,7 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    recordings = SHARED / "recorded-gemms"
+    recordings = ROOT / "tests/data/recorded-gemms"
     parser.addoption("--gemms", type=Path, default=recordings, help="recordings of test-gpu")
 
 

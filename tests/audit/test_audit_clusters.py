@@ -5,6 +5,7 @@ import json
 import re
 import sys
 import time
+from contextlib import nullcontext
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -20,6 +21,7 @@ from simulated_ranks import Cluster
 
 import bitproof
 from bitproof.audit import exchange
+from bitproof.audit.capture import host
 from bitproof.audit.launch.judging import Judging
 
 
@@ -178,3 +180,24 @@ def test_a_step_that_replays_a_cuda_graph_is_not_judged(tmp_path, monkeypatch, r
     assert drained == [True]
     assert report.exit_code == (3 if replays else 1)
     assert ("--training.disable_cuda_graphs" in report.cause) == replays
+
+
+def test_nothing_is_sampled_while_inductor_warms_a_cuda_graph_up(tmp_path, monkeypatch):
+    """Inductor raises if any tensor but its own is left in the graph's memory."""
+    from torch._inductor import cudagraph_trees as trees
+
+    monkeypatch.setattr(trees, "_use_cuda_memory_pool_manager", nullcontext)
+    model, uploads, inside = mlp(), [], []
+    monkeypatch.setattr(host, "upload", lambda array, _: uploads.append(1) or torch.tensor(array))
+
+    def script():
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        with trees._use_cuda_memory_pool_manager():
+            before = len(uploads)
+            loss_of(model, *batches(1))
+            inside.append(len(uploads) - before)
+        train(model, optimizer)
+
+    report = report_of(tmp_path, script)
+    assert (inside, bool(uploads)) == ([0], True)
+    assert (report.exit_code, "reduce-overhead" in report.cause) == (3, True)

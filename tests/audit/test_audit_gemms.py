@@ -13,7 +13,7 @@ from torch import nn
 
 import bitproof
 from bitproof import simulate
-from bitproof.audit.capture import dispatch, gemms
+from bitproof.audit.capture import dispatch, gemms, matrices
 from bitproof.recipes import RECIPES
 
 OFFSETS = torch.tensor([16, 16, 48, 64], dtype=torch.int32)
@@ -170,3 +170,11 @@ def test_a_layer_that_is_2_percent_above_its_own_gemm_fails(tmp_path, size):
         report_of(tmp_path, train_plainly, model, torch.optim.SGD(model.parameters()))
     )
     assert re.match(r"step 1, 0: y is 1.02\d* times too large", failure)
+
+
+@pytest.mark.parametrize(("device", "rounding"), [("cuda", "tf32"), ("cpu", None)])
+def test_an_extension_multiplies_float32_as_tf32_on_a_gpu(monkeypatch, device, rounding):
+    """On an H200, Transformer Engine does so while torch's own setting is off."""
+    monkeypatch.setattr(gemms.ExtensionGemm, "device", torch.device(device))
+    side = matrices.of_tensor(torch.ones(2, 2))
+    assert gemms.ExtensionGemm("generic_gemm", side, side, None).float32_as == rounding

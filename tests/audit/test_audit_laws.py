@@ -186,6 +186,26 @@ def test_a_kernel_with_state_is_not_called_again(tmp_path):
     )
 
 
+@pytest.mark.parametrize("gain", [1, 0.5])
+def test_ligers_kernels_are_called_again_though_their_code_names_other_state(tmp_path, gain):
+    class Kernel(torch.autograd.Function):
+        __module__ = "liger_kernel.ops.softplus"
+
+        @staticmethod
+        def forward(ctx, x):
+            assert not isinstance(x, torch.distributed.ProcessGroup)
+            ctx.save_for_backward(x)
+            return steps._softplus(x)
+
+        @staticmethod
+        def backward(ctx, dy):
+            return gain * dy * ctx.saved_tensors[0].sigmoid()
+
+    report = report_of(tmp_path, steps.regress, lambda x, weight: Kernel.apply(x * weight))
+    found = {case.verdict for case in report.cases if case.id.endswith("-Kernel")}
+    assert found == {"passed" if gain == 1 else "failed"}
+
+
 def _counts():
     global COUNT
     COUNT = 1

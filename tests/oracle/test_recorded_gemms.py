@@ -1,6 +1,7 @@
 """The oracle has a schedule that gives the bits of each GEMM that scripts/test-gpu recorded.
 
-`pytest tests/oracle/test_recorded_gemms.py --gemms DIR` replays the recordings under DIR.
+tests/data has some of an H200. `pytest tests/oracle/test_recorded_gemms.py --gemms DIR` replays the
+recordings under DIR instead.
 """
 
 import json
@@ -22,9 +23,8 @@ def pytest_generate_tests(metafunc):
         return
     folder = metafunc.config.getoption("gemms")
     files = sorted(folder.rglob("*.npz"))
-    absent = pytest.mark.skip(reason=f"there are no recordings of a GPU in {folder}")
-    cases = [pytest.param(file, id=str(file.relative_to(folder))) for file in files]
-    metafunc.parametrize("recording", cases or [pytest.param(None, marks=absent)])
+    assert files, f"there are no recordings in {folder}"
+    metafunc.parametrize("recording", files, ids=lambda file: str(file.relative_to(folder)))
 
 
 def read(path):
@@ -48,6 +48,7 @@ def test_a_schedule_of_that_gpu_gives_the_recorded_bits(recording):
     found = matching_schedule(left, right, got, gpu)
     assert found, "no schedule matches"
     assert gpu is None or gpu in found[0]
+    assert matching_schedule(left, right, np.nextafter(got, got.dtype.type(np.inf)), gpu) is None
 
 
 @pytest.mark.slow

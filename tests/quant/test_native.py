@@ -139,3 +139,12 @@ def test_a_kernel_that_fails_is_not_replaced_by_emulation(monkeypatch):
     monkeypatch.setattr(F, "scaled_mm", broken)
     with pytest.raises(RuntimeError, match="CUBLAS_STATUS"):
         bitproof.Linear(32, 32, recipe="current")(torch.ones(32, 32))
+
+
+def test_a_scale_that_is_one_of_several_experts_is_aligned_for_cublas():
+    q = bitproof.quantize(torch.randn(16, 16), "current")
+    ((name, scale),) = q.scales.items()
+    second = replace(q, scales={name: torch.stack([scale, scale])[1]})
+    with simulate.installed("h100"):
+        got, want = (native.gemm(q, right, None, torch.float32) for right in (second, q))
+    assert torch.equal(got, want)

@@ -110,6 +110,7 @@ MX = dict.fromkeys(ROWS, torch.ones(1024).to(torch.float8_e8m0fnu))
         ("h100", {"bias": torch.ones(16), "out_dtype": torch.bfloat16}, "takes no bias"),
         ("h100", {"scale_a": torch.ones(16, 1)}, "Invalid scaling"),
         ("h100", {"scale_a": ONE.double()}, "Invalid scaling"),
+        ("h100", {"scale_b": torch.ones(2)[1]}, "aligned to 16 bytes"),
         ("h100", ROWS, None),
         ("ada", ROWS, "16-bit output"),
         ("b200", ROWS | {"out_dtype": torch.bfloat16}, None),

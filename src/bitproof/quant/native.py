@@ -121,7 +121,7 @@ def operand_of(q: Quantized, *, right: bool = False) -> _Operand:
     codes = _codes(q)
     spec = q.spec
     if spec.tile == _TENSOR:
-        return _Operand(codes, [q.block_factors()], ["TensorWise"])
+        return _Operand(codes, [_pad(q.block_factors(), 1, 1)], ["TensorWise"])
     if spec.tile == _ROW:
         scales = _pad(q.block_factors(), len(codes), 1)
         return _Operand(codes, [scales.reshape(1, -1) if right else scales], ["RowWise"])

@@ -112,6 +112,9 @@ def check_kernel(
     require(dtype not in FP8 or left.scaling == Scaling.TENSOR, f"{named} give no FP8 output")
     if dtype == torch.float8_e5m2:
         require(dtype in (left.codes.dtype, right.codes.dtype), "E5M2 output needs an E5M2 operand")
+    if left.scaling == Scaling.TENSOR:
+        offsets = left.scale.storage_offset(), right.scale.storage_offset()
+        require(not any(own % 4 for own in offsets), f"{named} must be aligned to 16 bytes")
     if left.scaling in SWIZZLED_BLOCK:
         require(capability >= _BLACKWELL, f"{named} need compute capability 10.0 or more")
     elif Scaling.STRIP in pair:

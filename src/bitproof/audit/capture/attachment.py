@@ -6,8 +6,8 @@ alone.
 
 import functools
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -73,6 +73,7 @@ class Attachment:
         self._watch_building()
         self._watch_training()
         self._watch_compiling()
+        self._watch_cuda_graphs()
         self._watch_stacks()
         self._watch_loading()
 
@@ -171,14 +172,6 @@ class Attachment:
                 return None
             return self.start().backward(request)
 
-        def capturing(*args: Any, **kwargs: Any) -> None:
-            if self.recorder:
-                self.recorder.capturing()
-
-        def replaying(graph: Any) -> None:
-            if self.recorder:
-                self.recorder.replaying()
-
         def scaled(result: object, scaler: Any, *args: Any, **kwargs: Any) -> None:
             if scaler.is_enabled():
                 losses.mark_scaled(result)
@@ -202,8 +195,6 @@ class Attachment:
         engine = internals.engine_with(internals.eager(run, recursive=False))
         self._patches.enter_context(replaced(*internals.ENGINE, engine))
         self._replace(internals.CLIPPING, self._clipping)
-        self._around([(torch.cuda.CUDAGraph, "capture_begin")], capturing)
-        self._around([(torch.cuda.CUDAGraph, "replay")], replaying)
         self._patches.enter_context(register_optimizer_step_pre_hook(internals.eager(before_step)))
         self._patches.enter_context(register_optimizer_step_post_hook(internals.eager(after_step)))
 
@@ -235,6 +226,34 @@ class Attachment:
             self._replace([(getattr(sys.modules[module], kind), method)], compiling)
 
         self._patches.callback(after_import(module, functools.partial(self._guard.call, watch)))
+
+    def _watch_cuda_graphs(self) -> None:
+        module, name = internals.GRAPH_POOL
+
+        def capturing(*args: Any, **kwargs: Any) -> None:
+            if self.recorder:
+                self.recorder.capturing()
+
+        def replaying(*args: Any) -> None:
+            if self.recorder:
+                self.recorder.replaying()
+
+        def pooling(original: Any) -> Callable[..., Any]:
+            @contextmanager
+            def wrapper(*args: Any, **kwargs: Any) -> Iterator[Any]:
+                self._guard.call(replaying)
+                with internals.in_graph_pool(), original(*args, **kwargs) as entered:
+                    yield entered
+
+            return wrapper
+
+        def watch() -> None:
+            internals.require("Inductor")
+            self._replace([(sys.modules[module], name)], pooling)
+
+        self._around([(torch.cuda.CUDAGraph, "capture_begin")], capturing)
+        self._around([(torch.cuda.CUDAGraph, "replay")], replaying)
+        self._patches.callback(after_import(module, functools.partial(self._guard.always, watch)))
 
     def _clipping(self, original: Any) -> Callable[..., Any]:
         def clipping(tensors: Any, max_norm: Any, total_norm: Any = None, *a: Any, **k: Any) -> Any:

@@ -279,6 +279,11 @@ class ExtensionGemm(Multiplication):
     def is_single(self) -> bool:
         return True
 
+    @property
+    def float32_as(self) -> str | None:
+        """Transformer Engine asks cuBLAS for TF32, whatever torch's setting is."""
+        return "tf32" if self.device.type == "cuda" and self.elements[0] == "fp32" else None
+
     def matrices(self) -> tuple[Matrix, Matrix]:
         return self._piece.left, self._piece.right
 

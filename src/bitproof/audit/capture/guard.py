@@ -54,6 +54,14 @@ class Guard:
                 raise
             return None
 
+    def always(self, function: Callable[[], None]) -> None:
+        """For code that reads no tensor, and must run even while dynamo compiles."""
+        try:
+            if self.open:
+                function()
+        except Exception as error:
+            self.fail(error)
+
     def fail(self, error: BaseException) -> None:
         if self.open:
             self.open = False

@@ -61,6 +61,7 @@ NAMES: dict[str, dict[str, str]] = {
         "torch._dynamo.utils": "counters",
         "torch._dynamo.output_graph": "OutputGraph.call_user_compiler",
     },
+    "Inductor": {"torch._inductor.cudagraph_trees": "_use_cuda_memory_pool_manager"},
     "torch.distributed": {
         "torch.distributed.distributed_c10d": "_get_default_store _resolve_process_group"
     },
@@ -86,6 +87,7 @@ CLIPPING = [
 NAMESPACE: Any = getattr(torch._ops, "_OpNamespace", None)  # such as torch.ops.aten
 LOADER: Any = getattr(torch.utils.data.dataloader, "_BaseDataLoaderIter", None)
 COMPILER = "torch._dynamo.output_graph", "OutputGraph", "call_user_compiler"
+GRAPH_POOL = "torch._inductor.cudagraph_trees", "_use_cuda_memory_pool_manager"
 GENERATED = "GeneratedBackwardFor_"  # begins the name of a custom operator's Function
 # `torch.load` calls one of these. It stays as it is, since scripts import it and pickle it.
 LOADERS = [(torch.serialization, "_load")], [(torch.serialization, "_legacy_load")]
@@ -129,6 +131,7 @@ def _has(owner: Any, name: str) -> bool:
 
 class _Thread(threading.local):
     busy = False
+    in_pool = False
     records: bool | None = None  # the run's grad mode, while the audit has turned that off
 
 
@@ -215,10 +218,21 @@ def has_compiled() -> bool:
     return bool(torch._dynamo.utils.counters["stats"]["unique_graphs"])
 
 
+@contextmanager
+def in_graph_pool() -> Iterator[None]:
+    """Inductor warms a CUDA graph up in the graph's memory, and raises if others keep any of it."""
+    before, _thread.in_pool = _thread.in_pool, True
+    try:
+        yield
+    finally:
+        _thread.in_pool = before
+
+
 def is_traced() -> bool:
     """Whether operators are being recorded to run later, so that their results cannot be read."""
     return bool(
-        torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
+        _thread.in_pool
+        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
         or torch._guards.TracingContext.try_get()
         or torch._C._functorch.peek_interpreter_stack()
         or torch.jit.is_tracing()

@@ -125,6 +125,7 @@ class TransformerEngine:
 
 def _gemm(left: Quantized, right: Quantized, dtype: torch.dtype, promote: bool) -> Tensor:
     support.use_device_of(left.codes)
+    support.check_gpu(left.spec)
     (m, depth), (n, _) = left.matrix_shape, right.matrix_shape
     support.check_sizes("the rows of a GEMM's operands", (m, n), 16)
     support.check_sizes("the length of a sum", (depth,), support.depth_unit(left.spec))

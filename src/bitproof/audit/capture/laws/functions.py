@@ -19,7 +19,7 @@ from bitproof.audit.capture.laws.applying import Application, Following, Gradien
 from bitproof.audit.capture.laws.jvp import NoDerivative
 from bitproof.audit.capture.laws.opacity import Opacity, roundoff
 from bitproof.audit.capture.laws.tangents import Directions, Tangents, inner
-from bitproof.audit.capture.stacks import megatron
+from bitproof.audit.capture.stacks import liger, megatron
 from bitproof.audit.capture.taps import Operation, tensors_in
 from bitproof.audit.events import Unread
 from bitproof.audit.events.laws import Adjoint, AdjointInput
@@ -305,4 +305,5 @@ def _can_repeat(call: Application) -> bool:
         for arg in call.args
         if not type(arg).__module__.startswith("torch._library")
     )
-    return bool(kernels) and all(arguments) and purity.is_pure(*kernels)
+    is_pure = liger.is_repeatable(call.kind) or (bool(kernels) and purity.is_pure(*kernels))
+    return is_pure and all(arguments)
