@@ -16,6 +16,7 @@ from bitproof.stored.findings import stock_findings
 
 ROOT = Path(__file__).parents[1]
 STACKS = ROOT / "tests/stacks"
+SEEN_ON_A_GPU = {"torch-output-scale-ignored"}
 Rows = Iterable[Sequence[object]]
 
 
@@ -38,7 +39,8 @@ def stacks() -> Rows:
 def findings() -> Rows:
     yield "id", "seen in", "fault"
     for finding in sorted(stock_findings(), key=lambda finding: finding.id):
-        unrun = " **From its source; not run.**" if finding.devices == ["cuda"] else ""
+        is_unrun = finding.devices == ["cuda"] and finding.id not in SEEN_ON_A_GPU
+        unrun = " **From its source; not run.**" if is_unrun else ""
         yield f"`{finding.id}`", _releases(finding), finding.summary + unrun
 
 

@@ -1,7 +1,7 @@
 """The passes of quantization as Triton kernels. Each gives the bits of its namesake in `plain`.
 
 They read any strides, so a columnwise copy needs no transposed input. Scales are left to torch,
-since Triton's division is not correctly rounded. They have not run on a GPU: see docs/deploying.md.
+since Triton's division is not correctly rounded.
 """
 
 import math

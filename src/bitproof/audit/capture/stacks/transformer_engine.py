@@ -1,7 +1,6 @@
 """Transformer Engine: its extension's GEMMs and casts, its quantized tensors, and its FusedAdam.
 
-All of this has run on a stand-in for the extension, with one scale for each tensor. The layouts of
-block, MXFP8 and NVFP4 scales follow the library's source, and no kernel has confirmed them.
+The layouts of MXFP8 and NVFP4 scales follow the library's source, and no kernel has confirmed them.
 """
 
 from collections.abc import Callable, Iterator
