@@ -72,7 +72,7 @@ def _design(plan, backend):
     without = () if takes_overrides else combinations.OVERRIDES
     # torchao's layers are sharded by the runtime's code, whose own rows have the other pairs.
     is_peer = backend.name == "torchao" and not (plan.options.full or plan.options.backend)
-    around = ("gather",) if is_peer else ()
+    around = ("gather",) if is_peer or combinations.needs_few_pairs(plan.options) else ()
     return combinations.cases(
         plan, backend, recipes, lacking, without, around=around, has_recipes=True
     )

@@ -25,7 +25,8 @@ Place = namedtuple("Place", ["backend", "recipe", "world", "label", "row"])
 def in_turns(places):
     """Enough of them that each backend runs each row under every recipe and on every world size.
 
-    The recipes take turns at the world sizes, and each row starts its turns at another size.
+    More ranks cost more. So a row runs once on each larger size, where the recipes take turns from
+    row to row, and its other recipes run on the smallest.
     """
     by_row = defaultdict(dict)
     for at, (backend, recipe, world, label, row) in enumerate(places):
@@ -33,8 +34,9 @@ def in_turns(places):
     kept = set()
     for start, own in enumerate(by_row.values()):
         recipes, worlds = (list(dict.fromkeys(side)) for side in zip(*own, strict=True))
-        for turn in range(max(len(recipes), len(worlds))):
-            kept.add(own[recipes[turn % len(recipes)], worlds[(start + turn) % len(worlds)]])
+        worlds += [min(worlds)] * (len(recipes) - len(worlds))
+        for turn, world in enumerate(worlds, start):
+            kept.add(own[recipes[turn % len(recipes)], world])
     return [places[at] for at in sorted(kept)]
 
 

@@ -8,10 +8,12 @@ import re
 from itertools import combinations, product
 
 import covertable
+import torch
 
 from bitproof.harness.plan import param
 from bitproof.harness.ranks.meshes import is_grid
 
+IMAGE_TORCH = "2.13.0"
 # For each setting, its other values. docs/suites.md lists them.
 SETTINGS = [
     {"gather": "the quantized all-gather"},
@@ -72,6 +74,12 @@ def _label(row):
     return "+".join(row) or "defaults"
 
 
+def needs_few_pairs(options):
+    """A default run on a CPU, with the torch on which `scripts/test-image` runs every pair."""
+    is_default = not (options.full or options.backend or options.ranks)
+    return is_default and options.device == "cpu" and torch.__version__.startswith(IMAGE_TORCH)
+
+
 def cases(plan, backend, variants, lacking=(), without=(), *, around=(), has_recipes=False):
     """`variants` has the recipes or the clipping functions by name, which are a setting too.
 
@@ -92,7 +100,7 @@ def cases(plan, backend, variants, lacking=(), without=(), *, around=(), has_rec
         if around:  # each variant gets a default row, since a finding may excuse its others
             rows = [*enough_for(around, rows), *((name, ()) for name in variants)]
         plan.memo[key] = rows
-    alone = [row for row in _ALONE if absent.isdisjoint(row) and not around]
+    alone = [row for row in _ALONE if absent.isdisjoint(row)]
     rows = [*plan.memo[key], *((next(iter(variants)), row) for row in alone)]
     chosen = [(name, tuple(row), grid if _NEED_A_GRID & set(row) else least) for name, row in rows]
     chosen += _asked_for(plan, backend, variants)
@@ -147,7 +155,7 @@ def enough_for(words, rows):
 
     def pairs(row):
         name, own = row
-        return {*product(set(words) & set(own), own), *own, name}
+        return {*product(set(words) & set(own), (name, *own)), *own, name}
 
     missing, kept = set().union(*map(pairs, rows)), []
     while missing:

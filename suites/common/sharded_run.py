@@ -17,7 +17,13 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor, Shard
 from torch.utils.checkpoint import checkpoint
 
-from bitproof.harness.ranks.meshes import grid, hosts, line, line_for_offload
+from bitproof.harness.ranks.meshes import (
+    grid,
+    hosts,
+    line,
+    line_for_offload,
+    sharing_reshard_meshes,
+)
 from bitproof.judge.arrays import DTYPES, to_numpy, torch_dtype
 
 BATCH, STEPS, RATE, MAX_NORM = 32, 2, 4.0, 1.0
@@ -104,9 +110,9 @@ class Run:
         self.names = {n: first[p] for n, p in model.named_parameters(remove_duplicate=False)}
         if self.tp_mesh is None:
             stack.convert(model, "gather" in row)
-        stack.shard(
-            model, [type(model.head if "each" in row else model.a).__name__], **self._options()
-        )
+        groups = [type(model.head if "each" in row else model.a).__name__]
+        with sharing_reshard_meshes():
+            stack.shard(model, groups, **self._options())
         for block in (model.a, model.b) if {"ckpt", "reent"} & set(row) else ():
             block.forward = partial(checkpoint, block.forward, use_reentrant="reent" in row)
         for group in (m for m in model.modules() if isinstance(m, FSDPModule) and "factor" in row):
@@ -179,7 +185,7 @@ class Run:
     def _step(self, optimizer):
         row, model = self.row, self.model
         if "reload" in row and self.passes:
-            model.load_state_dict({name: -value for name, value in model.state_dict().items()})
+            model.load_state_dict({name: _negated(t) for name, t in model.state_dict().items()})
         before = _local(self.parameters)
         calls, data, results = [], [], []
         for is_last in (False, True) if {"accum", "nosync", "partial"} & set(row) else (True,):
@@ -265,6 +271,14 @@ def _joined(by_rank, parameter):
         )
 
     return join(mesh.mesh)
+
+
+def _negated(tensor):
+    """Shard by shard, since DTensor is slow to plan that for a split layer."""
+    if not isinstance(tensor, DTensor):
+        return -tensor
+    layout = {"shape": tensor.shape, "stride": tensor.stride()}
+    return DTensor.from_local(-tensor.to_local(), tensor.device_mesh, tensor.placements, **layout)
 
 
 def _local(tensors):

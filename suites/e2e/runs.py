@@ -105,6 +105,11 @@ class Trainings:
         asked = self.config.fp8_enable_fsdp_float8_all_gather
         return asked and not self.backend.why_no_gather(recipe)
 
+    def on_one_rank(self):
+        """The flags with which one rank accumulates the micro batches of all."""
+        micro_batches = self.ranks * self.config.gradient_accumulation_steps
+        return {"num_processes": 1, "gradient_accumulation_steps": micro_batches}
+
     def main(self, recipe):
         """The low-precision run. With `audits`, its first steps are audited."""
         return self.train(recipe.name, audited=self.audits, **self.low_precision(recipe))
@@ -118,6 +123,8 @@ class Trainings:
         name = f"{recipe.name}-compiled"
         if name not in self.processes:
             flags = self.low_precision(recipe) | {"torch_compile": True}
+            if self.traces_only:  # every rank would trace the same graph
+                flags |= self.on_one_rank()
             self.processes[name] = self.start(name, **flags)
         return name
 

@@ -83,19 +83,18 @@ def test_resume_after_kill(check, trainings, recipe):
 def test_resume_on_other_ranks(check, trainings, recipe):
     """A checkpoint of several ranks resumes on one, which accumulates all their micro batches."""
     unbroken = trainings.main(recipe)
-    micro_batches = trainings.ranks * trainings.config.gradient_accumulation_steps
+    alone = trainings.on_one_rank()
     every = trainings.common["save_steps"]
     start = (trainings.steps - 1) // every * every or trainings.steps
     run = trainings.train(
         f"{recipe.name}-resharded",
         **trainings.low_precision(recipe),
-        num_processes=1,
-        gradient_accumulation_steps=micro_batches,
+        **alone,
         resume_from_checkpoint=unbroken.file(f"checkpoint-{start}"),
     )
     got, want = (np.array(r.losses[start:]) for r in (run, unbroken))
     # The first loss has the same bits, except that delayed scales change with each micro batch,
     # and that a sum of more than two terms depends on their order.
-    if micro_batches <= 2 and not isinstance(recipe.input, DelayedScaling):
+    if alone["gradient_accumulation_steps"] <= 2 and not isinstance(recipe.input, DelayedScaling):
         check.same_bits("first loss on one rank", got[:1], want[:1])
     check_gap(check, recipe, "the unbroken run's loss", got, want)

@@ -6,7 +6,7 @@ from clippers import clippers
 from layouts import LAYOUTS
 
 from bitproof.backends.protocol import HasXlaStrategy, SupportsXlaClipGradNorm
-from bitproof.harness.collection import PLAN
+from bitproof.harness.collection import PLAN, world_of
 from bitproof.harness.plan import param
 
 
@@ -33,12 +33,12 @@ def pytest_generate_tests(metafunc):
             # The all-gather suite varies the settings that clipping cannot see.
             without = () if plan.options.full else combinations.UNSEEN_BY_CLIPPING
             lacking = [(form, "gather") for form in forms]
-            rows += combinations.cases(plan, backend, forms, lacking, without)
+            around = ("tp",) if combinations.needs_few_pairs(plan.options) else ()
+            rows += combinations.cases(plan, backend, forms, lacking, without, around=around)
         metafunc.parametrize(["backend", "clipper", "settings"], rows)
         return
     marker = metafunc.definition.get_closest_marker("layouts")
     layouts = [LAYOUTS[name] for name in (marker.args if marker else LAYOUTS)]
-    sizes = None if plan.options.full else metafunc.definition.get_closest_marker("sizes")
     rows = [
         param(
             clip,
@@ -52,9 +52,25 @@ def pytest_generate_tests(metafunc):
         for clip in clippers(backend)
         for layout in layouts
         if clip.form in layout.forms
-        for world in [w for w in plan.worlds if layout.fits(w)][: sizes and sizes.args[0]]
+        for world in filter(layout.fits, plan.worlds)
     ]
     metafunc.parametrize(["clip", "layout"], rows)
+
+
+@pytest.hookimpl(wrapper=True)  # before the harness counts the cases
+def pytest_collection_modifyitems(config, items):
+    """Applies `@pytest.mark.sizes`. `--case` can still name any size."""
+    plan = config.stash[PLAN]
+
+    def is_kept(item):
+        if not (sizes := item.get_closest_marker("sizes")):
+            return True
+        fitting = sorted(filter(item.callspec.params["layout"].fits, plan.worlds))
+        return world_of(item) in fitting[: sizes.args[0]]
+
+    if not (plan.options.full or plan.options.case):
+        items[:] = [item for item in items if not world_of(item) or is_kept(item)]
+    return (yield)
 
 
 @pytest.fixture

@@ -58,7 +58,10 @@ def call(clip, grads, p=2.0, fraction=0.3, parameters=None, repeats_first=False)
     return compare
 
 
-@pytest.mark.parametrize("p", [1.0, 2.0, 3.0], ids="p{:g}".format)
+RARE_NORMS = [pytest.param(p, marks=pytest.mark.sizes(2)) for p in (1.0, 3.0)]
+
+
+@pytest.mark.parametrize("p", [2.0, *RARE_NORMS], ids="p{:g}".format)
 def test_layout(check, clip, layout, p, device, rng):
     call(clip, build(layout, device, rng), p)(check)
 

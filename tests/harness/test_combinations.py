@@ -5,8 +5,8 @@ import shlex
 from itertools import combinations, product
 
 import pytest
-from combinations import SETTINGS, design, enough_for
-from helpers import run_suite
+from combinations import IMAGE_TORCH, MEANINGS, SETTINGS, design, enough_for
+from helpers import ROOT, run_suite
 
 
 @pytest.mark.parametrize(
@@ -30,8 +30,47 @@ def test_fewer_rows_keep_each_value_and_the_pairs_that_were_asked_for():
     assert len(fewer) < len(rows) / 2
     assert {name for name, _ in fewer} == {"a", "b"}
     for word in ("gather", "tp"):
-        met = [{w for _, own in some if word in own for w in own} for some in (rows, fewer)]
+        met = [{w for n, own in some if word in own for w in (n, *own)} for some in (rows, fewer)]
         assert met[0] == met[1]
+
+
+def test_pairs_are_left_out_only_on_the_torch_of_the_image():
+    assert f"\ntorch=={IMAGE_TORCH}" in (ROOT / "images/cpu/requirements.txt").read_text()
+
+
+def case_ids(tmp_path, suite, *arguments):
+    run = run_suite(tmp_path, *arguments, "--collect-only", suite=suite)
+    return {case.id for case in run.report.cases}
+
+
+@pytest.mark.long
+def test_a_default_run_keeps_every_setting_and_ranks_bring_back_the_pairs(tmp_path):
+    def rows(*arguments):
+        ids = case_ids(tmp_path, "all-gather", *arguments)
+        return [set(i.split("-")[2].split("+")) for i in ids if i.startswith("combination/bitp")]
+
+    few, every = rows(), rows("--ranks=2,3,4")
+    assert set().union(*few) >= MEANINGS.keys()
+    assert len(few) < len(every)
+    assert any({"tp", "mixed"} <= row for row in every)
+
+
+@pytest.mark.long
+def test_a_default_run_kills_ranks_once_for_each_known_cause(tmp_path):
+    def worlds(*arguments):
+        ids = case_ids(tmp_path, "grad-norm", *arguments)
+        return sorted(i[-6] for i in ids if i.startswith("inf_norm/torch-meshes-empty_shard"))
+
+    assert worlds() == ["2"]
+    assert worlds("--backend=torch") == ["2", "3", "4"]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("suite", ["grad-norm", "all-gather"])
+def test_every_pair_that_needs_four_ranks_passes(suite, tmp_path):
+    """The image's tests in CI run those of two ranks."""
+    run = run_suite(tmp_path, "--ranks=2,4", "--case=combination/*-4ranks", suite=suite)
+    assert run.code == 0, run.output
 
 
 @pytest.mark.slow

@@ -1,9 +1,16 @@
 """Device meshes for cases. Each is made once, since making one opens connections."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
+from typing import Any
+from unittest.mock import patch
 
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp._fully_shard import _fsdp_init, _fully_shard
+
+_RESHARD_MESHES: dict[tuple[int, str], Any] = {}
 
 
 @cache
@@ -37,6 +44,26 @@ def line_for_offload(device: str) -> DeviceMesh:
 def hosts(purpose: str = "data") -> dist.ProcessGroup:
     """All ranks on gloo, for what a check itself sends between them. Each purpose has its own."""
     return dist.new_group(backend="gloo")
+
+
+@contextmanager
+def sharing_reshard_meshes() -> Iterator[None]:
+    """Under `reshard_after_forward=2`, FSDP2 makes a mesh for each of its groups, and frees none.
+
+    Over a suite, their threads slow every collective, and their communicators fill a GPU.
+    """
+    make = _fsdp_init._get_post_forward_mesh_info
+
+    def shared(reshard: bool | int, info: Any) -> Any:
+        key = reshard, str(info.mesh.mesh.tolist())
+        if isinstance(reshard, bool) or reshard == info.shard_mesh_size:  # no mesh is made
+            return make(reshard, info)
+        if key not in _RESHARD_MESHES:
+            _RESHARD_MESHES[key] = make(reshard, info)
+        return _RESHARD_MESHES[key]
+
+    with patch.object(_fully_shard, "_get_post_forward_mesh_info", shared):
+        yield
 
 
 def is_grid(world: int) -> bool:

@@ -19,7 +19,7 @@ from bitproof.judge.check import Check, Mismatch
 from bitproof.judge.verdicts import RankError
 
 _GRACE = 3.0  # once one rank has failed, the others get at least this many seconds to finish
-_SHORT_GRACE = 1.0  # the same, where a known finding says that they will be left waiting
+_SHORT_GRACE = 0.25  # the same, where a known finding says that they will be left waiting
 _STOP_SECONDS = 60.0
 
 
