@@ -19,6 +19,7 @@ from torch.distributed.fsdp import (
 from bitproof.errors import BadInput, unknown
 from bitproof.parallel.gather import Split, check_exact
 from bitproof.parallel.grad_norm import to_local_if_dtensor
+from bitproof.parallel.idle_experts import expert_lists, reduce_idle_experts
 from bitproof.parallel.weights import Gathering, ShardedWeight, copies_sent, with_local
 from bitproof.quant.conversion import quantized_weights
 from bitproof.quant.delayed import DelayedState
@@ -71,6 +72,7 @@ def shard(
             module.groups += tuple(mesh.get_all_groups())
     for layer in (*reversed(own.values()), model):  # inner layers first
         fully_shard(layer, **options)
+    reduce_idle_experts(model)
     return Sharding(list(own), in_root, quantized, unquantized)
 
 
@@ -79,13 +81,17 @@ def _find_layers(
 ) -> tuple[dict[str, nn.Module], list[str]]:
     """The layers that can have a group of their own, and the names of those that cannot."""
     modules = {name: module for name, module in model.named_modules() if module is not model}
-    chosen = set()
+    chosen: set[nn.Module] = set()
     for kind in kinds:
         name = kind if isinstance(kind, str) else kind.__name__
         hits = [m for m in modules.values() if name in (c.__name__ for c in type(m).__mro__)]
         if not hits:
             raise unknown("layer class", name, sorted({type(m).__name__ for m in modules.values()}))
         chosen.update(hits)
+    # Ranks call different experts, and so would gather each other's weights.
+    for parent, experts in reversed(expert_lists(model)):
+        if inside := chosen.intersection(experts.modules()):
+            chosen = chosen - inside | {parent}
     everywhere = _uses(model)
     found = {name: module for name, module in modules.items() if module in chosen}
     shared = [
