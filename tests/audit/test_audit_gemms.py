@@ -178,3 +178,17 @@ def test_an_extension_multiplies_float32_as_tf32_on_a_gpu(monkeypatch, device, r
     monkeypatch.setattr(gemms.ExtensionGemm, "device", torch.device(device))
     side = matrices.of_tensor(torch.ones(2, 2))
     assert gemms.ExtensionGemm("generic_gemm", side, side, None).float32_as == rounding
+
+
+@pytest.mark.parametrize(
+    ("allowed", "factor", "verdict"),
+    [("tf32", 1, "passed"), ("tf32", 1.01, "failed"), (None, 1, "failed")],
+)
+def test_tf32_excuses_its_own_rounding_and_no_more(tmp_path, monkeypatch, allowed, factor, verdict):
+    monkeypatch.setattr(gemms.Multiplication, "float32_as", allowed)
+    a, b = torch.randn(24, 64), torch.randn(64, 40)
+    left, right = ((side.view(torch.int32) & -(2**13)).view(torch.float32) for side in (a, b))
+    truncated = factor * (left @ right)
+    with dispatch.listening(gemms.TORCHS, lambda name, given: lambda y: y.copy_(truncated)):
+        report = report_of(tmp_path, lambda: a @ b)
+    assert [case.verdict for case in report.cases if case.id.startswith("gemm/")] == [verdict]

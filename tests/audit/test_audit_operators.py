@@ -2,6 +2,7 @@
 
 import random
 import warnings
+from contextlib import ExitStack
 from unittest.mock import patch
 
 import pytest
@@ -11,7 +12,7 @@ from ranks import on_ranks
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._pytree import tree_leaves
 
-from bitproof.audit.capture import taps
+from bitproof.audit.capture import internals, taps
 from bitproof.audit.capture.guard import Guard
 
 DTYPES = torch.float32, torch.bfloat16, torch.complex64
@@ -129,6 +130,19 @@ def test_an_operator_that_is_defined_under_the_taps_runs_its_devices_kernel():
         library.impl("which", lambda x: 2, "CPU")
         assert torch.ops.defined_late.which(torch.ones(1)) == 2
     assert "defined_late::which" in seen
+
+
+def test_an_operator_that_gets_no_tap_ends_the_audit_and_not_the_run():
+    taps.register()
+    library = torch.library.Library("gets_no_tap", "DEF")
+    library.define("one(Tensor x) -> int")
+    library.impl("one", lambda x: 1, "CPU")
+    errors = []
+    with patch.object(internals, "add_tap", side_effect=RuntimeError("no tap")):
+        assert torch.ops.gets_no_tap.one(torch.ones(1)) == 1
+        with ExitStack() as watching:
+            Guard(errors.append).call(watching.enter_context, taps.observing(print))
+    assert list(map(str, errors)) == ["no tap"]
 
 
 def test_between_the_steps_operators_run_their_devices_kernels():

@@ -96,6 +96,10 @@ class Attachment:
             self.recorder.abandon()
             self.recorder = None
 
+    def _on_import(self, module: str, watch: Callable[[], None]) -> None:
+        """A module is imported once, and that may be while dynamo traces."""
+        self._patches.callback(after_import(module, functools.partial(self._guard.always, watch)))
+
     def _replace(self, places: Places, make: Callable[[Any], Callable[..., Any]]) -> None:
         """The wrapper takes the original's name and place, so it pickles as that did."""
         original = getattr(*places[0])
@@ -225,7 +229,7 @@ class Attachment:
             internals.require("torch.compile")
             self._replace([(getattr(sys.modules[module], kind), method)], compiling)
 
-        self._patches.callback(after_import(module, functools.partial(self._guard.call, watch)))
+        self._on_import(module, watch)
 
     def _watch_cuda_graphs(self) -> None:
         module, name = internals.GRAPH_POOL
@@ -253,7 +257,7 @@ class Attachment:
 
         self._around([(torch.cuda.CUDAGraph, "capture_begin")], capturing)
         self._around([(torch.cuda.CUDAGraph, "replay")], replaying)
-        self._patches.callback(after_import(module, functools.partial(self._guard.always, watch)))
+        self._on_import(module, watch)
 
     def _clipping(self, original: Any) -> Callable[..., Any]:
         def clipping(tensors: Any, max_norm: Any, total_norm: Any = None, *a: Any, **k: Any) -> Any:
@@ -282,8 +286,7 @@ class Attachment:
                 self._replace([(module, megatron.CLIPPING)], self._clipping)
 
         for stack in (megatron, deepspeed):
-            action = functools.partial(self._guard.call, watch, stack)
-            self._patches.callback(after_import(stack.MODULE, action))
+            self._on_import(stack.MODULE, functools.partial(watch, stack))
 
     def _watch_loading(self) -> None:
         loads = self._loads
@@ -319,4 +322,4 @@ class Attachment:
             [(torch.amp.GradScaler, "load_state_dict")], lambda *a, **k: loads.scaler_loaded()
         )
         for name, watch in ((_PLANNER, watch_planner), (accelerate.MODULE, watch_accelerate)):
-            self._patches.callback(after_import(name, functools.partial(self._guard.call, watch)))
+            self._on_import(name, watch)

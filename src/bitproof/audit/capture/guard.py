@@ -46,21 +46,17 @@ class Guard:
 
     def outside(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T | None:
         """As `call`, for code whose operators are to be seen as the run's own are."""
+        return self.always(lambda: None if internals.is_traced() else function(*args, **kwargs))
+
+    def always(self, function: Callable[[], T]) -> T | None:
+        """For code that reads no tensor, and must run even while dynamo compiles."""
         try:
-            return function(*args, **kwargs) if self.open and not internals.is_traced() else None
+            return function() if self.open else None
         except Exception as error:
             self.fail(error)
             if _is_from_signal_handler(error):
                 raise
             return None
-
-    def always(self, function: Callable[[], None]) -> None:
-        """For code that reads no tensor, and must run even while dynamo compiles."""
-        try:
-            if self.open:
-                function()
-        except Exception as error:
-            self.fail(error)
 
     def fail(self, error: BaseException) -> None:
         if self.open:

@@ -79,6 +79,7 @@ _everywhere: list[Observer] = []
 _libraries: dict[str, torch.library.Library] = {}  # by namespace
 _entered: set[str] = set()  # the operators that `_libraries` have been filled for
 _is_tapping = False  # their entries are taps
+_is_complete = False  # the last attempt to give all operators an entry got to its end
 # torch makes instances of subclasses from their results, which Python must not have seen before.
 _UNTAPPED = {"aten::detach", "aten::alias", "aten::lift_fresh", "aten::empty.memory_format"}
 
@@ -92,7 +93,7 @@ def tensors_in(value: object) -> list[Tensor]:
 @contextmanager
 def observing(*observers: Observer) -> Iterator[None]:
     """These see the operators of this thread."""
-    if not _is_tapping:
+    if not (_is_tapping and _is_complete):
         register()
     _thread.observers += observers
     internals.set_tapped(bool(_thread.observers) or _stays_on)
@@ -136,24 +137,29 @@ def register() -> None:
 
 def _enter_all(*, tapping: bool) -> None:
     """A composite operator gets no entry. It is seen through those that it calls."""
-    global _is_tapping
+    global _is_tapping, _is_complete
     _prepare()
+    _is_complete = False
     if tapping != _is_tapping:
         _is_tapping = tapping
         _entered.clear()
         while _libraries:
             internals.unregister(_libraries.popitem()[1])
     for name in set(internals.operator_names()) - _entered:
+        if not internals.is_composite(name):
+            _enter(name, tapping=tapping)
         _entered.add(name)
-        if internals.is_composite(name):
-            continue
-        namespace = name.partition("::")[0]
-        if namespace not in _libraries:
-            _libraries[namespace] = torch.library.Library(namespace, "IMPL")
-        if name not in _UNTAPPED and (tapping or not internals.can_bypass(name)):
-            internals.add_tap(_libraries[namespace], name, partial(_kernel, name))
-        else:
-            internals.add_bypass(_libraries[namespace], name)
+    _is_complete = True
+
+
+def _enter(name: str, *, tapping: bool) -> None:
+    namespace = name.partition("::")[0]
+    if namespace not in _libraries:
+        _libraries[namespace] = torch.library.Library(namespace, "IMPL")
+    if name not in _UNTAPPED and (tapping or not internals.can_bypass(name)):
+        internals.add_tap(_libraries[namespace], name, partial(_kernel, name))
+    else:
+        internals.add_bypass(_libraries[namespace], name)
 
 
 @cache
@@ -165,7 +171,7 @@ def _prepare() -> torch.library.Library:
     def finding(namespace: Any, name: str) -> Any:
         found = find(namespace, name)
         if namespace.name != "aten":
-            with suppress(Exception):  # no error of the audit's may reach the run
+            with suppress(Exception):  # `observing` meets it again, where it ends the audit
                 _enter_all(tapping=_is_tapping)
         return found
 
