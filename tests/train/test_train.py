@@ -109,6 +109,20 @@ def test_a_misspelling_is_warned_of_once_and_plain_layers_stop_the_run(
     assert "low precision did not run: 13 of the 13 layers" in output
 
 
+@pytest.mark.long
+@pytest.mark.parametrize(("ranks", "code"), [(1, 0), (2, 2)])
+def test_only_one_rank_may_skip_blocks_at_random(tmp_path, ranks, code):
+    config = make_config(tmp_path)
+    sizes = {"vocab_size": 512, "hidden_size": 32, "ffn_dim": 64, "num_attention_heads": 2}
+    described = transformers.OPTConfig(**sizes, num_hidden_layers=4, layerdrop=0.3)
+    transformers.OPTForCausalLM(described).save_pretrained(tmp_path / "model")
+    flags = f"--num-processes={ranks}", "--no-sample-packing", "--no-eval-sample-packing"
+    process = start(config, tmp_path / "out", *flags)
+    output = process.communicate()[0]
+    assert process.returncode == code, output
+    assert ("layerdrop is 0.3" in output) == bool(code)
+
+
 def test_a_recipe_with_a_quantizer_and_no_layer_is_unavailable_and_not_a_failure(tmp_path):
     run = run_suite(tmp_path, "--backend=torchao", "--recipe=nvfp4", suite="e2e-fp8")
     assert run.code == 3, run.output

@@ -73,6 +73,8 @@ class Trainer:
         empty = config.fsdp.cpu_ram_efficient_loading and engine.rank > 0
         weights = job.resume.folder if job.resume and state.weights == "whole" else None
         model = models.load_model(config, data.tokenizer, weights, empty=empty)
+        if engine.world > 1:
+            models.require_every_block(model)
         if engine.rank == 0 and (config.sample_packing or config.eval_sample_packing):
             models.check_isolation(model)
         self.saver = Saver(self.output, engine, model, data.tokenizer)

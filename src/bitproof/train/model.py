@@ -119,6 +119,16 @@ def logits(model: nn.Module, batch: MicroBatch) -> Tensor:
     return model(**inputs, use_cache=False).logits
 
 
+def require_every_block(model: Any) -> None:
+    """Ranks that skip different blocks would gather each other's weights."""
+    for key in ("layerdrop", "decoder_layerdrop"):
+        if rate := getattr(model.config.get_text_config(), key, 0):
+            raise BadInput(
+                f"the model's {key} is {rate}, and several ranks cannot each skip blocks at "
+                "random. Set it to 0 in the model's config.json, or train on one rank"
+            )
+
+
 def check_isolation(model: Any) -> None:
     """Refuses a model in which a packed sample's logits depend on the sample before it."""
     embedded: list[Tensor] = []
