@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 import torch.distributed as dist
 from helpers import ROOT, run_suite
+from torch import nn
+from torch.distributed.fsdp import fully_shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from bitproof.harness.ranks import meshes
@@ -132,6 +134,21 @@ def test_every_layout_of_gradients_can_be_built(world, last_rank, monkeypatch):
             sizes = [g.size for g in layouts.build(layout, "cpu", np.random.default_rng(0)).local()]
             assert sizes[-1] > 0, name  # `nonfinite` puts its NaN there
             assert (0 in sizes) == (name == "empty_shard"), name
+
+
+@pytest.mark.parametrize("world", [4])
+def test_runs_that_reshard_to_pairs_open_no_further_groups(world, last_rank, monkeypatch):
+    def groups_opened():
+        before = dist.get_pg_count()
+        fully_shard(nn.Linear(4, 4), mesh=mesh, reshard_after_forward=2)
+        return dist.get_pg_count() - before
+
+    monkeypatch.setattr(meshes, "_RESHARD_MESHES", {})
+    mesh = meshes.line("cpu")
+    with meshes.sharing_reshard_meshes():
+        assert groups_opened() > 0
+        assert groups_opened() == 0
+    assert groups_opened() > 0
 
 
 @pytest.mark.slow
