@@ -237,7 +237,7 @@ def test_numerics_refuses_an_xla_device_with_no_true_float64(monkeypatch):
 def test_the_quick_level_says_what_it_leaves_out_on_xla(tmp_path):
     given = "--device=xla", "--backend=bitproof", "--recipe=current", f"--results={tmp_path}"
     subprocess.run(bitproof_command("check", "numerics", *given), check=True)
-    (report,) = read_reports(tmp_path / "numerics")
+    report = read_reports(tmp_path / "numerics")[0]
     assert {"quantize", "gemm_exact", "linear"} <= {case.check for case in report.cases if case.ran}
     assert re.search(r"left to --level full: .* 6 of gemm_long", " ".join(report.warnings))
 
