@@ -50,7 +50,7 @@ def hosts(purpose: str = "data") -> dist.ProcessGroup:
 def sharing_reshard_meshes() -> Iterator[None]:
     """Under `reshard_after_forward=2`, FSDP2 makes a mesh for each of its groups, and frees none.
 
-    Over a suite, their threads slow every collective, and their communicators fill a GPU.
+    Over a suite, their threads slow every collective, and each would hold memory on a GPU.
     """
     make = _fsdp_init._get_post_forward_mesh_info
 
